@@ -1,0 +1,1 @@
+"""What every gpufence process shares: the resources, the admission decision, the inventory and API access."""

@@ -1,0 +1,1 @@
+"""The admission decision as pure functions, shared by the webhook and `gpufence check`."""

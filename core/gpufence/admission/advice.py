@@ -1,0 +1,83 @@
+"""Warnings about a pod that is admitted, but perhaps not as its author meant."""
+
+import difflib
+import re
+from collections.abc import Iterator
+
+from gpufence import names
+from gpufence.admission.asks import PLUGIN_VARIABLES, annotations_of, containers_of, labels_of, variable_of
+from gpufence.admission.grants import ContainerGrant, Grant
+from gpufence.names import Json
+from gpufence.quantities import format_mib
+from gpufence.text import quoted
+
+_POD_KEYS = (names.MEMORY_ANNOTATION, names.THREADS_ANNOTATION, names.EXCLUSIVE_ANNOTATION)
+_CONTAINER_PREFIXES = (names.CONTAINER_MEMORY_PREFIX, names.CONTAINER_THREADS_PREFIX)
+_LOOKS_LIKE_OURS = re.compile(r"gpu[-_.]?fen", re.I)
+
+
+def is_request_key(key: str) -> bool:
+    return key in _POD_KEYS or key.startswith(_CONTAINER_PREFIXES)
+
+
+def spelling_warnings(body: Json) -> Iterator[str]:
+    for key in annotations_of(body):
+        if _LOOKS_LIKE_OURS.search(key) and not is_request_key(key) and key != names.USER_ANNOTATION:
+            known = [*_POD_KEYS, names.USER_ANNOTATION]
+            if key.partition("/")[0].count(".") > 1:
+                known = [prefix + key.rpartition("/")[2] for prefix in _CONTAINER_PREFIXES]
+            nearest = difflib.get_close_matches(key[:320], known, n=1, cutoff=0)[0]
+            yield f"annotation {quoted(key)} is not one of gpufence's and has no effect. Did you mean {quoted(nearest)}?"
+    for key in labels_of(body):
+        if is_request_key(key):
+            yield f"label {quoted(key)} has no effect: make it an annotation."
+
+
+def unused_key_warnings(pod: Json, grant: Grant) -> Iterator[str]:
+    cappable = {container.ask.name for container in grant.containers if container.ask.shareable_gpus}
+    for key in filter(is_request_key, annotations_of(pod)):
+        if not grant.containers:
+            why = "the pod asks for no GPU"
+        elif key == names.EXCLUSIVE_ANNOTATION:
+            continue
+        elif grant.exclusive:
+            why = "an exclusive pod gets whole GPUs"
+        elif not cappable:
+            why = "a MIG instance has the size of its profile"
+        elif key not in _POD_KEYS and key.partition("/")[2] not in cappable:
+            why = "that container asks for no shareable GPU"
+        else:
+            continue
+        yield f"annotation {quoted(key)} has no effect: {why}."
+
+
+def removed_variable_warnings(pod: Json, grant: Grant) -> Iterator[str]:
+    granted = {container.ask.name: container for container in grant.containers}
+    for _, _, container in containers_of(pod):
+        if not container.get("env") or (own := granted.get(container.get("name", ""))) is None:
+            continue
+        why = dict.fromkeys(PLUGIN_VARIABLES, "the device plugin sets it")
+        if grant.exclusive or not own.ask.shareable_gpus:
+            why |= dict.fromkeys((names.MEMORY_VARIABLE, names.THREADS_VARIABLE), "it gets whole devices, without MPS")
+        for variable, reason in why.items():
+            if variable_of(container, variable):
+                yield f"container {quoted(own.ask.name)}: {variable} is removed, because {reason}."
+
+
+def cap_warnings(container: ContainerGrant) -> Iterator[str]:
+    ask = container.ask
+    defaults = {}
+    if container.memory_mib and not ask.memory_mib:
+        defaults[names.MEMORY_ANNOTATION] = f"{format_mib(container.memory_mib)} of GPU memory"
+    if container.threads and not ask.threads:
+        defaults[names.THREADS_ANNOTATION] = f"{container.threads}% of threads"
+    if defaults:
+        yield (
+            f"container {quoted(ask.name)} is capped by default at {' and '.join(defaults.values())}. "
+            f"To choose, annotate the pod with {' and '.join(defaults)}."
+        )
+    if ask.shareable_gpus > 1 and (container.memory_mib or container.threads):
+        yield (
+            f"container {quoted(ask.name)} asks for {ask.shareable_gpus} capped GPUs. Shares may all be on one GPU, "
+            f'and NVIDIA\'s plugin fails more than one under MPS. For whole GPUs: {names.EXCLUSIVE_ANNOTATION}: "true".'
+        )

@@ -1,0 +1,74 @@
+"""The one function that judges a pod: for the webhook, the workload check and `gpufence check`."""
+
+from typing import NamedTuple
+
+from gpufence.admission import advice
+from gpufence.admission.asks import read_ask
+from gpufence.admission.ceilings import ceiling_refusals
+from gpufence.admission.grants import Grant, resolve
+from gpufence.admission.quota import never_fits_refusal
+from gpufence.admission.verdict import Refusal, Verdict
+from gpufence.names import Json
+from gpufence.policy import NO_LIMITS, Policy
+from gpufence.settings import Settings
+from gpufence.text import quoted
+
+
+class Context(NamedTuple):
+    """Everything besides the object that a verdict depends on."""
+
+    namespace: str
+    policy: Policy | None
+    settings: Settings
+
+    @property
+    def audit(self) -> bool:
+        return self.settings.mode == "Audit" or (self.policy is not None and self.policy.project.spec.mode == "Audit")
+
+    @property
+    def project_name(self) -> str:
+        return self.policy.project.name if self.policy else ""
+
+
+class Decision(NamedTuple):
+    grant: Grant
+    verdict: Verdict
+
+
+def decide(pod: Json, context: Context) -> Decision:
+    """Judge a pod or template by everything except what the project has in use now."""
+    policy = context.policy
+    ask = read_ask(pod, context.settings)
+    grant = resolve(ask, policy.limits if policy else NO_LIMITS)
+
+    refusals = [in_project(problem, context) for problem in ask.problems]
+    if ask.containers and policy is not None:
+        refusals.extend(ceiling_refusals(grant, policy))
+        if not refusals and (excesses := policy.project.quota.excess(asked=grant.charge)):
+            refusals.append(never_fits_refusal(policy.project.name, grant, excesses))
+    elif ask.containers and context.settings.unassigned_namespaces == "Deny":
+        refusals.append(_no_project(context.namespace, grant))
+
+    warnings = [*advice.spelling_warnings(pod)]
+    if not refusals:
+        warnings.extend(advice.unused_key_warnings(pod, grant))
+    if not refusals and not context.audit:
+        warnings.extend(advice.removed_variable_warnings(pod, grant))
+        if policy is not None:
+            for container in grant.containers:
+                warnings.extend(advice.cap_warnings(container))
+    return Decision(grant, Verdict(tuple(refusals), tuple(warnings)))
+
+
+def in_project(refusal: Refusal, context: Context) -> Refusal:
+    if context.policy is None:
+        return refusal
+    return refusal._replace(message=f'project "{context.project_name}": {refusal.message}')
+
+
+def _no_project(namespace: str, grant: Grant) -> Refusal:
+    return Refusal(
+        "NoProject",
+        f"container {quoted(grant.containers[0].ask.name)} asks for a GPU, but namespace {quoted(namespace)} belongs "
+        "to no GPUProject.\nUse one of your project's namespaces, or ask a platform admin to add this one.",
+    )

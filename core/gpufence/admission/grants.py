@@ -1,0 +1,93 @@
+"""What each GPU container is granted, and what the pod is charged for it."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpufence import names
+from gpufence.admission.asks import ContainerAsk, PodAsk, Stated, Units, containers_of, labels_of, variable_of
+from gpufence.names import Json
+from gpufence.policy import Limits
+from gpufence.usage import NOTHING, Usage
+
+
+class ContainerGrant(NamedTuple):
+    ask: ContainerAsk
+    memory_mib: int
+    """Per shareable GPU; 0 is no cap. Likewise `threads`."""
+    threads: int
+
+    def limit_variables(self) -> dict[str, str]:
+        variables = {}
+        if self.memory_mib:
+            entries = (f"{ordinal}={self.memory_mib}M" for ordinal in range(self.ask.shareable_gpus))
+            variables[names.MEMORY_VARIABLE] = ",".join(entries)
+        if self.threads:
+            variables[names.THREADS_VARIABLE] = str(self.threads)
+        return variables
+
+
+class Grant(NamedTuple):
+    containers: tuple[ContainerGrant, ...]
+    exclusive: bool
+    charge: Usage
+
+    @property
+    def capped(self) -> bool:
+        return any(container.memory_mib or container.threads for container in self.containers)
+
+
+@lru_cache(maxsize=4096)
+def resolve(ask: PodAsk, limits: Limits) -> Grant:
+    """Never fails and never clamps what a pod states, so that a pod that Enforce would refuse is still counted."""
+    containers = tuple(
+        ContainerGrant(
+            container,
+            memory_mib=_amount(container.memory_mib, limits.default_memory_mib),
+            threads=_amount(container.threads, limits.default_threads),
+        )
+        if container.shareable_gpus and not ask.exclusive
+        else ContainerGrant(container, memory_mib=0, threads=0)
+        for container in ask.containers
+    )
+    exclusive = ask.exclusive and any(container.shareable_gpus for container in ask.containers)
+    return Grant(containers, exclusive, _charge(containers, exclusive=exclusive))
+
+
+def was_mutated(pod: Json, ask: PodAsk) -> bool:
+    """False for a pod older than the installation or admitted in Audit."""
+    gpu_containers = {container.name for container in ask.containers}
+    return names.PROJECT_LABEL in labels_of(pod) and all(
+        variable_of(container, names.QUOTA_VARIABLE)
+        for _, _, container in containers_of(pod)
+        if container.get("name") in gpu_containers
+    )
+
+
+def _amount(stated: Stated | None, default: int) -> int:
+    return stated.amount if stated and stated.amount else default
+
+
+def _charge(containers: tuple[ContainerGrant, ...], *, exclusive: bool) -> Usage:
+    """Per resource, as Kubernetes does: the larger of all that run together, and each init container with the
+    sidecars started before it."""
+    running: dict[str, Usage] = {}
+    init_peak: dict[str, Usage] = {}
+    for container in containers:
+        for units in container.ask.units:
+            together = running.get(units.resource, NOTHING).plus(_cost(units, container, exclusive=exclusive))
+            if container.ask.role == "init":
+                init_peak[units.resource] = init_peak.get(units.resource, NOTHING).largest(together)
+            else:
+                running[units.resource] = together
+    total = Usage(pods=1 if containers else 0)
+    for resource in running.keys() | init_peak.keys():
+        total = total.plus(running.get(resource, NOTHING).largest(init_peak.get(resource, NOTHING)))
+    return total
+
+
+def _cost(units: Units, container: ContainerGrant, *, exclusive: bool) -> Usage:
+    if units.size_mib:
+        one = Usage(gpus=1, memory_mib=units.size_mib)
+    else:
+        one = Usage(gpus=1, exclusive_gpus=int(exclusive), memory_mib=container.memory_mib, threads=container.threads)
+    return one.times(units.number)

@@ -1,0 +1,51 @@
+"""Saying why a pod does not fit its project's quota, and what would."""
+
+from gpufence import names
+from gpufence.admission.grants import Grant
+from gpufence.admission.mig import smaller_profile_advice
+from gpufence.admission.verdict import Refusal
+from gpufence.quantities import MIN_CONTAINER_MIB, format_mib
+from gpufence.text import counted, quoted
+from gpufence.usage import Excess
+
+
+def quota_refusal(project: str, grant: Grant, excesses: list[Excess]) -> Refusal:
+    advice = [_advice(grant, excess) for excess in excesses]
+    # A smaller ask helps only if every amount has some room left.
+    fix = "; ".join(filter(None, advice)) if all(advice) else "Wait for one of the project's GPU pods to end"
+    return Refusal(
+        "QuotaExceeded",
+        f'GPU quota of project "{project}" exceeded: {"; ".join(map(str, excesses))}.\n'
+        f"{fix}, or see who holds it: gpufence pods --project {project}\n{_containers(grant)}",
+    )
+
+
+def never_fits_refusal(project: str, grant: Grant, excesses: list[Excess]) -> Refusal:
+    """For excesses over an empty project."""
+    amounts = "; ".join(str(excess).replace("in use 0 of", "the whole quota is") for excess in excesses)
+    fix = "; ".join(filter(None, (_advice(grant, excess) for excess in excesses))) or "Ask for less"
+    return Refusal(
+        "QuotaExceeded",
+        f'GPU quota of project "{project}" exceeded: {amounts}.\n'
+        f"{fix}, or have the quota raised.\n{_containers(grant)}",
+    )
+
+
+def _containers(grant: Grant) -> str:
+    listed = ", ".join(quoted(container.ask.name) for container in grant.containers)
+    return f"(container{'s' if len(grant.containers) > 1 else ''} {listed})"
+
+
+def _advice(grant: Grant, excess: Excess) -> str | None:
+    if excess.field in ("gpus", "exclusiveGpus"):
+        return f"Ask for {counted(excess.free, 'GPU')} at most" if excess.free else None
+    per_gpu = excess.free // grant.charge.gpus
+    each = " per GPU" if grant.charge.gpus > 1 else ""
+    if excess.field == "threadPercentage" and per_gpu:
+        return f"Ask for {per_gpu} or less{each} (annotation {names.THREADS_ANNOTATION})"
+    if excess.field == "memory" and per_gpu >= MIN_CONTAINER_MIB:
+        sized = [units for container in grant.containers for units in container.ask.units if units.size_mib]
+        if sized:
+            return smaller_profile_advice(sized[0].resource, most_mib=per_gpu) if per_gpu >= 1024 else None
+        return f"Ask for {format_mib(per_gpu)} or less{each} (annotation {names.MEMORY_ANNOTATION})"
+    return None

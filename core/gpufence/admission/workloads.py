@@ -1,0 +1,119 @@
+"""Judging a built-in workload by its pod template, so that its author hears now what its controller would later."""
+
+import math
+from collections.abc import Iterator
+
+from gpufence.admission import advice
+from gpufence.admission.asks import annotations_of, read_ask
+from gpufence.admission.decision import Context, Decision, decide
+from gpufence.admission.grants import resolve
+from gpufence.admission.verdict import Verdict
+from gpufence.names import Json
+from gpufence.policy import Policy
+from gpufence.text import counted, quoted
+from gpufence.usage import NOTHING, Usage
+
+_TEMPLATE = ("spec", "template")
+TEMPLATE_PATHS: dict[tuple[str, str], tuple[str, ...]] = {
+    ("apps", "Deployment"): _TEMPLATE,
+    ("apps", "StatefulSet"): _TEMPLATE,
+    ("apps", "DaemonSet"): _TEMPLATE,
+    ("apps", "ReplicaSet"): _TEMPLATE,
+    ("batch", "Job"): _TEMPLATE,
+    ("batch", "CronJob"): ("spec", "jobTemplate", *_TEMPLATE),
+}
+
+
+def group_and_kind(body: Json) -> tuple[str, str]:
+    """Of an object or an owner reference."""
+    return str(body.get("apiVersion", "")).rpartition("/")[0], str(body.get("kind", ""))
+
+
+def template_of(workload: Json) -> Json:
+    part = workload
+    for key in TEMPLATE_PATHS[group_and_kind(workload)]:
+        part = part.get(key) or {}
+    return part
+
+
+def decide_workload(workload: Json, context: Context, *, used: Usage, old: Json | None = None) -> Decision:
+    template = template_of(workload)
+    grant, verdict = decide(template, context)
+    owners = (workload.get("metadata") or {}).get("ownerReferences") or ()
+    if any(group_and_kind(owner) in TEMPLATE_PATHS for owner in owners):
+        return Decision(grant, Verdict())
+
+    same_ask = old is not None and read_ask(template_of(old), context.settings) == read_ask(template, context.settings)
+    warnings = list(_annotation_warnings(workload))
+    if old is not None and same_ask:
+        known = {*_annotation_warnings(old), *advice.spelling_warnings(template_of(old))}
+        warnings = [warning for warning in (*warnings, *advice.spelling_warnings(template)) if warning not in known]
+        verdict = Verdict()
+    grows = old is None or not same_ask or _replicas(workload) > _replicas(old)
+    if grows and context.policy is not None and not verdict.refusals:
+        held = NOTHING if old is None else _held_by(old, context, context.policy)
+        warnings.extend(_fit_warnings(workload, grant.charge, context.policy, used=used.beyond(held)))
+    return Decision(grant, Verdict(verdict.refusals, (*verdict.warnings, *warnings)))
+
+
+def _annotation_warnings(workload: Json) -> Iterator[str]:
+    path = ".".join(TEMPLATE_PATHS[group_and_kind(workload)])
+    holders = {workload["kind"]: workload, "jobTemplate": (workload.get("spec") or {}).get("jobTemplate") or {}}
+    for name, holder in holders.items():
+        yield from advice.spelling_warnings(holder)
+        for key in filter(advice.is_request_key, annotations_of(holder)):
+            if key not in annotations_of(template_of(workload)):
+                yield f"annotation {quoted(key)} has no effect on the {name}: move it to {path}.metadata.annotations."
+
+
+def _replicas(workload: Json) -> int:
+    """How many pods run at once."""
+    spec = workload.get("spec") or {}
+    match workload["kind"]:
+        case "DaemonSet":
+            return int((workload.get("status") or {}).get("desiredNumberScheduled") or 1)
+        case "Job" | "CronJob":
+            # A suspended Job is waiting for a queue, such as Kueue, to find it room.
+            if spec.get("suspend"):
+                return 0
+            job = (spec.get("jobTemplate") or {}).get("spec") or spec
+            parallelism = _or_one(job.get("parallelism"))
+            return min(parallelism, int(job.get("completions") or parallelism))
+        case _:
+            return _or_one(spec.get("replicas"))
+
+
+def _or_one(count: int | None) -> int:
+    return 1 if count is None else int(count)
+
+
+def _surge(workload: Json, replicas: int) -> int:
+    spec = workload.get("spec") or {}
+    strategy = spec.get("strategy") or spec.get("updateStrategy") or {}
+    if not replicas or strategy.get("type", "RollingUpdate") != "RollingUpdate":
+        return 0
+    surge = (strategy.get("rollingUpdate") or {}).get("maxSurge")
+    if surge is None:
+        surge = "25%" if workload["kind"] == "Deployment" else 0
+    return math.ceil(replicas * int(surge[:-1]) / 100) if str(surge).endswith("%") else int(surge)
+
+
+def _held_by(workload: Json, context: Context, policy: Policy) -> Usage:
+    status = workload.get("status") or {}
+    running = status.get("replicas") or status.get("currentNumberScheduled") or status.get("active") or 0
+    charge = resolve(read_ask(template_of(workload), context.settings), policy.limits).charge
+    return charge.times(len(running) if isinstance(running, list) else running)
+
+
+def _fit_warnings(workload: Json, charge: Usage, policy: Policy, *, used: Usage) -> Iterator[str]:
+    project, replicas = policy.project, _replicas(workload)
+    surge = _surge(workload, replicas)
+    if excesses := project.quota.excess(asked=charge.times(replicas), used=used):
+        pods, outcome = counted(replicas, "pod"), "Some will be refused until quota is free."
+    elif excesses := project.quota.excess(asked=charge.times(replicas + surge), used=used):
+        pods = f"{counted(replicas, 'pod')} and a rollout surge of {surge}"
+        outcome = "A rollout may stall: set maxSurge to 0 and maxUnavailable to 1."
+    else:
+        return
+    amounts = "; ".join(map(str, excesses))
+    yield f'{pods} would not fit the free GPU quota of project "{project.name}": {amounts}. {outcome}'

@@ -1,0 +1,204 @@
+"""Reading users' YAML and JSON files, with stated limits, and with a file and line for every complaint."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from gpufence.text import quoted
+
+MOST_BYTES = 16 * 2**20
+MOST_VALUES = 1_000_000
+MOST_DEPTH = 100
+
+FieldPath = tuple[str | int, ...]
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+
+class InputError(Exception):
+    """Input that cannot be used. The message begins with where it is."""
+
+
+class _Loader(yaml.CSafeLoader):
+    pass
+
+
+# Kubernetes reads these as plain strings.
+for _tag in ("timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", yaml.SafeLoader.construct_yaml_str)
+
+
+@dataclass(frozen=True)
+class Document:
+    source: str
+    value: Any
+    origin: yaml.Node | bytes
+    """Where lines are looked up: the YAML tree, or the text of a JSON file."""
+
+    def place(self, path: FieldPath = ()) -> str:
+        """file:line of a field, or of the nearest thing around it."""
+        node = self._root
+        line = node.start_mark.line if node else 0
+        for step in path:
+            if isinstance(node, yaml.MappingNode) and (pairs := [p for p in node.value if p[0].value == step]):
+                line, node = pairs[-1][0].start_mark.line, pairs[-1][1]
+            elif isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step < len(node.value):
+                node = node.value[step]
+                line = node.start_mark.line
+            else:
+                break
+        return f"{self.source}:{line + 1}"
+
+    def error(self, path: FieldPath, message: str) -> InputError:
+        return InputError(": ".join(filter(None, (self.place(path), format_path(path), message))))
+
+    def validate(self, model: type[ModelT], value: object, path: FieldPath = ()) -> ModelT:
+        try:
+            return model.model_validate(value)
+        except ValidationError as error:
+            complaints = (self.error((*path, *each["loc"]), _explain(each)) for each in error.errors()[:10])
+            raise InputError("\n".join(map(str, complaints))) from error
+
+    @cached_property
+    def _root(self) -> yaml.Node | None:
+        if isinstance(self.origin, yaml.Node):
+            return self.origin
+        try:
+            node: yaml.Node = yaml.compose(self.origin, _Loader)
+        except yaml.YAMLError:
+            return None
+        return node
+
+
+def format_path(path: Sequence[str | int]) -> str:
+    steps = (f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{step}]" for step in path)
+    return "".join(steps).removeprefix(".")
+
+
+def read_file(path: Path) -> list[Document]:
+    try:
+        with path.open("rb") as stream:
+            return read_stream(stream, source=str(path))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+
+
+def read_stream(stream: BinaryIO, *, source: str) -> list[Document]:
+    """Every document that is not empty."""
+    data = stream.read(MOST_BYTES + 1)
+    if len(data) > MOST_BYTES:
+        raise InputError(f"{source}: larger than the limit of {MOST_BYTES // 2**20} MiB")
+    try:
+        # libyaml reads JSON too, except for the surrogate pairs that JSON writers use for emoji.
+        return [_json_document(data, source)]
+    except (ValueError, RecursionError):
+        pass
+    try:
+        _check_size(data, source)
+        return [document for document in _yaml_documents(data, source) if document.value is not None]
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        begun = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
+        raise InputError(f"{source}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}{begun}") from error
+    except yaml.reader.ReaderError as error:
+        line = data[: error.position].count(b"\n") + 1
+        raise InputError(f"{source}:{line}: not UTF-8 or UTF-16 text ({error.reason}): save it as UTF-8") from error
+
+
+def _json_document(data: bytes, source: str) -> Document:
+    """Raises ValueError for anything that the YAML reader should take, or can complain about with a line."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(mapping := dict(pairs)) != len(pairs):
+            raise ValueError("repeated key")
+        return mapping
+
+    value = json.loads(data, object_pairs_hook=without_repeats)
+    level, values = [value], 0
+    for _ in range(MOST_DEPTH):
+        values += len(level)
+        nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [child for children in nested for child in children]
+    if level or values > MOST_VALUES:
+        raise ValueError("past a limit")
+    return Document(source, value, data)
+
+
+def _check_size(data: bytes, source: str) -> None:
+    """Measure the file as if its aliases were expanded, without expanding them."""
+    values, depth_reached = 0, 0
+    anchored: dict[str, tuple[int, int]] = {}
+    enclosing: list[tuple[str | None, int, int]] = []
+    for event in yaml.parse(data, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            enclosing.append((event.anchor, values, depth_reached))
+            values, depth_reached = values + 1, len(enclosing)
+            if event.anchor:
+                # Until it closes, an alias to it would make it contain itself.
+                anchored[event.anchor] = (MOST_VALUES, 0)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values_before, depth_before = enclosing.pop()
+            if anchor:
+                anchored[anchor] = (values - values_before, depth_reached - len(enclosing))
+            depth_reached = max(depth_reached, depth_before)
+        elif isinstance(event, yaml.AliasEvent):
+            size, height = anchored.get(event.anchor or "", (1, 0))
+            values, depth_reached = values + size, max(depth_reached, len(enclosing) + height)
+        else:
+            values += 1
+        if values > MOST_VALUES or depth_reached > MOST_DEPTH:
+            limit = f"{MOST_VALUES:,} values" if values > MOST_VALUES else f"{MOST_DEPTH} levels of nesting"
+            raise InputError(f"{source}:{event.start_mark.line + 1}: past the limit of {limit}, counting aliases")
+
+
+def _yaml_documents(data: bytes, source: str) -> Iterator[Document]:
+    loader = _Loader(data)
+    while loader.check_node():
+        node = loader.get_node()
+        _check_keys(node, source)
+        try:
+            yield Document(source, loader.construct_document(node), node)
+        except (ValueError, KeyError) as error:
+            raise InputError(f"{source}:{node.start_mark.line + 1}: this document has a bad value: {error}") from error
+
+
+def _check_keys(node: yaml.Node, source: str) -> None:
+    """A repeated key usually means a missing `---`, and would silently drop the first object."""
+    if isinstance(node, yaml.SequenceNode):
+        for child in node.value:
+            _check_keys(child, source)
+    elif isinstance(node, yaml.MappingNode):
+        lines: dict[str, int] = {}
+        for key, child in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{source}:{line}: not a plain key. If this is a {{{{ template }}}}, render it first")
+            if key.value in lines and key.value != "<<":
+                hint = ". Is a --- missing?" if key.value in ("apiVersion", "kind") else ""
+                raise InputError(f"{source}:{line}: key {quoted(key.value)} is also on line {lines[key.value]}{hint}")
+            lines[key.value] = line
+            _check_keys(child, source)
+
+
+def _explain(error: ErrorDetails) -> str:
+    value = error["input"]
+    match error["type"]:
+        case "value_error":
+            return str(error["ctx"]["error"])
+        case "extra_forbidden":
+            return "unknown field"
+        case "missing":
+            return "required"
+        case "string_type" if isinstance(value, bool | int | float):
+            return f'must be a string: write "{json.dumps(value)}", with the quotes'
+        case "model_type" | "dict_type":
+            return "must be a mapping of fields"
+        case "list_type" | "tuple_type":
+            return "must be a list"
+    return f"{quoted(value)}: {error['msg']}"

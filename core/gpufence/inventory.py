@@ -1,0 +1,185 @@
+"""What an agent publishes on its Node, as typed values.
+
+    inventory = Inventory.from_node(node)       # a Node as JSON
+    [gpu.uuid for gpu in inventory.gpus if gpu.fits("16Gi")]
+
+A reading that the device cannot give is None, never 0.
+"""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from typing import Literal
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
+from pydantic.alias_generators import to_camel
+
+from gpufence import names
+from gpufence.kube.conditions import find_condition
+from gpufence.names import Json
+from gpufence.quantities import MIB, parse_memory_mib
+
+STALE_AFTER = timedelta(minutes=5)
+
+Status = Literal["healthy", "warning", "unknown", "critical", "failed"]
+Sharing = Literal["mps", "time-slicing", "mig", "none"]
+SEVERITY: tuple[Status, ...] = ("healthy", "warning", "unknown", "critical", "failed")
+
+
+class InventoryError(Exception):
+    """The base of every error of this module."""
+
+
+class NoInventoryError(InventoryError):
+    """No agent has published on this Node."""
+
+
+class InventoryFormatError(InventoryError):
+    """The annotation is damaged, or of a later format."""
+
+
+class StaleInventoryError(InventoryError):
+    """The inventory is too old, or its Node is not Ready."""
+
+
+class UnknownGpuError(InventoryError):
+    """No GPU or MIG device has this UUID."""
+
+
+class ReadingUnavailableError(InventoryError):
+    """The device does not give the reading that the question needs."""
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return max(statuses, key=SEVERITY.index, default="unknown")
+
+
+class _Model(BaseModel):
+    # Unknown fields are ignored, so that a newer agent can add some.
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, frozen=True)
+
+
+class Memory(_Model):
+    total_bytes: int | None = None
+    used_bytes: int | None = None
+    free_bytes: int | None = None
+    allocated_bytes: int | None = None
+    available_bytes: int | None = None
+
+
+class EccErrors(_Model):
+    corrected: int | None = None
+    uncorrected: int | None = None
+
+
+class RowRemapping(_Model):
+    correctable: int
+    uncorrectable: int
+    pending: bool
+    failed: bool
+
+
+class Health(_Model):
+    status: Status
+    reasons: tuple[str, ...] = ()
+    temperature_celsius: int | None = None
+    utilization_percent: int | None = None
+    memory_utilization_percent: int | None = None
+    power_watts: float | None = None
+    ecc_errors: EccErrors | None = None
+    throttle_reasons: tuple[str, ...] | None = None
+    row_remapping: RowRemapping | None = None
+    xids: tuple[int, ...] | None = None
+    """Those not caused by an application, since the device was last in order."""
+
+
+class Container(_Model):
+    pod_uid: str
+    name: str
+    granted_bytes: int | None = None
+    used_bytes: int | None = None
+    since: AwareDatetime | None = None
+    mig_uuid: str | None = None
+
+
+class Device(_Model):
+    uuid: str
+    index: int | None = None
+    memory: Memory = Memory()
+
+    def fits(self, amount: str) -> bool:
+        """Whether an amount such as "16Gi" is available now, beside everything in use or granted."""
+        if self.memory.available_bytes is None:
+            raise ReadingUnavailableError(f"{self.uuid} does not report its memory")
+        return parse_memory_mib(amount) * MIB <= self.memory.available_bytes
+
+
+class MigDevice(Device):
+    profile: str | None = None
+
+
+class Gpu(Device):
+    model: str | None = None
+    compute_capability: str | None = None
+    pci_bus_id: str | None = None
+    persistence_mode: bool | None = None
+    health: Health
+    mig_devices: tuple[MigDevice, ...] = ()
+    containers: tuple[Container, ...] = ()
+
+    def fits(self, amount: str) -> bool:
+        """Nothing fits on a failed GPU. On a partitioned one, the amount must fit in one MIG device."""
+        if self.health.status == "failed":
+            return False
+        return any(mig.fits(amount) for mig in self.mig_devices) if self.mig_devices else super().fits(amount)
+
+
+class Inventory(_Model):
+    version: Literal[1] = 1
+    observed_at: AwareDatetime
+    simulated: bool | None = None
+    driver_version: str | None = None
+    cuda_version: str | None = None
+    boot_id: str | None = None
+    fault: Health | None = None
+    """Set when NVML as a whole hangs or cannot be read."""
+    sharing: Sharing | None = None
+    share_bytes: int | None = None
+    """The most memory that one unit can get."""
+    gpus: tuple[Gpu, ...] = ()
+    notes: tuple[str, ...] | None = None
+    """What is missing from this inventory, and why."""
+
+    @property
+    def status(self) -> Status:
+        return worst(health.status for health in (self.fault, *(gpu.health for gpu in self.gpus)) if health)
+
+    def device(self, uuid: str) -> Device:
+        for gpu in self.gpus:
+            for device in (gpu, *gpu.mig_devices):
+                if device.uuid == uuid:
+                    return device
+        raise UnknownGpuError(f"no GPU or MIG device is {uuid}")
+
+    def encode(self) -> str:
+        return self.model_dump_json(by_alias=True, exclude_none=True)
+
+    def staleness(self, node: Json, *, now: datetime | None = None) -> str | None:
+        """Why this inventory cannot be trusted, if so."""
+        if find_condition(node, "Ready").get("status") != "True":
+            return "the Node is not Ready"
+        age = (now or datetime.now(UTC)) - self.observed_at
+        return f"last observed {int(age.total_seconds() // 60)} minutes ago" if age > STALE_AFTER else None
+
+    @classmethod
+    def from_node(cls, node: Json, *, allow_stale: bool = False) -> "Inventory":
+        name = node["metadata"]["name"]
+        text = (node["metadata"].get("annotations") or {}).get(names.INVENTORY_ANNOTATION)
+        if text is None:
+            raise NoInventoryError(f"node {name} has no inventory: no gpufence agent has run there")
+        try:
+            inventory = cls.model_validate_json(text)
+        except ValidationError as error:
+            raise InventoryFormatError(f"node {name} has an inventory that this version cannot read") from error
+        if not allow_stale and (why := inventory.staleness(node)):
+            raise StaleInventoryError(f"the inventory of node {name} is stale: {why}")
+        return inventory

@@ -1,0 +1,1 @@
+"""Access to the Kubernetes API as plain JSON: requests, watch caches and Lease election."""

@@ -1,0 +1,171 @@
+"""Requests to the API server. The official client finds the credentials; its generated models are never loaded."""
+
+import os
+import ssl
+import urllib.request
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+import orjson
+import yaml
+from kubernetes.aio import config as kube_config
+from kubernetes.aio.client import Configuration
+from kubernetes.aio.client.rest import RESTClientObject
+
+from gpufence.kube.errors import ApiError
+from gpufence.names import Json
+
+Params = Mapping[str, str]
+
+_PAGE_SIZE = 250
+_REQUEST_SECONDS = 30
+_WATCH_SECONDS = 60
+_CONNECT_SECONDS = 5
+_OWN_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Credentials:
+    server: str
+    authorization: str | None
+    ca_path: str | None
+    certificate_path: str | None
+    key_path: str | None
+    verify: bool
+
+
+class Api:
+    def __init__(self, configuration: Configuration, session: aiohttp.ClientSession, *, namespace: str) -> None:
+        self._configuration = configuration
+        self._session = session
+        self.namespace = namespace
+        """That of the kubeconfig context, or of the pod."""
+
+    async def credentials(self) -> Credentials:
+        configuration = self._configuration
+        return Credentials(
+            server=configuration.host,
+            authorization=await configuration.get_api_key_with_prefix("BearerToken"),
+            ca_path=configuration.ssl_ca_cert,
+            certificate_path=configuration.cert_file,
+            key_path=configuration.key_file,
+            verify=configuration.verify_ssl,
+        )
+
+    async def get(self, path: str, params: Params | None = None) -> Json:
+        return await self.request("GET", path, params=params)
+
+    async def find(self, path: str) -> Json | None:
+        try:
+            return await self.get(path)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def patch(self, path: str, body: Json, *, strategic: bool = False) -> Json:
+        content_type = f"application/{'strategic-' if strategic else ''}merge-patch+json"
+        return await self.request("PATCH", path, body, content_type=content_type)
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        *,
+        params: Params | None = None,
+        content_type: str = "application/json",
+        seconds: float = _REQUEST_SECONDS,
+    ) -> Json:
+        async with self._open(method, path, body, params, content_type, seconds) as response:
+            document: Json = orjson.loads(await response.read())
+            return document
+
+    async def pages(self, path: str, params: Params | None = None) -> AsyncIterator[Json]:
+        """A consistent list, a page at a time so that a large one is never in memory whole."""
+        query = {**(params or {}), "limit": str(_PAGE_SIZE)}
+        while True:
+            page = await self.get(path, query)
+            yield page
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
+
+    async def items(self, path: str, params: Params | None = None) -> list[Json]:
+        return [item async for page in self.pages(path, params) for item in page["items"] or ()]
+
+    async def watch(self, path: str, params: Params, *, since: int) -> AsyncGenerator[Json, None]:
+        """Events for about a minute. The bound also uncovers a connection that died silently."""
+        query = {
+            **params,
+            "watch": "true",
+            "resourceVersion": str(since),
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(_WATCH_SECONDS),
+        }
+        async with self._open("GET", path, None, query, "application/json", _WATCH_SECONDS + 10) as response:
+            pending = b""
+            async for chunk in response.content.iter_any():
+                *lines, pending = (pending + chunk).split(b"\n")
+                for line in lines:
+                    event = orjson.loads(line)
+                    if event["type"] == "ERROR":
+                        raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
+                    yield event
+
+    @asynccontextmanager
+    async def _open(
+        self, method: str, path: str, body: Json | None, params: Params | None, content_type: str, seconds: float
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        configuration = self._configuration
+        headers = {"Content-Type": content_type}
+        if authorization := await configuration.get_api_key_with_prefix("BearerToken"):
+            headers["Authorization"] = authorization
+        try:
+            async with self._session.request(
+                method,
+                configuration.host + path,
+                params=params,
+                data=None if body is None else orjson.dumps(body),
+                headers=headers,
+                proxy=configuration.proxy,
+                server_hostname=configuration.tls_server_name,
+                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
+            ) as response:
+                if response.status >= 400:
+                    is_status = response.content_type == "application/json"
+                    message = (await response.json()).get("message") if is_status else await response.text()
+                    raise ApiError(response.status, str(message).strip())
+                yield response
+        except (aiohttp.ClientError, TimeoutError, orjson.JSONDecodeError) as error:
+            cause = str(error) or "no answer in time"
+            raise ApiError(0, f"cannot reach the cluster at {configuration.host}: {cause}") from error
+
+
+@asynccontextmanager
+async def connect(*, kubeconfig: Path | None = None, context: str | None = None) -> AsyncIterator[Api]:
+    """As kubectl does: the flag, then KUBECONFIG, then the pod's service account, then ~/.kube/config."""
+    configuration = Configuration()
+    files = str(kubeconfig or os.environ.get("KUBECONFIG") or "")
+    try:
+        if not files and not context and "KUBERNETES_SERVICE_HOST" in os.environ:
+            kube_config.load_incluster_config(client_configuration=configuration)
+            namespace = _OWN_NAMESPACE_FILE.read_text().strip()
+        else:
+            loader = await kube_config.load_kube_config(
+                files or None, context=context, client_configuration=configuration, persist_config=False
+            )
+            namespace = loader.current_context["context"].get("namespace") or "default"
+        tls: ssl.SSLContext = RESTClientObject(configuration).ssl_context
+    except (kube_config.ConfigException, OSError, yaml.YAMLError, TypeError, AttributeError) as error:
+        raise ApiError(0, f"cannot use the kubeconfig {files or '~/.kube/config'}: {error}") from error
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(ssl=tls),
+        headers={"User-Agent": "gpufence", "Accept": "application/json"},
+        # aiohttp would otherwise look for a proxy in a thread, for every request.
+        trust_env=bool(urllib.request.getproxies()),
+    ) as session:
+        yield Api(configuration, session, namespace=namespace)

@@ -1,0 +1,9 @@
+"""Apart from the client, so that catching the error does not load it."""
+
+
+class ApiError(Exception):
+    """A request that failed. `status` is 0 if there was no answer."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status

@@ -1,0 +1,43 @@
+"""The public names that users and stored objects rely on."""
+
+from typing import Any
+
+Json = dict[str, Any]
+
+GROUP = "gpufence.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+PROJECTS_PATH = f"/apis/{API_VERSION}/gpuprojects"
+CONFIGS_PATH = f"/apis/{API_VERSION}/mpsconfigs"
+CONFIG_NAME = "default"
+DEFAULT_NAMESPACE = "gpufence-system"
+
+# On pods.
+PROJECT_LABEL = f"{GROUP}/project"
+USER_ANNOTATION = f"{GROUP}/user"
+EXCLUSIVE_ANNOTATION = f"{GROUP}/exclusive"
+MEMORY_ANNOTATION = f"{GROUP}/memory"
+THREADS_ANNOTATION = f"{GROUP}/thread-percentage"
+CONTAINER_MEMORY_PREFIX = f"memory.{GROUP}/"
+CONTAINER_THREADS_PREFIX = f"thread-percentage.{GROUP}/"
+
+# In containers.
+QUOTA_VARIABLE = "GPU_QUOTA"
+MEMORY_VARIABLE = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
+THREADS_VARIABLE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+DEVICES_VARIABLE = "NVIDIA_VISIBLE_DEVICES"
+PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
+
+# On nodes.
+INVENTORY_ANNOTATION = f"{GROUP}/inventory"
+VRAM_TOTAL_ANNOTATION = f"{GROUP}/vram-total-mib"
+VRAM_FREE_ANNOTATION = f"{GROUP}/vram-free-mib"
+VRAM_AVAILABLE_ANNOTATION = f"{GROUP}/vram-available-mib"
+HEALTH_LABEL = f"{GROUP}/health"
+SHARING_LABEL = f"{GROUP}/sharing"
+SHARE_MEMORY_LABEL = f"{GROUP}/share-memory-mib"
+HEALTH_CONDITION = "GPUHealthy"
+
+
+def config_path(namespace: str) -> str:
+    return f"/apis/{API_VERSION}/namespaces/{namespace}/mpsconfigs/{CONFIG_NAME}"

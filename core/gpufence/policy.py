@@ -1,0 +1,80 @@
+"""Projects, and the limits in force in one namespace."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from gpufence.names import Json
+from gpufence.resources import ConfigSpec, ProjectSpec
+from gpufence.usage import Quota
+
+
+@dataclass(frozen=True, kw_only=True)
+class Project:
+    name: str
+    spec: ProjectSpec
+    uid: str = ""
+    generation: int = 0
+    created: str = ""
+
+    @classmethod
+    def from_object(cls, body: Json) -> "Project":
+        metadata = body["metadata"]
+        return cls(
+            name=metadata["name"],
+            spec=ProjectSpec.model_validate(body.get("spec") or {}),
+            uid=metadata.get("uid", ""),
+            generation=metadata.get("generation", 0),
+            # One that is not stored yet would be the youngest.
+            created=metadata.get("creationTimestamp") or "9999",
+        )
+
+    @cached_property
+    def quota(self) -> Quota:
+        quota = self.spec.quota
+        sections = (quota, self.spec.per_container, self.spec.per_user)
+        # An exclusive pod escapes memory and thread limits, so a project that has any must grant it explicitly.
+        limits_amounts = any(section.memory or section.thread_percentage for section in sections)
+        return Quota(
+            gpus=quota.gpus,
+            exclusive_gpus=quota.exclusive_gpus or (0 if limits_amounts else None),
+            memory_mib=quota.memory or None,
+            threads=quota.thread_percentage or None,
+        )
+
+
+class Limits(NamedTuple):
+    """Ceilings and (already clamped) defaults for one container. 0 is none."""
+
+    max_gpus: int = 0
+    max_memory_mib: int = 0
+    max_threads: int = 0
+    default_memory_mib: int = 0
+    default_threads: int = 0
+
+
+NO_LIMITS = Limits()
+
+
+class Policy(NamedTuple):
+    project: Project
+    limits: Limits
+
+
+def tighter(*amounts: int) -> int:
+    return min((amount for amount in amounts if amount), default=0)
+
+
+def policy_for(project: Project, config: ConfigSpec | None) -> Policy:
+    config = config or ConfigSpec()
+    ceilings = project.spec.per_container
+    memory = tighter(ceilings.memory, config.max.memory)
+    threads = tighter(ceilings.thread_percentage, config.max.thread_percentage)
+    limits = Limits(
+        max_gpus=tighter(ceilings.gpus, config.max.gpus),
+        max_memory_mib=memory,
+        max_threads=threads,
+        default_memory_mib=tighter(config.defaults.memory, memory),
+        default_threads=tighter(config.defaults.thread_percentage, threads),
+    )
+    return Policy(project, limits)

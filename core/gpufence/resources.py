@@ -1,0 +1,170 @@
+"""The specs of GPUProject and MPSConfig. The chart's CRD schemas are generated from these models."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, WithJsonSchema
+from pydantic.alias_generators import to_camel
+
+from gpufence import quantities
+from gpufence.settings import Mode
+
+
+def _container_memory(text: str) -> int:
+    mib = quantities.parse_memory_mib(text)
+    if 0 < mib < quantities.MIN_CONTAINER_MIB:
+        raise ValueError(f"{text} is below 512Mi, the least that a container can be given")
+    return mib
+
+
+def _read_with(parse: Callable[[str], int]) -> BeforeValidator:
+    return BeforeValidator(lambda value: parse(str(value)))
+
+
+def _checked(rule: str, message: str) -> WithJsonSchema:
+    # Strings and integers both reach the rule, so that `25%` and `2048` get our message and not a type error.
+    return WithJsonSchema(
+        {"x-kubernetes-int-or-string": True, "x-kubernetes-validations": [{"rule": rule, "message": message}]}
+    )
+
+
+def _memory_schema(least: str) -> WithJsonSchema:
+    return _checked(
+        f"string(self) == '0' || (string(self).matches('{quantities.MEMORY_PATTERN}')"
+        f" && !quantity(string(self)).isLessThan(quantity('{least}')))",
+        f"write a quantity of at least {least}, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or a bare 2048)",
+    )
+
+
+Count = Annotated[int, Field(ge=0, le=10**9, strict=True)]
+TotalMib = Annotated[int, _read_with(quantities.parse_memory_mib), _memory_schema("1Mi")]
+ContainerMib = Annotated[int, _read_with(_container_memory), _memory_schema("512Mi")]
+TotalPercentage = Annotated[
+    int,
+    _read_with(partial(quantities.parse_percentage, most=None)),
+    _checked(
+        "type(self) == int && self >= 0 && self < 1000000000",
+        "write a whole number with no quotes or % sign, such as 25 or 400",
+    ),
+]
+ContainerPercentage = Annotated[
+    int,
+    _read_with(quantities.parse_percentage),
+    _checked(
+        "type(self) == int && self >= 0 && self <= 100",
+        "write a whole number up to 100 with no quotes or % sign, such as 25",
+    ),
+]
+Seconds = Annotated[
+    int,
+    _read_with(quantities.parse_seconds),
+    WithJsonSchema({"type": "string", "pattern": quantities.DURATION_PATTERN}),
+]
+NamespaceName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$", max_length=63)]
+Action = Literal["Report", "Evict"]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class Requirement(Model):
+    key: str
+    """The label's key."""
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
+    """How the label relates to the values."""
+    values: tuple[str, ...] = ()
+    """The values, for In and NotIn."""
+
+    def holds(self, labels: Mapping[str, str]) -> bool:
+        found = labels.get(self.key) in self.values if self.operator in ("In", "NotIn") else self.key in labels
+        return found == (self.operator in ("In", "Exists"))
+
+
+class LabelSelector(Model):
+    match_labels: dict[str, str] = {}
+    """Labels that a namespace must have."""
+    match_expressions: tuple[Requirement, ...] = ()
+    """Requirements that a namespace's labels must all meet."""
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        return self.match_labels.items() <= labels.items() and all(r.holds(labels) for r in self.match_expressions)
+
+
+class QuotaSpec(Model):
+    gpus: Annotated[int, Field(gt=0, le=10**9, strict=True)]
+    """GPU units: whole GPUs, shares and MIG instances count as one each."""
+    exclusive_gpus: Count = 0
+    """How many of them may be whole GPUs without limits. In a project that limits memory or threads, absent or 0
+    means none. Elsewhere it means no limit."""
+    memory: TotalMib = 0
+    """GPU memory, such as 64Gi. Absent or 0 sets no limit."""
+    thread_percentage: TotalPercentage = 0
+    """Thread percentages added up: 100 is one GPU's worth. Absent or 0 sets no limit."""
+
+
+class Amounts(Model):
+    memory: ContainerMib = 0
+    """GPU memory per GPU, such as 2Gi; at least 512Mi. Absent or 0 sets none."""
+    thread_percentage: ContainerPercentage = 0
+    """Percentage of each GPU's threads, up to 100. Absent or 0 sets none."""
+
+
+class Ceilings(Amounts):
+    gpus: Count = 0
+    """GPU units in one container. Absent or 0 sets no limit."""
+
+
+class UserQuotaSpec(Model):
+    gpus: Count = 0
+    """GPU units. Absent or 0 sets no limit."""
+    pods: Count = 0
+    """GPU pods. Absent or 0 sets no limit."""
+    memory: TotalMib = 0
+    """GPU memory, such as 16Gi. Absent or 0 sets no limit."""
+    thread_percentage: TotalPercentage = 0
+    """Thread percentages added up. Absent or 0 sets no limit."""
+
+
+class IdleSpec(Model):
+    after: Seconds = 0
+    """How long a container may hold a GPU without activity, such as 2h. Absent or 0s never finds it idle."""
+    action: Action = "Report"
+    """Report posts an Event on the pod. Evict also evicts it."""
+
+
+class ProjectSpec(Model):
+    """The namespaces of a team, and how much of the cluster's GPUs they may hold."""
+
+    namespaces: tuple[NamespaceName, ...] = ()
+    """Namespaces of this project, by name. A namespace has one project: one that lists it beats one that selects
+    it, then the oldest wins."""
+    namespace_selector: LabelSelector | None = None
+    """Further namespaces, by label. An empty selector matches every namespace."""
+    quota: QuotaSpec
+    """Limits on the sums over the project's live pods."""
+    per_container: Ceilings = Ceilings()
+    """The most that one container may ask for. Also its grant, where nothing else gives one."""
+    per_user: UserQuotaSpec = UserQuotaSpec()
+    """Limits on the sums over one user's live pods in this project."""
+    mode: Mode = "Enforce"
+    """Enforce injects limits and refuses pods. Audit admits and counts every pod, and warns instead of refusing."""
+    capped_pods_run_on: Literal["Shared", "MPS", "Any"] = "Shared"
+    """Where capped pods may run: Shared is any node not known to hand out whole GPUs, preferring MPS; MPS is only
+    nodes known to run MPS; Any is every node with a large enough share."""
+    hold_after_stop: Seconds = 0
+    """How long an ended pod's quota (not its device) is kept for its user's next pod, such as 10m."""
+    on_overuse: Action = "Report"
+    """What to do about a pod that uses more than its grant, or a GPU that it was not given."""
+    idle: IdleSpec = IdleSpec()
+    """What to do about a pod that holds a GPU without using it."""
+
+
+class ConfigSpec(Model):
+    """The MPS defaults and ceilings of one namespace. Its name must be "default"."""
+
+    defaults: Amounts = Amounts()
+    """What a GPU container gets when its pod states no amount."""
+    max: Ceilings = Ceilings()
+    """The most that one container may ask for. It can only tighten the project's perContainer."""

@@ -1,0 +1,21 @@
+"""Showing text that came from users without letting it act on a terminal or a header."""
+
+import json
+
+_LONGEST_QUOTE = 80
+
+
+def quoted(value: object) -> str:
+    text = str(value)
+    return json.dumps(text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "...")
+
+
+def printable(text: str) -> str:
+    """One line, with control characters spelt out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text.replace("\n", " "))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Local clusters, the demo, generators and benchmarks. Not part of the wheel."""
