@@ -1,0 +1,1 @@
+"""The kopf operator: admission, the quota ledger and status."""

@@ -1,0 +1,168 @@
+"""One thin handler per kind of review, over the pure decisions in gpufence.admission."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from gpufence.admission import claims, saves, workloads
+from gpufence.admission.asks import device_variable_problems
+from gpufence.admission.decision import Context, Decision, decide, in_project
+from gpufence.admission.patch import build_patch, tampering_refusals
+from gpufence.admission.quota import quota_refusal
+from gpufence.admission.verdict import Verdict
+from gpufence.kube.client import Api
+from gpufence.kube.errors import ApiError
+from gpufence.policy import Project
+from gpufence.resources import ConfigSpec
+from gpufence.usage import NOTHING
+from gpufence_webhook.ledger.queue import LedgerQueues, PolicyChangedError
+from gpufence_webhook.ledger.state import Reservation
+from gpufence_webhook.policies import PolicyCache
+from gpufence_webhook.reviews import Answer, Review
+
+_LIVE_READ_SECONDS = 3.0
+_AUDIT_LEDGER_SECONDS = 1.0
+_CACHE_CATCH_UP_SECONDS = 0.05
+_WORKLOAD_KINDS = {kind for _, kind in workloads.TEMPLATE_PATHS}
+KINDS = {"Pod", "GPUProject", "MPSConfig", "ResourceClaim", "ResourceClaimTemplate", *_WORKLOAD_KINDS}
+_SCHEDULER = "system:kube-scheduler"
+
+
+class Handlers:
+    def __init__(self, api: Api, policies: PolicyCache, ledgers: LedgerQueues) -> None:
+        self._api = api
+        self._policies = policies
+        self._ledgers = ledgers
+
+    async def mutate(self, review: Review) -> Answer:
+        if review.kind != "Pod" or review.operation != "CREATE" or self._is_exempt(review):
+            return Answer()
+        context, (grant, verdict) = await self._confirmed(review, lambda context: decide(review.body, context))
+        if verdict.refusals and not context.audit:
+            return _answer(verdict, context)
+        # In Audit, validation reports the would-be refusals, so that each is counted once.
+        patch = build_patch(review.body, grant, context, user=review.username)
+        return Answer(Verdict(warnings=verdict.warnings), context.project_name, patch=patch)
+
+    async def validate(self, review: Review) -> Answer:
+        if self._is_exempt(review):
+            return Answer()
+        match review.kind:
+            case "Pod" if review.subresource == "ephemeralcontainers":
+                return await self._ephemeral_containers(review)
+            case "Pod" if review.operation == "CREATE":
+                return await self._pod(review)
+            case "GPUProject":
+                return await self._project(review)
+            case "MPSConfig":
+                return await self._config(review)
+            case "ResourceClaim" | "ResourceClaimTemplate":
+                return await self._claim(review)
+            case kind if kind in _WORKLOAD_KINDS:
+                return await self._workload(review)
+        return Answer()
+
+    def _is_exempt(self, review: Review) -> bool:
+        return review.namespace in self._policies.settings.exempt
+
+    async def _confirmed(
+        self, review: Review, judge: Callable[[Context], Decision], *, live: bool = False
+    ) -> tuple[Context, Decision]:
+        """The cache may not have heard yet of a project that was applied along with the object."""
+        context = self._policies.context(review.namespace)
+        decision = judge(context)
+        if live or decision.verdict.refusals or (decision.grant.containers and context.policy is None):
+            context = await self._live_context(review)
+            decision = judge(context)
+        return context, decision
+
+    async def _live_context(self, review: Review) -> Context:
+        with suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(_LIVE_READ_SECONDS):
+                return await self._policies.live_context(review.namespace)
+        return self._policies.context(review.namespace)
+
+    async def _pod(self, review: Review) -> Answer:
+        pod = review.body
+
+        def judge(context: Context) -> Decision:
+            grant, verdict = decide(pod, context)
+            refusals = verdict.refusals or tuple(tampering_refusals(pod, grant, context, user=review.username))
+            return Decision(grant, Verdict(refusals))
+
+        live = False
+        while True:
+            context, (grant, verdict) = await self._confirmed(review, judge, live=live)
+            if context.policy is None or not grant.containers or (verdict.refusals and not context.audit):
+                return _answer(verdict, context)
+            project = context.policy.project
+            reservation = Reservation(pod["metadata"]["uid"], review.namespace, pod["metadata"]["name"], grant.charge)
+            try:
+                async with asyncio.timeout(_AUDIT_LEDGER_SECONDS if context.audit else None):
+                    excesses = await self._ledgers.reserve(
+                        project, reservation, dry_run=review.dry_run, audit=context.audit
+                    )
+            except PolicyChangedError:
+                live = True
+                await asyncio.sleep(_CACHE_CATCH_UP_SECONDS)
+                continue
+            except TimeoutError:
+                # Audit holds nobody up. The accountant counts the pod when it sees it.
+                excesses = []
+            if excesses and not verdict.refusals:
+                verdict = Verdict((quota_refusal(project.name, grant, excesses),))
+            return _answer(verdict, context)
+
+    async def _ephemeral_containers(self, review: Review) -> Answer:
+        known = {each["name"] for each in (review.old_body or {}).get("spec", {}).get("ephemeralContainers") or ()}
+        problems = [
+            problem
+            for container in review.body["spec"].get("ephemeralContainers") or ()
+            if container["name"] not in known
+            for problem in device_variable_problems(container)
+        ]
+        context = await self._live_context(review) if problems else self._policies.context(review.namespace)
+        return _answer(Verdict(tuple(in_project(problem, context) for problem in problems)), context)
+
+    async def _workload(self, review: Review) -> Answer:
+        def judge(context: Context) -> Decision:
+            stored = self._policies.projects.get(context.project_name)
+            used = stored.ledger.used if stored and stored.ledger else NOTHING
+            return workloads.decide_workload(review.body, context, used=used, old=review.old_body)
+
+        context, decision = await self._confirmed(review, judge)
+        return _answer(decision.verdict, context)
+
+    async def _claim(self, review: Review) -> Answer:
+        if review.username == _SCHEDULER and await self._is_for_metered_pod(review):
+            return Answer()
+        context = await self._live_context(review)
+        return _answer(claims.decide_claim(review.body, context), context)
+
+    async def _is_for_metered_pod(self, review: Review) -> bool:
+        for owner in review.body["metadata"].get("ownerReferences") or ():
+            if owner["kind"] == "Pod":
+                pod = await self._api.find(f"/api/v1/namespaces/{review.namespace}/pods/{owner['name']}")
+                return pod is not None and claims.asks_only_for_metered_gpus(pod, self._policies.settings)
+        return False
+
+    async def _project(self, review: Review) -> Answer:
+        project = Project.from_object(review.body)
+        old = Project.from_object(review.old_body) if review.old_body else None
+        others = await self._policies.live_projects()
+        verdict = saves.decide_project(project, old=old, others=others, exempt=self._policies.settings.exempt)
+        return Answer(verdict, project.name)
+
+    async def _config(self, review: Review) -> Answer:
+        context = await self._live_context(review)
+        verdict = saves.decide_config(
+            ConfigSpec.model_validate(review.body.get("spec") or {}),
+            old=ConfigSpec.model_validate(review.old_body.get("spec") or {}) if review.old_body else None,
+            project=context.policy.project if context.policy else None,
+            namespace=review.namespace,
+        )
+        return Answer(verdict, context.project_name)
+
+
+def _answer(verdict: Verdict, context: Context) -> Answer:
+    return Answer(verdict, context.project_name, audit=context.audit)

@@ -1,0 +1,109 @@
+"""The accountant's view of the GPU pods: a small record each, tallied so that a sum never walks the pods."""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpufence.admission.asks import PodAsk, read_ask
+from gpufence.admission.grants import resolve, was_mutated
+from gpufence.names import Json
+from gpufence.policy import NO_LIMITS, Limits
+from gpufence.settings import Settings
+from gpufence.usage import NOTHING, Usage
+from gpufence_webhook.ledger.state import Reservation
+
+LimitsOf = Callable[[str], Limits]
+
+_TOMBSTONE_SECONDS = 120
+
+
+class Shape(NamedTuple):
+    """All that a pod's charge depends on. Most pods share theirs with many others."""
+
+    ask: PodAsk
+    mutated: bool
+
+    def charge(self, limits: Limits) -> Usage:
+        """A mutated pod carries its grant. Any other is charged what it would be granted now."""
+        return resolve(self.ask, NO_LIMITS if self.mutated else limits).charge
+
+
+class PodRecord(NamedTuple):
+    uid: str
+    namespace: str
+    name: str
+    shape: Shape
+    ended: bool
+
+
+class Tally(NamedTuple):
+    used: Usage
+    uncapped_pods: int
+
+
+@lru_cache(maxsize=4096)
+def _shared(shape: Shape) -> Shape:
+    return shape
+
+
+def pod_record(pod: Json, settings: Settings) -> PodRecord | None:
+    metadata = pod["metadata"]
+    if metadata["namespace"] in settings.exempt or not (ask := read_ask(pod, settings)).containers:
+        return None
+    return PodRecord(
+        uid=metadata["uid"],
+        namespace=sys.intern(metadata["namespace"]),
+        name=metadata["name"],
+        shape=_shared(Shape(ask._replace(problems=()), was_mutated(pod, ask))),
+        ended=(pod.get("status") or {}).get("phase") in ("Succeeded", "Failed"),
+    )
+
+
+class Census:
+    def __init__(self) -> None:
+        self._pods: dict[tuple[str, str], PodRecord] = {}
+        self._live: defaultdict[str, Counter[Shape]] = defaultdict(Counter)
+        self._gone_at: dict[str, float] = {}
+
+    def observe(self, old: PodRecord | None, new: PodRecord | None, *, now: float) -> None:
+        if old is not None:
+            del self._pods[old.namespace, old.name]
+            if not old.ended:
+                self._uncount(old)
+            # A pod can come and go before we hear of its reservation.
+            if new is None or new.uid != old.uid:
+                self._gone_at[old.uid] = now
+        if new is not None:
+            self._pods[new.namespace, new.name] = new
+            if not new.ended:
+                self._live[new.namespace][new.shape] += 1
+
+    def forget_old(self, *, now: float) -> None:
+        self._gone_at = {uid: at for uid, at in self._gone_at.items() if now - at < _TOMBSTONE_SECONDS}
+
+    def has_seen(self, reservation: Reservation) -> bool:
+        pod = self._pods.get((reservation.namespace, reservation.name))
+        return (pod is not None and pod.uid == reservation.uid) or reservation.uid in self._gone_at
+
+    def namesake_charge(self, reservation: Reservation, limits_of: LimitsOf) -> Usage:
+        pod = self._pods.get((reservation.namespace, reservation.name))
+        return NOTHING if pod is None or pod.ended else pod.shape.charge(limits_of(pod.namespace))
+
+    def tally(self, namespaces: Iterable[str], limits_of: LimitsOf) -> Tally:
+        used, uncapped = NOTHING, 0
+        for namespace in filter(self._live.__contains__, namespaces):
+            limits = limits_of(namespace)
+            for shape, pods in self._live[namespace].items():
+                used = used.plus(shape.charge(limits).times(pods))
+                uncapped += 0 if shape.mutated else pods
+        return Tally(used, uncapped)
+
+    def _uncount(self, pod: PodRecord) -> None:
+        shapes = self._live[pod.namespace]
+        shapes[pod.shape] -= 1
+        if not shapes[pod.shape]:
+            del shapes[pod.shape]
+        if not shapes:
+            del self._live[pod.namespace]

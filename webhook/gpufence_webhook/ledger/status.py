@@ -1,0 +1,38 @@
+"""A GPUProject's status: the ledger, and the same for people."""
+
+from collections.abc import Mapping
+
+from gpufence.kube.conditions import condition
+from gpufence.names import Json
+from gpufence.text import counted
+from gpufence_webhook.ledger.state import Ledger
+from gpufence_webhook.policies import StoredProject
+
+_MOST_NAMED = 10
+
+
+def project_status(stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, str]) -> Json:
+    """`lost` maps each namespace that the project wants but does not have to the project that has it."""
+    body = stored.body
+    if ledger.namespaces:
+        message = f"Counting {counted(len(ledger.namespaces), 'namespace')}."
+        conditions = [condition(body, "Ready", status="True", reason="Counted", message=message)]
+    else:
+        message = "No namespace belongs to this project."
+        conditions = [condition(body, "Ready", status="False", reason="NoNamespaces", message=message)]
+    if lost:
+        named = [f'"{namespace}" belongs to project "{owner}"' for namespace, owner in sorted(lost.items())]
+        more = f"; and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
+        message = f"Namespace {'; '.join(named[:_MOST_NAMED])}{more}."
+        conditions.append(condition(body, "NamespaceConflict", status="True", reason="OwnedElsewhere", message=message))
+    if excesses := stored.project.quota.excess(asked=ledger.used):
+        message = f"Over quota on {', '.join(excess.field for excess in excesses)}. Running pods are left alone."
+        conditions.append(condition(body, "OverQuota", status="True", reason="UsedAboveQuota", message=message))
+    return {
+        "observedGeneration": ledger.generation,
+        "namespaces": sorted(ledger.namespaces),
+        "used": ledger.used.to_json(),
+        "uncappedPods": ledger.uncapped_pods,
+        "conditions": [each | {"observedGeneration": ledger.generation} for each in conditions],
+        "ledger": ledger.encode(),
+    }

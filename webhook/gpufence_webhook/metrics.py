@@ -1,0 +1,82 @@
+"""The webhook's Prometheus metrics."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from gpufence.kube.reflector import Reflector
+from gpufence.quantities import MIB
+from gpufence.usage import Quota, Usage
+from gpufence_webhook.policies import StoredProject
+
+_RESOURCES = (("gpus", 1), ("exclusive_gpus", 1), ("memory_bytes", MIB), ("thread_percentage", 1), ("pods", 1))
+_LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        registry = self.registry = CollectorRegistry()
+        self.decisions = Counter(
+            "gpufence_admission_decisions_total",
+            "Final verdicts, dry runs left out. result is admitted, refused, would_refuse (Audit) or unavailable.",
+            ["project", "kind", "result", "reason"],
+            registry=registry,
+        )
+        self.latency = Histogram(
+            "gpufence_admission_duration_seconds",
+            "Time to answer one review. A quota refusal includes its wait for a release.",
+            ["phase", "kind"],
+            buckets=_LATENCY_BUCKETS,
+            registry=registry,
+        )
+        self.ledger_conflicts = Counter(
+            "gpufence_ledger_conflicts_total", "Ledger writes that lost a race and were retried.", registry=registry
+        )
+        self.accountant = Gauge("gpufence_accountant", "1 on the replica that holds the Lease.", registry=registry)
+        self.certificate_expiry = Gauge(
+            "gpufence_certificate_expiry_timestamp_seconds", "When the serving certificate expires.", registry=registry
+        )
+
+
+class CacheCollector(Collector):
+    """Read from the caches when scraped, so that a deleted project leaves no series behind."""
+
+    def __init__(
+        self, *, projects: Mapping[str, StoredProject], reflectors: Callable[[], Mapping[str, Reflector[Any]]]
+    ) -> None:
+        self._projects = projects
+        self._reflectors = reflectors
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        by_resource, by_project = ["project", "resource"], ["project"]
+        quota = GaugeMetricFamily("gpufence_project_quota", "Each limit that a project has.", labels=by_resource)
+        used = GaugeMetricFamily("gpufence_project_used", "The sums over a project's live pods.", labels=by_resource)
+        reservations = GaugeMetricFamily(
+            "gpufence_project_reservations", "Admitted pods that the accountant has not seen yet.", labels=by_project
+        )
+        uncapped = GaugeMetricFamily(
+            "gpufence_project_uncapped_pods", "Live GPU pods that were never mutated.", labels=by_project
+        )
+        for name, stored in self._projects.items():
+            _add_amounts(quota, name, stored.project.quota)
+            if stored.ledger is not None:
+                _add_amounts(used, name, stored.ledger.used)
+                reservations.add_metric([name], len(stored.ledger.reservations))
+                uncapped.add_metric([name], stored.ledger.uncapped_pods)
+        age = GaugeMetricFamily(
+            "gpufence_cache_age_seconds",
+            "Time since a cache last heard from the API server. Up to about 60 is normal.",
+            labels=["resource"],
+        )
+        for resource, reflector in self._reflectors().items():
+            age.add_metric([resource], reflector.age_seconds)
+        yield from (quota, used, reservations, uncapped, age)
+
+
+def _add_amounts(family: GaugeMetricFamily, project: str, amounts: Usage | Quota) -> None:
+    for (resource, scale), amount in zip(_RESOURCES, amounts, strict=True):
+        if amount is not None:
+            family.add_metric([project, resource], amount * scale)

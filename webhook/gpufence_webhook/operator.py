@@ -1,0 +1,123 @@
+"""Wiring one webhook replica together, and its start and end."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import kopf
+import structlog
+
+from gpufence import names
+from gpufence.https import Certificate, ServerOptions, serve_https
+from gpufence.kube.client import Api, connect
+from gpufence.kube.lease import Election, Epoch
+from gpufence.kube.operator import run_operator
+from gpufence.kube.reflector import Reflector
+from gpufence.observability import serve_probes
+from gpufence.settings import Settings
+from gpufence_webhook.config_status import ConfigStatuses
+from gpufence_webhook.handlers import Handlers
+from gpufence_webhook.ledger.accountant import Accountant
+from gpufence_webhook.ledger.queue import LedgerQueues
+from gpufence_webhook.metrics import CacheCollector, Metrics
+from gpufence_webhook.policies import PolicyCache
+from gpufence_webhook.server import admission_app
+
+LEASE_NAME = "gpufence-accountant"
+log = structlog.get_logger()
+
+
+class _StoppedError(Exception):
+    """Ends the task group, and with it every background task."""
+
+
+async def run_webhook(
+    options: ServerOptions, settings: Settings, *, kubeconfig: Path | None = None, context: str | None = None
+) -> None:
+    certificate = Certificate(options.tls_cert, options.tls_key)
+    async with connect(kubeconfig=kubeconfig, context=context) as api:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                await _Replica(api, options, settings, certificate, tasks).run()
+                raise _StoppedError
+        except* _StoppedError:
+            log.info("stopped")
+
+
+class _Replica:
+    def __init__(
+        self, api: Api, options: ServerOptions, settings: Settings, certificate: Certificate, tasks: asyncio.TaskGroup
+    ) -> None:
+        self._api = api
+        self._options = options
+        self._certificate = certificate
+        self._tasks = tasks
+        self._metrics = Metrics()
+        self._policies = PolicyCache(api, settings)
+        # A restarted container gets the same identity, and so takes its Lease back without waiting for it to expire.
+        identity = f"{socket.gethostname()}_{options.host or ''}:{options.port}"
+        self._election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=identity)
+        self._ledgers = LedgerQueues(api, self._policies, self._election, self._metrics, tasks)
+        self._config_statuses = ConfigStatuses(api, self._policies)
+        self._listening = False
+        self._draining = asyncio.Event()
+
+    async def run(self) -> None:
+        metrics, options = self._metrics, self._options
+        metrics.registry.register(CacheCollector(projects=self._policies.projects, reflectors=self._reflectors))
+        metrics.accountant.set_function(lambda: self._election.epoch is not None)
+        metrics.certificate_expiry.set_function(lambda: self._certificate.expires_at)
+        for reflector in self._policies.reflectors.values():
+            self._tasks.create_task(reflector.run())
+        self._tasks.create_task(self._stand_for_election())
+
+        registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+        settings.admission.server = self._serve_admission
+
+        @kopf.on.event(names.GROUP, names.VERSION, "mpsconfigs", registry=registry)
+        async def config_changed(event: kopf.RawEvent, **_: Any) -> None:
+            self._config_statuses.observe(dict(event["object"]), deleted=event["type"] == "DELETED")
+
+        with self._policies.subscription(self._ledgers.project_changed):
+            async with serve_probes(
+                host=options.host, port=options.metrics_port, registry=metrics.registry, is_ready=self._is_ready
+            ):
+                await run_operator(self._api, registry, settings, draining=self._draining)
+
+    def _is_ready(self) -> bool:
+        return self._listening and not self._draining.is_set()
+
+    def _reflectors(self) -> dict[str, Reflector[Any]]:
+        accountant = self._ledgers.accountant
+        return self._policies.reflectors | ({"pods": accountant.pods} if accountant else {})
+
+    async def _serve_admission(self, _: kopf.WebhookFn) -> AsyncIterator[kopf.WebhookClientConfig]:
+        """kopf's own review pipeline goes unused: it copies and diffs the whole pod, at 80 times the cost."""
+        for reflector in self._policies.reflectors.values():
+            await reflector.synced.wait()
+        await self._election.settled.wait()
+        app = admission_app(Handlers(self._api, self._policies, self._ledgers), self._metrics)
+        async with serve_https(app, self._options, self._certificate, draining=self._draining):
+            self._listening = True
+            log.info("serving admission", port=self._options.port, mode=self._policies.settings.mode)
+            # The chart owns the webhook configurations, so kopf has no use for the address.
+            yield {}
+            await asyncio.Event().wait()
+
+    async def _stand_for_election(self) -> None:
+        standing = self._tasks.create_task(self._election.run(self._lead))
+        await self._draining.wait()
+        standing.cancel()
+
+    async def _lead(self, epoch: Epoch) -> None:
+        accountant = Accountant(self._api, self._policies, self._election, epoch, self._ledgers.flush)
+        self._ledgers.accountant = accountant
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(accountant.run())
+                await accountant.counting.wait()
+                group.create_task(self._config_statuses.run())
+        finally:
+            self._ledgers.accountant = None
