@@ -1,0 +1,130 @@
+"""The agent's loop: observe, publish when it is due, and stop cleanly."""
+
+import asyncio
+import signal
+import time
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import structlog
+from prometheus_client import CollectorRegistry
+
+from gpufence.admission.asks import labels_of
+from gpufence.inventory import Inventory
+from gpufence.kube.client import Api, connect
+from gpufence.kube.conditions import find_condition
+from gpufence.kube.errors import ApiError
+from gpufence.kube.reflector import Reflector
+from gpufence.names import Json
+from gpufence.observability import serve_probes
+from gpufence.settings import Settings
+from gpufence_agent import health
+from gpufence_agent.gpus.readings import Gpus, GpusUnavailableError
+from gpufence_agent.kubelet.pods import local_pod
+from gpufence_agent.metrics import DeviceCollector
+from gpufence_agent.node_patch import node_labels, node_patch
+from gpufence_agent.observer import Observer
+from gpufence_agent.pacing import Pacing
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentOptions:
+    node_name: str
+    host: str | None
+    metrics_port: int
+    interval_seconds: float
+    kubelet_socket: Path
+
+
+async def run_agent(
+    gpus: Gpus, options: AgentOptions, settings: Settings, *, kubeconfig: Path | None = None, context: str | None = None
+) -> None:
+    """Until SIGTERM or SIGINT. Raises GpusUnavailableError, after publishing it, if NVML cannot be used."""
+    async with connect(kubeconfig=kubeconfig, context=context) as api, aclosing(gpus):
+        running = asyncio.create_task(_Agent(api, gpus, options, settings).run())
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+        with suppress(asyncio.CancelledError):
+            raise GpusUnavailableError(await running)
+
+
+class _Agent:
+    def __init__(self, api: Api, gpus: Gpus, options: AgentOptions, settings: Settings) -> None:
+        self._api = api
+        self._options = options
+        self._observer = Observer(gpus, settings, kubelet_socket=options.kubelet_socket)
+        self._pacing = Pacing(interval_seconds=options.interval_seconds)
+        name = options.node_name
+        self._nodes = Reflector(
+            api, "/api/v1/nodes", convert=_slim_node, params={"fieldSelector": f"metadata.name={name}"}
+        )
+        self._pods = Reflector(
+            api,
+            "/api/v1/pods",
+            convert=partial(local_pod, settings=settings),
+            params={"fieldSelector": f"spec.nodeName={name}"},
+        )
+
+    async def run(self) -> str:
+        """Returns only when NVML cannot be used, with the reason. A restarted container often can."""
+        options, registry = self._options, CollectorRegistry()
+        registry.register(DeviceCollector(lambda: self._observer.latest))
+        async with (
+            serve_probes(host=options.host, port=options.metrics_port, registry=registry, is_ready=self._is_ready),
+            asyncio.TaskGroup() as tasks,
+        ):
+            watches = [tasks.create_task(self._nodes.run()), tasks.create_task(self._pods.run())]
+            await self._nodes.synced.wait()
+            await self._pods.synced.wait()
+            while True:
+                began = time.monotonic()
+                inventory = await self._step()
+                if inventory is not None and inventory.fault == health.UNREADABLE:
+                    break
+                await asyncio.sleep(options.interval_seconds - (time.monotonic() - began))
+            for watch in watches:
+                watch.cancel()
+        return " ".join(inventory.notes or ())
+
+    def _is_ready(self) -> bool:
+        return self._pacing.published is not None
+
+    async def _step(self) -> Inventory | None:
+        node = self._nodes.records.get(self._options.node_name)
+        if node is None:
+            log.warning("no such Node", node=self._options.node_name)
+            return None
+        inventory = (await self._observer.observe(node, list(self._pods.records.values()))).inventory
+        if self._pacing.is_due(inventory, now=time.monotonic()) or self._was_overwritten(node):
+            await self._publish(inventory, node)
+        return inventory
+
+    def _was_overwritten(self, node: Json) -> bool:
+        """The webhook marks a Node that is not Ready as unknown, and a re-created Node has no labels of ours."""
+        published, labels = self._pacing.published, labels_of(node)
+        if published is None or find_condition(node, "Ready").get("status") != "True":
+            return False
+        return any(labels.get(key) != value for key, value in node_labels(published).items())
+
+    async def _publish(self, inventory: Inventory, node: Json) -> None:
+        path = f"/api/v1/nodes/{self._options.node_name}/status"
+        try:
+            self._nodes.offer(await self._api.patch(path, node_patch(inventory, node), strategic=True))
+        except ApiError as error:
+            log.warning("cannot publish", status=error.status, error=str(error))
+            return
+        if self._pacing.published is None or self._pacing.published.status != inventory.status:
+            log.info(
+                "published", health=inventory.status, gpus=len(inventory.gpus), simulated=bool(inventory.simulated)
+            )
+        self._pacing.note_published(inventory, now=time.monotonic())
+
+
+def _slim_node(node: Json) -> Json:
+    node["metadata"].pop("managedFields", None)
+    node.get("status", {}).pop("images", None)
+    return node

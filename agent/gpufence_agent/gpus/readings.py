@@ -1,0 +1,85 @@
+"""Raw readings. Standard library only, since the NVML child loads this. None is a reading that cannot be had."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+
+class GpusUnavailableError(Exception):
+    """NVML cannot be used from here. The message names the likely cause and its cure."""
+
+
+class GpusHungError(Exception):
+    """The driver does not answer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryReading:
+    total_bytes: int
+    used_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessReading:
+    pid: int
+    used_bytes: int | None = None
+    is_mps_client: bool = False
+    sm_percent: float | None = None
+    """Averaged since the previous sample."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MigReading:
+    uuid: str
+    index: int
+    profile: str | None = None
+    gpu_instance_id: int | None = None
+    memory: MemoryReading | None = None
+    processes: tuple[ProcessReading, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuReading:
+    index: int
+    uuid: str | None = None
+    fault: Literal["lost", "unreadable"] | None = None
+    minor_number: int | None = None
+    model: str | None = None
+    compute_capability: str | None = None
+    pci_bus_id: str | None = None
+    persistence_mode: bool | None = None
+    exclusive_process_mode: bool | None = None
+    memory: MemoryReading | None = None
+    temperature_celsius: int | None = None
+    utilization_percent: int | None = None
+    memory_utilization_percent: int | None = None
+    power_watts: float | None = None
+    energy_joules: float | None = None
+    """Since the driver was loaded."""
+    ecc_corrected: int | None = None
+    ecc_uncorrected: int | None = None
+    throttle_reasons: tuple[str, ...] | None = None
+    remapped_rows: tuple[int, int, bool, bool] | None = None
+    """Correctable, uncorrectable, pending, failed."""
+    new_xids: tuple[int, ...] | None = None
+    """Since the previous sample."""
+    needs_recovery: bool | None = None
+    """The driver's own verdict."""
+    mig_enabled: bool = False
+    mig_devices: tuple[MigReading, ...] = ()
+    processes: tuple[ProcessReading, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    driver_version: str | None = None
+    cuda_version: str | None = None
+    gpus: tuple[GpuReading, ...] = ()
+    simulated: bool = False
+
+
+class Gpus(Protocol):
+    async def sample(self) -> Sample:
+        """Raises GpusUnavailableError or GpusHungError."""
+
+    async def aclose(self) -> None: ...

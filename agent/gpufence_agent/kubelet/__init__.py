@@ -1,0 +1,1 @@
+"""What the kubelet knows about this node: its pods, their processes and their devices."""

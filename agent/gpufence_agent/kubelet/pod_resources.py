@@ -1,0 +1,66 @@
+"""Which devices the kubelet gave to which container."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+
+from gpufence.settings import Settings
+from gpufence_agent.kubelet import pod_resources_pb2 as messages
+
+_CALL_SECONDS = 3
+_MOST_BYTES = 16 * 2**20
+
+
+class KubeletUnavailableError(Exception):
+    pass
+
+
+class ContainerKey(NamedTuple):
+    namespace: str
+    pod: str
+    container: str
+
+
+class Allocations(NamedTuple):
+    """Device IDs of GPU resources, as the device plugin spells them."""
+
+    held: dict[ContainerKey, list[str]]
+    allocatable: list[str]
+
+
+async def read_allocations(socket: Path, settings: Settings) -> Allocations:
+    """A new connection each time, because a restarted kubelet makes a new socket."""
+
+    def gpu_ids(devices: Iterable[messages.Devices]) -> list[str]:
+        return [
+            name for each in devices if settings.unit_mib(each.resource_name) is not None for name in each.device_ids
+        ]
+
+    options = [
+        ("grpc.max_receive_message_length", _MOST_BYTES),
+        ("grpc.default_authority", "localhost"),
+        ("grpc.use_local_subchannel_pool", 1),
+    ]
+    try:
+        async with grpc.aio.insecure_channel(f"unix:{socket}", options=options) as channel:
+
+            async def call(method: str) -> bytes:
+                answer: bytes = await channel.unary_unary(f"/v1.PodResourcesLister/{method}")(
+                    b"", timeout=_CALL_SECONDS
+                )
+                return answer
+
+            pods = messages.Pods.FromString(await call("List"))
+            allocatable = messages.Allocatable.FromString(await call("GetAllocatableResources"))
+    except grpc.aio.AioRpcError as error:
+        raise KubeletUnavailableError(f"{socket}: {error.code().name}") from error
+
+    held: dict[ContainerKey, list[str]] = defaultdict(list)
+    for pod in pods.pods:
+        for container in pod.containers:
+            if ids := gpu_ids(container.devices):
+                held[ContainerKey(pod.namespace, pod.name, container.name)].extend(ids)
+    return Allocations(dict(held), gpu_ids(allocatable.devices))

@@ -1,0 +1,65 @@
+"""The I/O behind one snapshot."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from gpufence.admission.asks import labels_of
+from gpufence.inventory import Inventory, InventoryError
+from gpufence.names import Json
+from gpufence.quantities import parse_count
+from gpufence.settings import Settings
+from gpufence_agent import health
+from gpufence_agent.gpus.readings import Gpus, GpusHungError, GpusUnavailableError
+from gpufence_agent.kubelet.pod_resources import Allocations, KubeletUnavailableError, read_allocations
+from gpufence_agent.kubelet.pods import LocalPod
+from gpufence_agent.kubelet.processes import find_owners
+from gpufence_agent.snapshot import NodeFacts, Snapshot, fault_snapshot, process_ids, take_snapshot
+
+
+class Observer:
+    def __init__(self, gpus: Gpus, settings: Settings, *, kubelet_socket: Path) -> None:
+        self._gpus = gpus
+        self._settings = settings
+        self._kubelet_socket = kubelet_socket
+        self.latest: Snapshot | None = None
+
+    async def observe(self, node: Json, pods: Sequence[LocalPod]) -> Snapshot:
+        """`node` is empty without a cluster."""
+        previous = self.latest or _published_on(node)
+        status = node.get("status") or {}
+        boot_id = (status.get("nodeInfo") or {}).get("bootID") or None
+        try:
+            sample = await self._gpus.sample()
+        except (GpusHungError, GpusUnavailableError) as error:
+            fault = health.HUNG if isinstance(error, GpusHungError) else health.UNREADABLE
+            self.latest = fault_snapshot(fault, str(error), previous=previous, boot_id=boot_id, now=_now())
+            return self.latest
+        capacity = status.get("capacity") or status.get("allocatable") or {}
+        facts = NodeFacts(
+            labels=labels_of(node),
+            capacity=sum(parse_count(capacity.get(name, "0")) for name in self._settings.shareable_resources),
+            boot_id=boot_id,
+            pods=pods,
+            owners=find_owners(process_ids(sample)),
+            allocations=await self._allocations() if node else Allocations({}, []),
+        )
+        self.latest = take_snapshot(sample, facts, previous=previous, now=_now())
+        return self.latest
+
+    async def _allocations(self) -> Allocations | None:
+        with suppress(KubeletUnavailableError):
+            return await read_allocations(self._kubelet_socket, self._settings)
+        return None
+
+
+def _now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)
+
+
+def _published_on(node: Json) -> Snapshot | None:
+    """The Node is the agent's only memory: it holds the GPUs that have vanished, and their fatal Xids."""
+    with suppress(InventoryError):
+        return Snapshot(inventory=Inventory.from_node(node, allow_stale=True)) if node else None
+    return None

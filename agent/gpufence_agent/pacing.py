@@ -1,0 +1,67 @@
+"""When the Node is worth writing. Every write reaches each scheduler and controller that watches Nodes."""
+
+import math
+import random
+
+from gpufence.inventory import SEVERITY, Inventory
+from gpufence_agent.health import THERMAL_REASONS
+
+_DRIFT_SECONDS = 60
+_HEARTBEAT_SECONDS = (75, 105)
+_LONGEST_SILENCE_SECONDS = 115
+_MEMORY_FRACTION = 0.02
+
+
+class Pacing:
+    """A change of fact goes out at once. Readings that move go out at most once a minute."""
+
+    def __init__(self, *, interval_seconds: float) -> None:
+        self._interval_seconds = interval_seconds
+        self.published: Inventory | None = None
+        self._heartbeat_at = -math.inf
+        self._drift_allowed_at = -math.inf
+
+    def is_due(self, inventory: Inventory, *, now: float) -> bool:
+        if self.published is None or now >= self._heartbeat_at or _is_news(self.published, inventory):
+            return True
+        return now >= self._drift_allowed_at and _has_drifted(self.published, inventory)
+
+    def note_published(self, inventory: Inventory, *, now: float) -> None:
+        if self.published is not None and not _is_news(self.published, inventory):
+            self._drift_allowed_at = now + _DRIFT_SECONDS * random.uniform(1, 1.2)
+        self.published = inventory
+        # Jittered, so that the agents of a rollout do not stay in step.
+        pause = min(random.uniform(*_HEARTBEAT_SECONDS), _LONGEST_SILENCE_SECONDS - self._interval_seconds)
+        self._heartbeat_at = now + pause
+
+
+def _facts(inventory: Inventory) -> object:
+    gpus = [
+        (
+            gpu.uuid,
+            gpu.model,
+            gpu.memory.total_bytes,
+            set(gpu.health.reasons) - THERMAL_REASONS,
+            gpu.health.xids,
+            [mig.uuid for mig in gpu.mig_devices],
+            [(each.pod_uid, each.name, each.granted_bytes, each.mig_uuid) for each in gpu.containers],
+        )
+        for gpu in inventory.gpus
+    ]
+    return inventory.driver_version, inventory.fault, inventory.sharing, inventory.share_bytes, inventory.notes, gpus
+
+
+def _is_news(old: Inventory, new: Inventory) -> bool:
+    """Getting hotter is news. Cooling down counts as drift, so that hovering at a threshold cannot flood."""
+    return _facts(old) != _facts(new) or any(
+        SEVERITY.index(after.health.status) > SEVERITY.index(before.health.status)
+        for before, after in zip(old.gpus, new.gpus, strict=True)
+    )
+
+
+def _has_drifted(old: Inventory, new: Inventory) -> bool:
+    for before, after in zip(old.gpus, new.gpus, strict=True):
+        moved = abs((after.memory.free_bytes or 0) - (before.memory.free_bytes or 0))
+        if before.health.reasons != after.health.reasons or moved > (after.memory.total_bytes or 0) * _MEMORY_FRACTION:
+            return True
+    return False

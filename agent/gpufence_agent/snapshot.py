@@ -1,0 +1,183 @@
+"""One sample and what the kubelet knows, made into an inventory. Pure: the same inputs give the same output."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from gpufence.inventory import Container, Gpu, Health, Inventory, Memory, MigDevice
+from gpufence_agent import health
+from gpufence_agent.gpus.readings import GpuReading, Sample
+from gpufence_agent.holders import Holder, Join, device_memory
+from gpufence_agent.kubelet.pod_resources import Allocations
+from gpufence_agent.kubelet.pods import LocalPod
+from gpufence_agent.kubelet.processes import ProcessOwner
+from gpufence_agent.sharing import detect_sharing, most_per_unit
+
+_NO_SOCKET = (
+    "The kubelet's pod-resources socket cannot be read (chart: agent.kubeletRoot), so containers are found by their "
+    "running processes. One that holds a GPU without using it is missing."
+)
+_HIDDEN_PROCESSES = "No GPU process can be seen from here (the agent needs hostPID), so use per container is missing."
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeFacts:
+    labels: Mapping[str, str] = field(default_factory=dict)
+    capacity: int = 0
+    boot_id: str | None = None
+    pods: Sequence[LocalPod] = ()
+    allocations: Allocations | None = None
+    owners: Mapping[int, ProcessOwner] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    inventory: Inventory
+    sample: Sample = field(default_factory=Sample)
+    holders: Mapping[str, Sequence[Holder]] = field(default_factory=dict)
+    """By the UUID of a GPU or MIG device."""
+
+
+def process_ids(sample: Sample) -> set[int]:
+    devices = (device for gpu in sample.gpus for device in (gpu, *gpu.mig_devices))
+    return {process.pid for device in devices for process in device.processes or ()}
+
+
+def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None, now: datetime) -> Snapshot:
+    known = {gpu.uuid: gpu for gpu in _remembered(previous, facts.boot_id)}
+    energy_before = {gpu.uuid: gpu.energy_joules or 0 for gpu in previous.sample.gpus} if previous else {}
+    sharing = detect_sharing(
+        sample.gpus,
+        labels=facts.labels,
+        capacity=facts.capacity,
+        device_ids=facts.allocations.allocatable if facts.allocations else (),
+        mps_seen=any(owner.is_mps_server for owner in facts.owners.values()),
+    )
+    join = Join(sample.gpus, pods=facts.pods, allocations=facts.allocations, owners=facts.owners, sharing=sharing)
+    holders: dict[str, Sequence[Holder]] = {uuid: join.holders(uuid, None) for uuid in join.given}
+
+    gpus = []
+    for reading in sample.gpus:
+        if reading.uuid is None:
+            continue
+        holders[reading.uuid] = join.holders(reading.uuid, reading)
+        holders |= {mig.uuid: join.holders(mig.uuid, mig) for mig in reading.mig_devices}
+        before = known.pop(reading.uuid, None)
+        reloaded = reading.energy_joules is not None and reading.energy_joules < energy_before.get(reading.uuid, 0)
+        status = health.judge_health(reading, previous=before.health if before else None, driver_reloaded=reloaded)
+        if reading.fault and before:
+            gpus.append(_without_readings(before, status, holders))
+        else:
+            gpus.append(_gpu(reading, reading.uuid, status, holders))
+    gpus += _missing_gpus(sample, list(known.values()), holders)
+
+    pids = process_ids(sample)
+    notes = [_NO_SOCKET] * (facts.allocations is None) + [_HIDDEN_PROCESSES] * (len(pids) > 1 and not facts.owners)
+    inventory = Inventory(
+        observed_at=now,
+        simulated=sample.simulated or None,
+        driver_version=sample.driver_version,
+        cuda_version=sample.cuda_version,
+        boot_id=facts.boot_id,
+        sharing=sharing.mode,
+        share_bytes=most_per_unit(sample.gpus, sharing),
+        gpus=tuple(sorted(gpus, key=lambda gpu: (gpu.index or 0, gpu.uuid))),
+        notes=tuple(notes) or None,
+    )
+    return Snapshot(inventory=inventory, sample=sample, holders=holders)
+
+
+def fault_snapshot(
+    fault: Health, why: str, *, previous: Snapshot | None, boot_id: str | None, now: datetime
+) -> Snapshot:
+    """For when NVML gives no sample: the GPUs stay listed, without readings."""
+    gpus = tuple(
+        _without_readings(gpu, gpu.health if "Lost" in gpu.health.reasons else fault, {})
+        for gpu in _remembered(previous, boot_id)
+    )
+    inventory = Inventory(
+        observed_at=now,
+        boot_id=boot_id,
+        fault=fault,
+        sharing=previous.inventory.sharing if previous else None,
+        share_bytes=previous.inventory.share_bytes if previous else None,
+        gpus=gpus,
+        notes=(why,),
+    )
+    return Snapshot(inventory=inventory)
+
+
+def _remembered(previous: Snapshot | None, boot_id: str | None) -> Sequence[Gpu]:
+    """A reboot is how GPUs are repaired, replaced and removed, so it forgets them."""
+    return previous.inventory.gpus if previous and previous.inventory.boot_id == boot_id else ()
+
+
+def _missing_gpus(sample: Sample, vanished: list[Gpu], holders: Mapping[str, Sequence[Holder]]) -> list[Gpu]:
+    """A GPU that was there before keeps its UUID. One that has never given its UUID is listed by its index."""
+    named = [gpu for gpu in vanished if not gpu.uuid.startswith("unknown-")]
+    nameless = [reading.index for reading in sample.gpus if reading.uuid is None]
+    unexplained = sorted(nameless, key=lambda index: any(gpu.index == index for gpu in named), reverse=True)
+    return [_without_readings(gpu, health.LOST, holders) for gpu in named] + [
+        Gpu(uuid=f"unknown-{index}", index=index, health=health.LOST) for index in unexplained[len(named) :]
+    ]
+
+
+def _without_readings(gpu: Gpu, status: Health, holders: Mapping[str, Sequence[Holder]]) -> Gpu:
+    migs = tuple(mig.model_copy(update={"memory": Memory()}) for mig in gpu.mig_devices)
+    return gpu.model_copy(
+        update={
+            "health": Health(status=status.status, reasons=status.reasons, xids=status.xids or gpu.health.xids),
+            "memory": Memory(),
+            "persistence_mode": None,
+            "mig_devices": migs,
+            "containers": _containers(gpu.uuid, [mig.uuid for mig in migs], holders),
+        }
+    )
+
+
+def _gpu(reading: GpuReading, uuid: str, status: Health, holders: Mapping[str, Sequence[Holder]]) -> Gpu:
+    migs = tuple(
+        MigDevice(
+            uuid=mig.uuid, index=mig.index, profile=mig.profile, memory=device_memory(mig.memory, holders[mig.uuid])
+        )
+        for mig in reading.mig_devices
+    )
+    memory = device_memory(reading.memory, holders[uuid])
+    if reading.mig_enabled:
+        # Only what lies in a MIG device can be given out. The parent's own figures need privileges.
+        summed = {name: total_of([getattr(mig.memory, name) for mig in migs]) for name in Memory.model_fields}
+        own = memory.model_dump(include={"total_bytes", "used_bytes", "free_bytes"}, exclude_none=True)
+        memory = Memory(**summed | own)
+    return Gpu(
+        uuid=uuid,
+        index=reading.index,
+        model=reading.model,
+        compute_capability=reading.compute_capability,
+        pci_bus_id=reading.pci_bus_id,
+        persistence_mode=reading.persistence_mode,
+        memory=memory,
+        health=status,
+        mig_devices=migs,
+        containers=_containers(uuid, [mig.uuid for mig in migs], holders),
+    )
+
+
+def total_of(amounts: Sequence[int | None]) -> int | None:
+    """The sum of those that are known."""
+    known = [amount for amount in amounts if amount is not None]
+    return sum(known) if known else None
+
+
+def _containers(uuid: str, mig_uuids: list[str], holders: Mapping[str, Sequence[Holder]]) -> tuple[Container, ...]:
+    return tuple(
+        Container(
+            pod_uid=holder.pod.uid,
+            name=holder.container.name,
+            granted_bytes=holder.granted_bytes,
+            used_bytes=holder.used_bytes,
+            since=holder.container.started_at,
+            mig_uuid=None if device == uuid else device,
+        )
+        for device in (uuid, *mig_uuids)
+        for holder in holders.get(device, ())
+    )
