@@ -12,6 +12,7 @@ import structlog
 from prometheus_client import CollectorRegistry
 
 from gpufence.admission.asks import labels_of
+from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api, connect
 from gpufence.kube.conditions import find_condition
@@ -21,7 +22,7 @@ from gpufence.names import Json
 from gpufence.observability import serve_probes
 from gpufence.settings import Settings
 from gpufence_agent import health
-from gpufence_agent.gpus.readings import Gpus, GpusUnavailableError
+from gpufence_agent.gpus.readings import Gpus
 from gpufence_agent.kubelet.pods import local_pod
 from gpufence_agent.metrics import DeviceCollector
 from gpufence_agent.node_patch import node_labels, node_patch
@@ -43,13 +44,18 @@ class AgentOptions:
 async def run_agent(
     gpus: Gpus, options: AgentOptions, settings: Settings, *, kubeconfig: Path | None = None, context: str | None = None
 ) -> None:
-    """Until SIGTERM or SIGINT. Raises GpusUnavailableError, after publishing it, if NVML cannot be used."""
+    """Until SIGTERM or SIGINT. Raises UnhealthyError, after publishing it, if NVML cannot be used."""
     async with connect(kubeconfig=kubeconfig, context=context) as api, aclosing(gpus):
         running = asyncio.create_task(_Agent(api, gpus, options, settings).run())
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, running.cancel)
         with suppress(asyncio.CancelledError):
-            raise GpusUnavailableError(await running)
+            raise UnhealthyError(await running)
+
+
+async def observe_once(gpus: Gpus, settings: Settings) -> Inventory:
+    async with aclosing(gpus):
+        return (await Observer(gpus, settings, kubelet_socket=None).observe({}, [])).inventory
 
 
 class _Agent:

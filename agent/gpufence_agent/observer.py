@@ -19,7 +19,7 @@ from gpufence_agent.snapshot import NodeFacts, Snapshot, fault_snapshot, process
 
 
 class Observer:
-    def __init__(self, gpus: Gpus, settings: Settings, *, kubelet_socket: Path) -> None:
+    def __init__(self, gpus: Gpus, settings: Settings, *, kubelet_socket: Path | None) -> None:
         self._gpus = gpus
         self._settings = settings
         self._kubelet_socket = kubelet_socket
@@ -43,12 +43,14 @@ class Observer:
             boot_id=boot_id,
             pods=pods,
             owners=find_owners(process_ids(sample)),
-            allocations=await self._allocations() if node else Allocations({}, []),
+            allocations=await self._allocations(),
         )
         self.latest = take_snapshot(sample, facts, previous=previous, now=_now())
         return self.latest
 
     async def _allocations(self) -> Allocations | None:
+        if self._kubelet_socket is None:
+            return Allocations({}, [])
         with suppress(KubeletUnavailableError):
             return await read_allocations(self._kubelet_socket, self._settings)
         return None

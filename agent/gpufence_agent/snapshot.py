@@ -39,8 +39,7 @@ class Snapshot:
 
 
 def process_ids(sample: Sample) -> set[int]:
-    devices = (device for gpu in sample.gpus for device in (gpu, *gpu.mig_devices))
-    return {process.pid for device in devices for process in device.processes or ()}
+    return {process.pid for gpu in sample.gpus for device in gpu.devices for process in device.processes or ()}
 
 
 def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None, now: datetime) -> Snapshot:

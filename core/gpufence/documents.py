@@ -11,6 +11,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from gpufence.errors import InputError
 from gpufence.text import quoted
 
 MOST_BYTES = 16 * 2**20
@@ -21,17 +22,13 @@ FieldPath = tuple[str | int, ...]
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
-class InputError(Exception):
-    """Input that cannot be used. The message begins with where it is."""
-
-
 class _Loader(yaml.CSafeLoader):
     pass
 
 
 # Kubernetes reads these as plain strings.
 for _tag in ("timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", yaml.SafeLoader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,7 @@ class Document:
         if isinstance(self.origin, yaml.Node):
             return self.origin
         try:
-            node: yaml.Node = yaml.compose(self.origin, _Loader)
+            node: yaml.Node | None = yaml.compose(self.origin, _Loader)
         except yaml.YAMLError:
             return None
         return node
@@ -154,13 +151,13 @@ def _check_size(data: bytes, source: str) -> None:
             values += 1
         if values > MOST_VALUES or depth_reached > MOST_DEPTH:
             limit = f"{MOST_VALUES:,} values" if values > MOST_VALUES else f"{MOST_DEPTH} levels of nesting"
-            raise InputError(f"{source}:{event.start_mark.line + 1}: past the limit of {limit}, counting aliases")
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise InputError(f"{source}:{line}: past the limit of {limit}, counting aliases")
 
 
 def _yaml_documents(data: bytes, source: str) -> Iterator[Document]:
     loader = _Loader(data)
-    while loader.check_node():
-        node = loader.get_node()
+    while loader.check_node() and (node := loader.get_node()):
         _check_keys(node, source)
         try:
             yield Document(source, loader.construct_document(node), node)
@@ -169,20 +166,20 @@ def _yaml_documents(data: bytes, source: str) -> Iterator[Document]:
 
 
 def _check_keys(node: yaml.Node, source: str) -> None:
-    """A repeated key usually means a missing `---`, and would silently drop the first object."""
+    """A key with two values usually means a missing `---`, and would silently drop the first object."""
     if isinstance(node, yaml.SequenceNode):
         for child in node.value:
             _check_keys(child, source)
     elif isinstance(node, yaml.MappingNode):
-        lines: dict[str, int] = {}
+        earlier: dict[str, tuple[int, object]] = {}
         for key, child in node.value:
             line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"{source}:{line}: not a plain key. If this is a {{{{ template }}}}, render it first")
-            if key.value in lines and key.value != "<<":
-                hint = ". Is a --- missing?" if key.value in ("apiVersion", "kind") else ""
-                raise InputError(f"{source}:{line}: key {quoted(key.value)} is also on line {lines[key.value]}{hint}")
-            lines[key.value] = line
+            first_line, first_value = earlier.setdefault(key.value, (line, child.value))
+            if first_value != child.value and key.value != "<<":
+                hint = ". Is a --- missing?" if key.value in ("apiVersion", "kind", "metadata") else ""
+                raise InputError(f"{source}:{line}: key {quoted(key.value)} is also on line {first_line}{hint}")
             _check_keys(child, source)
 
 
@@ -197,6 +194,8 @@ def _explain(error: ErrorDetails) -> str:
             return "required"
         case "string_type" if isinstance(value, bool | int | float):
             return f'must be a string: write "{json.dumps(value)}", with the quotes'
+        case "string_pattern_mismatch" if any(str(step).startswith("namespace") for step in error["loc"]):
+            return f"{quoted(value)} is not a namespace name: use lower-case letters, digits and dashes"
         case "model_type" | "dict_type":
             return "must be a mapping of fields"
         case "list_type" | "tuple_type":

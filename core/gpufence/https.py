@@ -14,6 +14,9 @@ import structlog
 from aiohttp import web
 from cryptography import x509
 
+from gpufence.errors import InputError
+from gpufence.observability import listen
+
 _RELOAD_SECONDS = 1.0
 _FINISH_SECONDS = 10.0
 # Longer than the API server keeps an idle connection, so that we never close one just as it is reused.
@@ -28,10 +31,6 @@ class ServerOptions:
     tls_cert: Path
     tls_key: Path
     metrics_port: int
-
-
-class CertificateError(Exception):
-    pass
 
 
 class Certificate:
@@ -52,7 +51,7 @@ class Certificate:
             try:
                 self._reload()
                 complaint = ""
-            except CertificateError as error:
+            except InputError as error:
                 if str(error) != complaint:
                     log.warning("keeping the previous certificate", error=str(error))
                 complaint = str(error)
@@ -66,7 +65,7 @@ class Certificate:
             context.load_cert_chain(self._cert_file, self._key_file)
             self.expires_at = x509.load_pem_x509_certificate(chain).not_valid_after_utc.timestamp()
         except (OSError, ValueError) as error:
-            raise CertificateError(f"cannot load {self._cert_file} with {self._key_file}: {error}") from error
+            raise InputError(f"cannot load {self._cert_file} with {self._key_file}: {error}") from error
         self._current, self._loaded = context, chain
         log.info("certificate loaded", file=str(self._cert_file))
 
@@ -89,8 +88,7 @@ async def serve_https(
     await runner.setup()
     following = asyncio.create_task(certificate.follow())
     try:
-        site = web.TCPSite(runner, options.host, options.port, ssl_context=certificate.listening_context, backlog=1024)
-        await site.start()
+        await listen(runner, options.host, options.port, tls=certificate.listening_context)
         yield
     finally:
         following.cancel()

@@ -11,6 +11,8 @@ PROJECTS_PATH = f"/apis/{API_VERSION}/gpuprojects"
 CONFIGS_PATH = f"/apis/{API_VERSION}/mpsconfigs"
 CONFIG_NAME = "default"
 DEFAULT_NAMESPACE = "gpufence-system"
+WEBHOOKS_PATH = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gpufence"
+SETTINGS_ANNOTATION = f"{GROUP}/settings"
 
 # On pods.
 PROJECT_LABEL = f"{GROUP}/project"

@@ -1,6 +1,7 @@
 """Logs, metrics and probes, the same in every long-running process."""
 
 import logging
+import ssl
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -8,6 +9,8 @@ from contextlib import asynccontextmanager
 import structlog
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, ProcessCollector, generate_latest
+
+from gpufence.errors import UnhealthyError
 
 
 def configure_logging() -> None:
@@ -27,6 +30,13 @@ def configure_logging() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=stamps))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
+
+
+async def listen(runner: web.AppRunner, host: str | None, port: int, *, tls: ssl.SSLContext | None = None) -> None:
+    try:
+        await web.TCPSite(runner, host, port, ssl_context=tls, backlog=1024).start()
+    except OSError as error:
+        raise UnhealthyError(f"cannot listen on {host or ''}:{port}: {error.strerror}") from error
 
 
 @asynccontextmanager
@@ -50,7 +60,7 @@ async def serve_probes(
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
-        await web.TCPSite(runner, host, port).start()
+        await listen(runner, host, port)
         yield
     finally:
         await runner.cleanup()

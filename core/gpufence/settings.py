@@ -4,16 +4,17 @@ import re
 from functools import cached_property
 from typing import Literal
 
-from pydantic import field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from gpufence import names
+from gpufence.errors import InputError
 
 Mode = Literal["Enforce", "Audit"]
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="GPUFENCE_", frozen=True)
+    model_config = SettingsConfigDict(env_prefix="GPUFENCE_", frozen=True, extra="ignore")
 
     namespace: str = names.DEFAULT_NAMESPACE
     mode: Mode = "Enforce"
@@ -50,3 +51,13 @@ class Settings(BaseSettings):
             if match := pattern.fullmatch(resource):
                 return int(match[1]) * 1024
         return None
+
+
+def load_settings(namespace: str | None = None) -> Settings:
+    try:
+        return Settings(namespace=namespace) if namespace else Settings()
+    except ValidationError as error:
+        problems = (f"GPUFENCE_{str(each['loc'][0]).upper()}: {each['msg']}" for each in error.errors())
+        raise InputError("\n".join(problems)) from error
+    except SettingsError as error:
+        raise InputError(f'{error}: write a list as JSON, such as ["a", "b"]') from error

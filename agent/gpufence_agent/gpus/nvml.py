@@ -3,10 +3,12 @@
 Any call may also hang for good, so the agent runs this only in a child process.
 """
 
+import ctypes
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -26,7 +28,7 @@ _OLDEST_NVML = 11
 _MOST_EVENTS_PER_SAMPLE = 1000
 _THROTTLE_REASONS = {
     pynvml.nvmlClocksEventReasonSwPowerCap: "SwPowerCap",
-    pynvml.nvmlClocksThrottleReasonHwSlowdown: "HwSlowdown",
+    pynvml.nvmlClocksEventReasonHwSlowdown: "HwSlowdown",
     pynvml.nvmlClocksEventReasonSwThermalSlowdown: "SwThermalSlowdown",
     pynvml.nvmlClocksEventReasonHwThermalSlowdown: "HwThermalSlowdown",
     pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown: "HwPowerBrakeSlowdown",
@@ -52,7 +54,9 @@ _NO_DEVICE_ACCESS = (
 
 
 class Nvml:
-    def __init__(self) -> None:
+    def __init__(self, *, driver_root: Path | None = None) -> None:
+        if driver_root is not None:
+            _load_library(driver_root)
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError as error:
@@ -199,6 +203,15 @@ class _Queries:
     def first(self, functions: tuple[Callable[..., Any], ...], *arguments: Any) -> Any:
         """From the newest version of a function that this driver has."""
         return next((result for each in functions if (result := self(each, *arguments)) is not None), None)
+
+
+def _load_library(driver_root: Path) -> None:
+    """pynvml then finds it loaded. LD_LIBRARY_PATH would also put that folder's libc in front of our own."""
+    for folder in ("lib64", "usr/lib64", "usr/lib/*-linux-gnu"):
+        for library in driver_root.glob(f"{folder}/libnvidia-ml.so.1"):
+            with suppress(OSError):
+                ctypes.CDLL(str(library))
+                return
 
 
 def _unavailable(error: Any) -> GpusUnavailableError:

@@ -5,6 +5,7 @@ import pickle
 import signal
 import sys
 from contextlib import closing
+from pathlib import Path
 from typing import BinaryIO
 
 from gpufence_agent.gpus.nvml import Nvml
@@ -23,8 +24,9 @@ def main() -> None:
     # NVML prints warnings on standard output, which must not reach the channel.
     channel = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    driver_root = os.environ.get("GPUFENCE_DRIVER_ROOT")
     try:
-        with closing(Nvml()) as nvml:
+        with closing(Nvml(driver_root=Path(driver_root) if driver_root else None)) as nvml:
             for _ in sys.stdin.buffer:
                 _send(channel, nvml.sample())
     except GpusUnavailableError as error:

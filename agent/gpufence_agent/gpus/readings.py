@@ -69,6 +69,10 @@ class GpuReading:
     mig_devices: tuple[MigReading, ...] = ()
     processes: tuple[ProcessReading, ...] | None = None
 
+    @property
+    def devices(self) -> "tuple[GpuReading | MigReading, ...]":
+        return self, *self.mig_devices
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:

@@ -7,7 +7,8 @@ from typing import Annotated, Self
 import structlog
 from pydantic import Field, model_validator
 
-from gpufence.documents import InputError, read_file
+from gpufence.documents import read_file
+from gpufence.errors import InputError
 from gpufence.quantities import MIB
 from gpufence.resources import Model, TotalMib
 from gpufence_agent.gpus.readings import GpuReading, MemoryReading, MigReading, ProcessReading, Sample

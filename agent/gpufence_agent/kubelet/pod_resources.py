@@ -10,6 +10,7 @@ import grpc
 from gpufence.settings import Settings
 from gpufence_agent.kubelet import pod_resources_pb2 as messages
 
+SERVICE = "v1.PodResourcesLister"
 _CALL_SECONDS = 3
 _MOST_BYTES = 16 * 2**20
 
@@ -48,10 +49,8 @@ async def read_allocations(socket: Path, settings: Settings) -> Allocations:
         async with grpc.aio.insecure_channel(f"unix:{socket}", options=options) as channel:
 
             async def call(method: str) -> bytes:
-                answer: bytes = await channel.unary_unary(f"/v1.PodResourcesLister/{method}")(
-                    b"", timeout=_CALL_SECONDS
-                )
-                return answer
+                rpc: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(f"/{SERVICE}/{method}")
+                return await rpc(b"", timeout=_CALL_SECONDS)
 
             pods = messages.Pods.FromString(await call("List"))
             allocatable = messages.Allocatable.FromString(await call("GetAllocatableResources"))

@@ -27,7 +27,7 @@ def spelling_warnings(body: Json) -> Iterator[str]:
             if key.partition("/")[0].count(".") > 1:
                 known = [prefix + key.rpartition("/")[2] for prefix in _CONTAINER_PREFIXES]
             nearest = difflib.get_close_matches(key[:320], known, n=1, cutoff=0)[0]
-            yield f"annotation {quoted(key)} is not one of gpufence's and has no effect. Did you mean {quoted(nearest)}?"
+            yield f"annotation {quoted(key)} is unknown and has no effect. Did you mean {quoted(nearest)}?"
     for key in labels_of(body):
         if is_request_key(key):
             yield f"label {quoted(key)} has no effect: make it an annotation."

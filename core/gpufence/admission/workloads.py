@@ -95,7 +95,7 @@ def _surge(workload: Json, replicas: int) -> int:
     surge = (strategy.get("rollingUpdate") or {}).get("maxSurge")
     if surge is None:
         surge = "25%" if workload["kind"] == "Deployment" else 0
-    return math.ceil(replicas * int(surge[:-1]) / 100) if str(surge).endswith("%") else int(surge)
+    return math.ceil(replicas * int(str(surge)[:-1]) / 100) if str(surge).endswith("%") else int(surge)
 
 
 def _held_by(workload: Json, context: Context, policy: Policy) -> Usage:

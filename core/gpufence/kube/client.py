@@ -15,6 +15,7 @@ from kubernetes.aio import config as kube_config
 from kubernetes.aio.client import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
 
+from gpufence.errors import InputError
 from gpufence.kube.errors import ApiError
 from gpufence.names import Json
 
@@ -138,7 +139,7 @@ class Api:
                 if response.status >= 400:
                     is_status = response.content_type == "application/json"
                     message = (await response.json()).get("message") if is_status else await response.text()
-                    raise ApiError(response.status, str(message).strip())
+                    raise ApiError(response.status, str(message).strip(), path=path)
                 yield response
         except (aiohttp.ClientError, TimeoutError, orjson.JSONDecodeError) as error:
             cause = str(error) or "no answer in time"
@@ -161,7 +162,7 @@ async def connect(*, kubeconfig: Path | None = None, context: str | None = None)
             namespace = loader.current_context["context"].get("namespace") or "default"
         tls: ssl.SSLContext = RESTClientObject(configuration).ssl_context
     except (kube_config.ConfigException, OSError, yaml.YAMLError, TypeError, AttributeError) as error:
-        raise ApiError(0, f"cannot use the kubeconfig {files or '~/.kube/config'}: {error}") from error
+        raise InputError(f"cannot use the kubeconfig {files or '~/.kube/config'}: {error}") from error
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(ssl=tls),
         headers={"User-Agent": "gpufence", "Accept": "application/json"},

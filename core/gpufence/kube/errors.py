@@ -4,6 +4,7 @@
 class ApiError(Exception):
     """A request that failed. `status` is 0 if there was no answer."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, *, path: str = "") -> None:
         super().__init__(message)
+        self.path = path
         self.status = status

@@ -1,0 +1,36 @@
+# Every target does its own set-up, inside this folder, and never uses your kubeconfig or cluster.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo demo-down test lint generate clean
+
+demo: $(READY)
+	@$(BIN)/python -m devtools.demo up $(if $(filter-out 0,$(KEEP)),--keep)
+
+demo-down: $(READY)
+	@$(BIN)/python -m devtools.demo down
+
+# More workers than cores: the integration tests mostly wait.
+test: $(READY)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generate: $(READY)
+	$(BIN)/python -m devtools.generate
+	$(BIN)/python -m grpc_tools.protoc -Iagent --python_out=agent --pyi_out=agent \
+		agent/gpufence_agent/kubelet/pod_resources.proto
+
+clean: demo-down
+	rm -rf .venv .cache
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	@touch $@

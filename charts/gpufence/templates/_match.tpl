@@ -1,0 +1,71 @@
+{{/* CEL that keeps the API server from calling the webhook for anything that does not concern it. */}}
+
+{{/* Whether container c asks for a GPU. A quantity of zero always arrives as "0". */}}
+{{- define "gpufence.cel.asksForGpu" -}}
+[c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(amounts, amounts.exists(k,
+  (k in {{ toJson .Values.shareableResources }}
+  {{- range .Values.sizedResources }} || k.matches({{ printf "^(?:%s)$" . | toJson }}){{ end -}}
+  ) && string(amounts[k]) != '0'))
+{{- end -}}
+
+{{- define "gpufence.cel.setsDevices" -}}
+c.?env.orValue([]).exists(e, e.?name.orValue('') == 'NVIDIA_VISIBLE_DEVICES'
+  && (has(e.valueFrom) || !(e.?value.orValue('') in ['', 'void', 'none'])))
+{{- end -}}
+
+{{/* Takes the path of an object, in optional syntax. */}}
+{{- define "gpufence.cel.carriesOurKeys" -}}
+[{{ . }}.?metadata.?labels.orValue({}), {{ . }}.?metadata.?annotations.orValue({})].exists(keys,
+  keys.exists(k, k.contains('gpufence.dev/')))
+{{- end -}}
+
+{{/* Takes (list $ path), the path of a pod or template. */}}
+{{- define "gpufence.cel.concernsUs" -}}
+{{- $pod := last . -}}
+({{ $pod }}.?spec.?containers.orValue([]) + {{ $pod }}.?spec.?initContainers.orValue([])).exists(c,
+  {{ include "gpufence.cel.asksForGpu" (first .) | indent 2 | trim }}
+  || {{ include "gpufence.cel.setsDevices" . | indent 2 | trim }})
+|| {{ include "gpufence.cel.carriesOurKeys" $pod }}
+{{- end -}}
+
+{{- define "gpufence.podRules" -}}
+failurePolicy: {{ ternary "Ignore" "Fail" (eq .Values.mode "Audit") }}
+timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
+{{ include "gpufence.namespaceSelector" . }}
+rules:
+  - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
+matchConditions:
+  - name: gpu-or-guarded
+    expression: >-
+      {{- include "gpufence.cel.concernsUs" (list . "object") | nindent 6 }}
+{{- end -}}
+
+{{/* Always fails open, so that a workload can be scaled down or deleted while the webhook is down. */}}
+{{- define "gpufence.workloadRules" -}}
+failurePolicy: Ignore
+timeoutSeconds: 5
+sideEffects: None
+{{ include "gpufence.namespaceSelector" . }}
+rules:
+  {{- include "gpufence.workloadResources" . | nindent 2 }}
+matchConditions:
+  - name: gpu-or-guarded
+    expression: >-
+      [has(object.spec.jobTemplate) ? object.spec.jobTemplate.?spec.?template.orValue({})
+        : object.spec.?template.orValue({})].exists(pod,
+        {{- include "gpufence.cel.concernsUs" (list . "pod") | nindent 8 }})
+      || {{ include "gpufence.cel.carriesOurKeys" "object" | indent 6 | trim }}
+  - name: changed
+    expression: >-
+      oldObject == null || object.spec != oldObject.spec
+      || object.metadata.?annotations.orValue({}) != oldObject.metadata.?annotations.orValue({})
+{{- end -}}
+
+{{- define "gpufence.workloadResources" -}}
+- apiGroups: [apps]
+  apiVersions: [v1]
+  resources: [deployments, statefulsets, daemonsets, replicasets]
+  operations: [CREATE, UPDATE]
+  scope: Namespaced
+- {apiGroups: [batch], apiVersions: [v1], resources: [jobs, cronjobs], operations: [CREATE, UPDATE], scope: Namespaced}
+{{- end -}}

@@ -1,0 +1,110 @@
+{{- if .Values.agent.enabled -}}
+{{- $who := list . "agent" -}}
+{{- $agent := .Values.agent -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "gpufence.metadata" $who | nindent 2 }}
+spec:
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  selector:
+    matchLabels:
+      {{- include "gpufence.selector" $who | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "gpufence.labels" $who | nindent 8 }}
+      {{- with $agent.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "gpufence.name" . }}-agent
+      {{- include "gpufence.pullSecrets" . | nindent 6 }}
+      priorityClassName: {{ $agent.priorityClassName | quote }}
+      enableServiceLinks: false
+      # NVML names processes by their host PIDs.
+      hostPID: true
+      {{- with $agent.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      tolerations: {{ toJson $agent.tolerations }}
+      {{- if $agent.nodeSelector }}
+      nodeSelector: {{ toJson $agent.nodeSelector }}
+      {{- else }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              {{- range $key, $value := $agent.gpuNodeLabels }}
+              - matchExpressions:
+                  - {key: {{ quote $key }}, {{ if $value }}operator: In, values: [{{ quote $value }}]{{ else }}operator: Exists{{ end }}}
+              {{- end }}
+      {{- end }}
+      containers:
+        - name: agent
+          {{- include "gpufence.image" . | nindent 10 }}
+          args:
+            - agent
+            - --node-name=$(NODE_NAME)
+            - --interval={{ $agent.intervalSeconds }}
+            - --nvml-timeout={{ $agent.nvmlTimeoutSeconds }}
+            - --metrics-port={{ $agent.metricsPort }}
+            {{- if $agent.simulate }}
+            - --simulate=/etc/gpufence/simulated/gpus.yaml
+            {{- end }}
+          env:
+            {{- include "gpufence.env" . | trim | nindent 12 }}
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- if $agent.driverRoot }}
+            - {name: GPUFENCE_DRIVER_ROOT, value: /driver}
+            {{- else if not $agent.simulate }}
+            # Every GPU for monitoring, and none for computing.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            {{- if $agent.migMonitoring }}
+            - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
+            {{- end }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: {{ $agent.metricsPort }}}
+          {{- include "gpufence.probes" . | nindent 10 }}
+          # The reason for an exit, such as a missing NVML, then shows in `kubectl describe pod`.
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources: {{ toJson $agent.resources }}
+          securityContext:
+            # Only UID 0 may open the kubelet's socket.
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            {{- if $agent.privileged }}
+            privileged: true
+            {{- else if $agent.migMonitoring }}
+            capabilities: {drop: [ALL], add: [SYS_ADMIN]}
+            seccompProfile: {type: RuntimeDefault}
+            {{- else }}
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+            {{- end }}
+          volumeMounts:
+            # The folder and not the socket, which a restarted kubelet makes anew.
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            {{- if $agent.driverRoot }}
+            - {name: driver, mountPath: /driver, readOnly: true, mountPropagation: HostToContainer}
+            {{- end }}
+            {{- if $agent.simulate }}
+            - {name: simulated, mountPath: /etc/gpufence/simulated, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: pod-resources
+          hostPath: {path: {{ printf "%s/pod-resources" $agent.kubeletRoot | quote }}}
+        {{- with $agent.driverRoot }}
+        - name: driver
+          hostPath: {path: {{ quote . }}}
+        {{- end }}
+        {{- if $agent.simulate }}
+        - name: simulated
+          configMap: {name: {{ include "gpufence.name" . }}-simulated-gpus}
+        {{- end }}
+{{- end }}

@@ -1,0 +1,14 @@
+{{- if .Values.agent.enabled -}}
+{{ include "gpufence.account" (list . "agent") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpufence-agent
+  labels:
+    {{- include "gpufence.labels" (list . "agent") | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
+  # RBAC cannot say "its own Node", so the policy gpufence-node-keys does.
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+{{- end }}

@@ -1,0 +1,317 @@
+{{- /* Written by `make generate` from devtools/generate/crds.py. */ -}}
+{{- if .Values.crds.enabled -}}
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpuprojects.gpufence.dev
+  labels:
+    {{- include "gpufence.labels" (list . "crds") | nindent 4 }}
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: gpufence.dev
+  scope: Cluster
+  names:
+    kind: GPUProject
+    plural: gpuprojects
+    singular: gpuproject
+    shortNames:
+    - gpuproj
+    categories:
+    - gpufence
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Mode
+      type: string
+      jsonPath: .spec.mode
+    - name: Pods
+      type: integer
+      jsonPath: .status.used.pods
+    - name: GPUs
+      type: integer
+      jsonPath: .status.used.gpus
+    - name: GPU-Quota
+      type: integer
+      jsonPath: .spec.quota.gpus
+    - name: Memory
+      type: string
+      jsonPath: .status.used.memory
+    - name: Memory-Quota
+      type: string
+      jsonPath: .spec.quota.memory
+    - name: Threads
+      type: integer
+      jsonPath: .status.used.threadPercentage
+      priority: 1
+    - name: Thread-Quota
+      type: string
+      jsonPath: .spec.quota.threadPercentage
+      priority: 1
+    - name: Uncapped
+      type: integer
+      jsonPath: .status.uncappedPods
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: The namespaces of a team, and how much of the cluster's GPUs they may hold.
+        properties:
+          apiVersion:
+            type: string
+            description: The version of this schema.
+          kind:
+            type: string
+            description: The kind of this object.
+          metadata:
+            type: object
+          spec:
+            description: The namespaces of a team, and how much of the cluster's GPUs they may hold.
+            properties:
+              namespaces:
+                description: 'Namespaces of this project, by name. A namespace has one project: one that lists it
+                  beats one that selects it, then the oldest wins.'
+                items:
+                  maxLength: 63
+                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                  type: string
+                type: array
+              namespaceSelector:
+                properties:
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: Labels that a namespace must have.
+                    type: object
+                  matchExpressions:
+                    description: Requirements that a namespace's labels must all meet.
+                    items:
+                      properties:
+                        key:
+                          description: The label's key.
+                          type: string
+                        operator:
+                          description: How the label relates to the values.
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: The values, for In and NotIn.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                type: object
+                description: Further namespaces, by label. An empty selector matches every namespace.
+              quota:
+                properties:
+                  gpus:
+                    description: 'GPU units: whole GPUs, shares and MIG instances count as one each.'
+                    maximum: 1000000000
+                    type: integer
+                    minimum: 1
+                  exclusiveGpus:
+                    description: How many of them may be whole GPUs without limits. In a project that limits memory
+                      or threads, absent or 0 means none. Elsewhere it means no limit.
+                    maximum: 1000000000
+                    minimum: 0
+                    type: integer
+                  memory:
+                    description: GPU memory, such as 64Gi. Absent or 0 sets no limit.
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: write a quantity of at least 1Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or a
+                        bare 2048)
+                      rule: string(self) == '0' || (string(self).matches('^(0|[0-9]{1,18}([.][0-9]{1,9})?([KMGT]i|[kMGT])|[0-9]{9,18})$')
+                        && !quantity(string(self)).isLessThan(quantity('1Mi')))
+                  threadPercentage:
+                    description: 'Thread percentages added up: 100 is one GPU''s worth. Absent or 0 sets no limit.'
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: write a whole number with no quotes or % sign, such as 25 or 400
+                      rule: type(self) == int && self >= 0 && self < 1000000000
+                required:
+                - gpus
+                type: object
+                description: Limits on the sums over the project's live pods.
+              perContainer:
+                properties:
+                  memory:
+                    description: GPU memory per GPU, such as 2Gi; at least 512Mi. Absent or 0 sets none.
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: write a quantity of at least 512Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or
+                        a bare 2048)
+                      rule: string(self) == '0' || (string(self).matches('^(0|[0-9]{1,18}([.][0-9]{1,9})?([KMGT]i|[kMGT])|[0-9]{9,18})$')
+                        && !quantity(string(self)).isLessThan(quantity('512Mi')))
+                  threadPercentage:
+                    description: Percentage of each GPU's threads, up to 100. Absent or 0 sets none.
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: write a whole number up to 100 with no quotes or % sign, such as 25
+                      rule: type(self) == int && self >= 0 && self <= 100
+                  gpus:
+                    description: GPU units in one container. Absent or 0 sets no limit.
+                    maximum: 1000000000
+                    minimum: 0
+                    type: integer
+                type: object
+                description: The most that one container may ask for. Also its grant, where nothing else gives one.
+              perUser:
+                properties:
+                  gpus:
+                    description: GPU units. Absent or 0 sets no limit.
+                    maximum: 1000000000
+                    minimum: 0
+                    type: integer
+                  pods:
+                    description: GPU pods. Absent or 0 sets no limit.
+                    maximum: 1000000000
+                    minimum: 0
+                    type: integer
+                  memory:
+                    description: GPU memory, such as 16Gi. Absent or 0 sets no limit.
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: write a quantity of at least 1Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or a
+                        bare 2048)
+                      rule: string(self) == '0' || (string(self).matches('^(0|[0-9]{1,18}([.][0-9]{1,9})?([KMGT]i|[kMGT])|[0-9]{9,18})$')
+                        && !quantity(string(self)).isLessThan(quantity('1Mi')))
+                  threadPercentage:
+                    description: Thread percentages added up. Absent or 0 sets no limit.
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: write a whole number with no quotes or % sign, such as 25 or 400
+                      rule: type(self) == int && self >= 0 && self < 1000000000
+                type: object
+                description: Limits on the sums over one user's live pods in this project.
+              mode:
+                default: Enforce
+                description: Enforce injects limits and refuses pods. Audit admits and counts every pod, and warns
+                  instead of refusing.
+                enum:
+                - Enforce
+                - Audit
+                type: string
+              cappedPodsRunOn:
+                default: Shared
+                description: 'Where capped pods may run: Shared is any node not known to hand out whole GPUs, preferring
+                  MPS; MPS is only nodes known to run MPS; Any is every node with a large enough share.'
+                enum:
+                - Shared
+                - MPS
+                - Any
+                type: string
+              holdAfterStop:
+                description: How long an ended pod's quota (not its device) is kept for its user's next pod, such
+                  as 10m.
+                pattern: ^(0|([0-9]{1,6}[hms]){1,3})$
+                type: string
+              onOveruse:
+                default: Report
+                description: What to do about a pod that uses more than its grant, or a GPU that it was not given.
+                enum:
+                - Report
+                - Evict
+                type: string
+              idle:
+                properties:
+                  after:
+                    description: How long a container may hold a GPU without activity, such as 2h. Absent or 0s
+                      never finds it idle.
+                    pattern: ^(0|([0-9]{1,6}[hms]){1,3})$
+                    type: string
+                  action:
+                    default: Report
+                    description: Report posts an Event on the pod. Evict also evicts it.
+                    enum:
+                    - Report
+                    - Evict
+                    type: string
+                type: object
+                description: What to do about a pod that holds a GPU without using it.
+            required:
+            - quota
+            type: object
+          status:
+            type: object
+            description: Written by gpufence.
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation of the spec that this status is about.
+              conditions:
+                type: array
+                description: Ready; and NamespaceConflict or OverQuota while they hold.
+                items:
+                  type: object
+                  required:
+                  - type
+                  - status
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      type: string
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                    observedGeneration:
+                      type: integer
+              namespaces:
+                type: array
+                description: The namespaces that belong to this project.
+                items:
+                  type: string
+              used:
+                type: object
+                description: The sums over the project's live pods.
+                properties:
+                  gpus:
+                    type: integer
+                    description: GPU units.
+                  exclusiveGpus:
+                    type: integer
+                    description: Whole GPUs without limits.
+                  memory:
+                    type: string
+                    description: GPU memory.
+                  threadPercentage:
+                    type: integer
+                    description: Threads, where 100 is one GPU's worth.
+                  pods:
+                    type: integer
+                    description: GPU pods.
+              uncappedPods:
+                type: integer
+                description: 'Live GPU pods without injected limits: older than gpufence, or from Audit.'
+              ledger:
+                type: string
+                description: gpufence's own record of sums and reservations. Its format may change.
+        required:
+        - spec
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 63
+          message: a project's name goes into a pod label, so it has 63 characters at most
+{{- end }}

@@ -1,0 +1,17 @@
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: gpufence
+  labels:
+    {{- include "gpufence.labels" (list . "webhook") | nindent 4 }}
+  annotations:
+    # Read by `gpufence check` and `doctor`, so that they judge as the webhook does.
+    gpufence.dev/settings: {{ include "gpufence.settings" . | quote }}
+    {{- include "gpufence.injectCa" . | nindent 4 }}
+webhooks:
+  - name: pods.gpufence.dev
+    {{- include "gpufence.webhook" (list . "/mutate") | nindent 4 }}
+    {{- include "gpufence.podRules" . | nindent 4 }}
+    sideEffects: None
+    # A later webhook may add a GPU container.
+    reinvocationPolicy: IfNeeded

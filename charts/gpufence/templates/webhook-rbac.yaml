@@ -1,0 +1,14 @@
+{{ include "gpufence.account" (list . "webhook") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpufence-webhook
+  labels:
+    {{- include "gpufence.labels" (list . "webhook") | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [namespaces, pods], verbs: [get, list, watch]}
+  - {apiGroups: [gpufence.dev], resources: [gpuprojects, mpsconfigs], verbs: [get, list, watch]}
+  - {apiGroups: [gpufence.dev], resources: [gpuprojects/status, mpsconfigs/status], verbs: [update]}
+---
+{{ include "gpufence.leaseRole" (list . "webhook" "gpufence-accountant") }}

@@ -1,0 +1,72 @@
+{{- $failurePolicy := ternary "Ignore" "Fail" (eq .Values.mode "Audit") -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: gpufence
+  labels:
+    {{- include "gpufence.labels" (list . "webhook") | nindent 4 }}
+  {{- with include "gpufence.injectCa" . }}
+  annotations:
+    {{ . }}
+  {{- end }}
+webhooks:
+  - name: pods.gpufence.dev
+    {{- include "gpufence.webhook" (list . "/validate") | nindent 4 }}
+    {{- include "gpufence.podRules" . | nindent 4 }}
+    # It reserves quota.
+    sideEffects: NoneOnDryRun
+
+  - name: ephemeral-containers.gpufence.dev
+    {{- include "gpufence.webhook" (list . "/validate") | nindent 4 }}
+    {{- include "gpufence.namespaceSelector" . | nindent 4 }}
+    failurePolicy: {{ $failurePolicy }}
+    timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
+    sideEffects: None
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], operations: [UPDATE]}
+    matchConditions:
+      - name: sets-devices
+        expression: >-
+          object.spec.?ephemeralContainers.orValue([]).exists(c,
+            {{- include "gpufence.cel.setsDevices" . | nindent 12 }})
+
+  - name: workloads.gpufence.dev
+    {{- include "gpufence.webhook" (list . "/validate") | nindent 4 }}
+    {{- include "gpufence.workloadRules" . | nindent 4 }}
+  {{- if eq .Values.unmeteredClaims "Deny" }}
+
+  - name: claims.gpufence.dev
+    {{- include "gpufence.webhook" (list . "/validate") | nindent 4 }}
+    {{- include "gpufence.namespaceSelector" . | nindent 4 }}
+    failurePolicy: {{ $failurePolicy }}
+    timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
+    sideEffects: None
+    rules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: ["*"]
+        resources: [resourceclaims, resourceclaimtemplates]
+        operations: [CREATE]
+    matchConditions:
+      - name: nvidia-class
+        expression: >-
+          [object.spec.?spec.orValue(object.spec)].exists(claim, ['gpu.nvidia.com', 'mig.nvidia.com'].exists(class,
+            claim.?resourceClassName.orValue('') == class
+            || claim.?devices.?requests.orValue([]).exists(r,
+              ([r, r.?exactly.orValue({})] + r.?firstAvailable.orValue([])).exists(option,
+                option.?deviceClassName.orValue('') == class))))
+  {{- end }}
+
+  # Fails open: the tighter value wins whatever is stored, and a project must be editable during an outage.
+  - name: policies.gpufence.dev
+    {{- include "gpufence.webhook" (list . "/validate") | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    sideEffects: None
+    rules:
+      - apiGroups: [gpufence.dev]
+        apiVersions: [v1alpha1]
+        resources: [gpuprojects, mpsconfigs]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: spec-changed
+        expression: oldObject == null || object.?spec != oldObject.?spec

@@ -1,0 +1,125 @@
+image:
+  # No image is published. Build deploy/Dockerfile, push it, and name it here.
+  repository: gpufence
+  # Empty means the chart's appVersion.
+  tag: ""
+  # Pins the image, and wins over the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in the release's namespace.
+  pullSecrets: []
+
+# Enforce injects limits and refuses pods. Audit only labels, counts and warns, and fails open:
+# install in Audit on a cluster that already runs GPU pods.
+mode: Enforce
+
+# A GPU pod in a namespace with no GPUProject. Deny, because Allow lets anyone who can create a namespace leave
+# every quota behind.
+unassignedNamespaces: Deny
+
+# ResourceClaims for NVIDIA's DRA driver, which no quota can count. Deny or Allow.
+unmeteredClaims: Deny
+
+# The webhook is never called for these, nor for kube-system and the release's own namespace. The GPU operator must
+# be among them: its pods set NVIDIA_VISIBLE_DEVICES, and have to start while gpufence is down.
+exemptNamespaces:
+  - gpu-operator
+  - gpu-operator-resources
+  - nvidia-gpu-operator
+  - nvidia-device-plugin
+
+# Resources whose units are capped with MPS limits, or given whole. Exact names.
+shareableResources:
+  - nvidia.com/gpu
+  - nvidia.com/gpu.shared
+
+# Resources that say their size in their name. Each pattern must match the whole name, and has one group, around
+# the size in Gi.
+sizedResources:
+  - nvidia[.]com/mig-(?:[0-9]+c[.])?[0-9]+g[.]([0-9]+)gb.*
+
+crds:
+  # Off if something else applies them. They upgrade with the chart, and stay on uninstall so that projects do.
+  enabled: true
+
+tls:
+  # helm: Helm makes a CA and certificate once, and finds them again at each upgrade. Argo CD and `helm template`
+  #   cannot look them up, and would make new ones at every render.
+  # certManager: cert-manager issues and renews the certificate, and injects the CA.
+  # existingSecret: your own kubernetes.io/tls Secret, for <release>-webhook.<namespace>.svc.
+  mode: helm
+  # An Issuer or ClusterIssuer, such as {kind: ClusterIssuer, name: corp}. Empty makes a private CA.
+  issuerRef: {}
+  # For existingSecret: the Secret's name, and the PEM text of the CA that signed it.
+  secretName: ""
+  caBundle: ""
+
+webhook:
+  # GPU pods cannot be created while no replica is up, so one is too few.
+  replicas: 2
+  # How long the API server waits for a verdict on a GPU pod.
+  timeoutSeconds: 10
+  # GKE's private clusters let the control plane reach 10250 on pods without a firewall rule.
+  port: 10250
+  metricsPort: 9402
+  # For networks in which the API server cannot reach pods, such as EKS with Calico. Choose a free port then: the
+  # kubelet has 10250.
+  hostNetwork: false
+  # Sized for 10,000 GPU pods (docs/performance.md). No CPU limit: throttling would delay every GPU pod.
+  resources:
+    requests: {cpu: 100m, memory: 160Mi}
+    limits: {memory: 512Mi}
+  # So that it is scheduled, and not evicted, when the cluster is full.
+  priorityClassName: system-cluster-critical
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  networkPolicy:
+    # The webhook does not authenticate its caller, and a forged review holds quota for about a minute. List the
+    # API server's addresses here, such as [10.0.0.0/28], to keep everyone else from its port.
+    apiServerCidrs: []
+
+agent:
+  enabled: true
+  # Between samples. A change of health is published within this time.
+  intervalSeconds: 10
+  # After this long without an answer from NVML, the node's GPUs are published as failed.
+  nvmlTimeoutSeconds: 8
+  metricsPort: 9403
+  # The runtime that puts NVML into the container without taking a GPU: usually "nvidia". Empty where that is the
+  # default runtime, or with driverRoot.
+  runtimeClassName: ""
+  # The driver's folder on the host, where there is no NVIDIA runtime: /home/kubernetes/bin/nvidia on GKE, or
+  # /run/nvidia/driver under the GPU operator. It needs `privileged` too.
+  driverRoot: ""
+  # Only for driverRoot: nothing else opens the GPU devices to a container that has no GPU.
+  privileged: false
+  # Reads MIG devices through the NVIDIA runtime. Off because it needs CAP_SYS_ADMIN, which this then grants.
+  migMonitoring: false
+  # The kubelet's root folder, which holds the socket that says who has which GPU.
+  kubeletRoot: /var/lib/kubelet
+  # Simulated GPUs in place of NVML, in the format of `gpufence agent --simulate`. Only for trying gpufence out.
+  simulate: {}
+  # Sized for 8 GPUs and 384 containers (docs/performance.md).
+  resources:
+    requests: {cpu: 20m, memory: 128Mi}
+    limits: {memory: 384Mi}
+  priorityClassName: system-node-critical
+  # If set, this replaces gpuNodeLabels as the way to find GPU nodes.
+  nodeSelector: {}
+  # The agent runs on nodes that have any of these labels. An empty value matches every value.
+  gpuNodeLabels:
+    nvidia.com/gpu.present: "true" # GPU operator and GPU feature discovery
+    feature.node.kubernetes.io/pci-10de.present: "true" # Node feature discovery
+    cloud.google.com/gke-accelerator: ""
+    kubernetes.azure.com/accelerator: nvidia
+    karpenter.k8s.aws/instance-gpu-manufacturer: nvidia
+  # GPU nodes are tainted in many ways, and the agent belongs on all of them.
+  tolerations:
+    - {operator: Exists, effect: NoSchedule}
+  podAnnotations: {}
+
+cleanup:
+  # After uninstalling, a Job takes the agents' labels off the Nodes. A stale `failed` would keep pods off its node.
+  enabled: true

@@ -1,0 +1,1 @@
+"""`gpufence check`: the webhook's decisions, applied to files."""

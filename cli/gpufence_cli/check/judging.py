@@ -1,0 +1,141 @@
+"""One result for each pod, workload, claim or policy in a manifest. Each is judged alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from gpufence.admission import claims, saves, workloads
+from gpufence.admission.decision import Context, Decision, decide
+from gpufence.admission.patch import wanted_variables
+from gpufence.admission.quota import quota_refusal
+from gpufence.admission.verdict import Verdict
+from gpufence.documents import FieldPath, format_path
+from gpufence.names import Json
+from gpufence.text import quoted
+from gpufence.usage import NOTHING
+from gpufence_cli.check import shapes
+from gpufence_cli.check.manifests import Manifest
+from gpufence_cli.check.search import Template, Unjudged, search, unmetered_notes
+from gpufence_cli.check.world import CONFIG, PROJECT, World, read_config
+
+Outcome = Literal["admitted", "refused", "not judged", "no GPU", "exempt"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    place: str
+    kind: str
+    name: str
+    template: str = ""
+    """Where the pod is, inside a custom resource."""
+    namespace: str = ""
+    project: str = ""
+    verdict: Outcome = "no GPU"
+    refusals: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    exclusive: bool = False
+    variables: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By container."""
+    charge: Json = field(default_factory=dict)
+
+
+def judge(manifest: Manifest, world: World) -> list[Result]:
+    """Raises InputError for what the API server would not even parse."""
+    document, body = manifest.document, manifest.body
+    context = world.context(manifest.namespace(world.default_namespace))
+    blank = Result(place=document.place(manifest.path), kind=body["kind"], name=manifest.name)
+    if manifest.kind == PROJECT:
+        project, others = world.read_project(manifest), world.projects.values()
+        verdict = saves.decide_project(
+            project, old=world.projects.get(project.name), others=others, exempt=world.settings.exempt
+        )
+        return [_with_verdict(blank, verdict)]
+
+    blank = replace(blank, namespace=context.namespace, project=context.project_name)
+    if manifest.kind == CONFIG:
+        owner = context.policy.project if context.policy else None
+        verdict = saves.decide_config(read_config(manifest), old=None, project=owner, namespace=context.namespace)
+        return [_with_verdict(blank, verdict)]
+    if manifest.kind in claims.CLAIM_KINDS:
+        document.validate(shapes.Claim, body, manifest.path)
+        verdict = claims.decide_claim(body, context)
+        results = [_with_verdict(blank, verdict, audit=context.audit) if verdict.refusals else blank]
+    elif manifest.kind in workloads.TEMPLATE_PATHS:
+        results = [_workload(manifest, blank, context, world)]
+    elif manifest.kind == ("", "Pod"):
+        results = [_pod(manifest, Template((), ("spec",), body), blank, context, world)]
+    else:
+        results = list(_custom(manifest, blank, context, world)) or [blank]
+    if context.namespace in world.settings.exempt:
+        return [blank if all(each.verdict == "no GPU" for each in results) else replace(blank, verdict="exempt")]
+    return results
+
+
+def _workload(manifest: Manifest, blank: Result, context: Context, world: World) -> Result:
+    manifest.document.validate(shapes.Workload, manifest.body, manifest.path)
+    template, path = workloads.template_of(manifest.body), workloads.TEMPLATE_PATHS[manifest.kind]
+    _check_shape(manifest, Template(path, (*path, "spec"), template), world)
+    used = world.used.get(context.project_name, NOTHING)
+    # The status in a file describes some earlier object.
+    decision = workloads.decide_workload({**manifest.body, "status": None}, context, used=used)
+    return _with_decision(blank, template, decision, context)
+
+
+def _pod(manifest: Manifest, template: Template, blank: Result, context: Context, world: World) -> Result:
+    _check_shape(manifest, template, world)
+    grant, verdict = decide(template.pod, context)
+    if context.policy is not None and not verdict.refusals:
+        project = context.policy.project
+        if excesses := project.quota.excess(asked=grant.charge, used=world.used.get(project.name, NOTHING)):
+            verdict = Verdict((quota_refusal(project.name, grant, excesses),))
+    return _with_decision(blank, template.pod, Decision(grant, verdict), context)
+
+
+def _custom(manifest: Manifest, blank: Result, context: Context, world: World) -> Iterator[Result]:
+    unjudged: dict[FieldPath, Unjudged] = {}
+    for found in search(manifest.body, world.settings):
+        if isinstance(found, Template):
+            place = manifest.document.place((*manifest.path, *found.path))
+            located = replace(blank, place=place, template=format_path(found.path))
+            if (result := _pod(manifest, found, located, context, world)).verdict != "no GPU" or result.warnings:
+                yield result
+        elif str(found.amount) != "0":
+            unjudged.setdefault((*found.path[:-2], found.resource), found)
+    for found in unjudged.values():
+        note = (
+            f"{format_path(found.path[:-1])} asks for {quoted(found.resource)} outside a pod template. "
+            "The pods that are made from it are judged when they are created."
+        )
+        place = manifest.document.place((*manifest.path, *found.path))
+        yield replace(blank, place=place, verdict="not judged", notes=[note])
+
+
+def _check_shape(manifest: Manifest, template: Template, world: World) -> None:
+    path, spec_path = (*manifest.path, *template.path), (*manifest.path, *template.spec_path)
+    shapes.check_pod(manifest.document, template.pod, path=path, spec_path=spec_path, settings=world.settings)
+
+
+def _with_verdict(result: Result, verdict: Verdict, *, audit: bool = False) -> Result:
+    refusals, warnings = [refusal.message for refusal in verdict.refusals], list(verdict.warnings)
+    if audit:
+        refusals, warnings = [], [*(f"Audit: Enforce would refuse this: {each}" for each in refusals), *warnings]
+    return replace(result, verdict="refused" if refusals else "admitted", refusals=refusals, warnings=warnings)
+
+
+def _with_decision(result: Result, pod: Json, decision: Decision, context: Context) -> Result:
+    grant, verdict = decision
+    notes = list(unmetered_notes(pod, context.settings))
+    result = replace(_with_verdict(result, verdict, audit=context.audit), notes=notes)
+    if result.verdict == "refused":
+        return result
+    if not grant.containers:
+        return result if verdict.refusals else replace(result, verdict="not judged" if notes else "no GPU")
+    variables = {
+        container.ask.name: {
+            name: value for name, value in wanted_variables(container, grant, context).items() if value is not None
+        }
+        for container in (() if context.audit else grant.containers)
+    }
+    charge = grant.charge.to_json() if context.policy else {}
+    return replace(result, exclusive=grant.exclusive, variables=variables, charge=charge)

@@ -1,0 +1,105 @@
+"""Finding the Kubernetes objects in files, folders and standard input."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from gpufence.admission.workloads import group_and_kind
+from gpufence.documents import Document, FieldPath, read_file, read_stream
+from gpufence.errors import InputError
+from gpufence.names import Json
+from gpufence.resources import NamespaceName
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+class _Identity(BaseModel):
+    name: str | None = None
+    generateName: str | None = None
+    namespace: NamespaceName | None = None
+    labels: dict[str, str | None] | None = None
+
+
+class _Header(BaseModel):
+    apiVersion: str
+    kind: str
+    metadata: _Identity | None = None
+
+
+class Manifest(NamedTuple):
+    document: Document
+    path: FieldPath
+    body: Json
+
+    @property
+    def kind(self) -> tuple[str, str]:
+        return group_and_kind(self.body)
+
+    @property
+    def name(self) -> str:
+        metadata = self.body["metadata"]
+        return str(metadata.get("name") or metadata.get("generateName") or "")
+
+    def namespace(self, default: str) -> str:
+        return str(self.body["metadata"].get("namespace") or default)
+
+
+class Reading(NamedTuple):
+    manifests: list[Manifest]
+    errors: list[InputError]
+
+
+def read_manifests(paths: Sequence[Path]) -> Reading:
+    """One broken file does not hide the others."""
+    reading = Reading([], [])
+    for path in dict.fromkeys(paths):
+        files = _files_in(path) if str(path) != "-" and path.is_dir() else [path]
+        before = len(reading.manifests) + len(reading.errors)
+        for file in files:
+            try:
+                documents = read_stream(sys.stdin.buffer, source="stdin") if str(file) == "-" else read_file(file)
+                # A folder also holds values files and the like.
+                objects = [each for each in documents if file == path or _looks_like_an_object(each.value)]
+                reading.manifests.extend([found for each in objects for found in _objects(each, (), each.value)])
+            except InputError as error:
+                reading.errors.append(error)
+        if len(reading.manifests) + len(reading.errors) == before:
+            reading.errors.append(InputError(f"{'stdin' if str(path) == '-' else path}: holds no Kubernetes object"))
+    return reading
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(
+        file
+        for file in folder.rglob("*")
+        if file.suffix.lower() in _SUFFIXES
+        and file.is_file()
+        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    )
+
+
+def _looks_like_an_object(value: object) -> bool:
+    if isinstance(value, list):
+        return any(map(_looks_like_an_object, value))
+    return isinstance(value, dict) and ("apiVersion" in value) + ("kind" in value) + ("spec" in value) >= 2
+
+
+def _objects(document: Document, path: FieldPath, value: object) -> Iterator[Manifest]:
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _objects(document, (*path, index), item)
+    elif not isinstance(value, dict):
+        raise document.error(path, "not a Kubernetes object: expected apiVersion, kind and metadata")
+    elif str(value.get("kind")).endswith("List") and "items" in value:
+        # The API server leaves the type off the items of a PodList and the like.
+        implied = {"apiVersion": value.get("apiVersion"), "kind": str(value["kind"]).removesuffix("List")}
+        items = value["items"] or []
+        if implied["kind"] and isinstance(items, list):
+            items = [implied | item if isinstance(item, dict) else item for item in items]
+        yield from _objects(document, (*path, "items"), items)
+    else:
+        document.validate(_Header, value, path)
+        yield Manifest(document, path, value | {"metadata": value.get("metadata") or {}})

@@ -1,0 +1,81 @@
+"""Finding the pods inside any object, and the signs of a GPU that no decision covers."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpufence.admission.asks import annotations_of, containers_of
+from gpufence.documents import FieldPath
+from gpufence.names import Json
+from gpufence.settings import Settings
+from gpufence.text import quoted
+
+_LOOKS_LIKE_A_GPU = re.compile(r"^nvidia\.com/|/.*gpu|^gpu\.", re.I)
+_OTHER_SCHEDULERS = re.compile(r"gpu-fraction|gpu-memory|(.*\.)?run\.ai/gpu.*")
+_NAMED_IN_TEXT = re.compile(r"nvidia\.com/[\w.-]+")
+
+
+class Template(NamedTuple):
+    path: FieldPath
+    spec_path: FieldPath
+    pod: Json
+
+
+class Unjudged(NamedTuple):
+    """A GPU request outside any pod template."""
+
+    path: FieldPath
+    resource: str
+    amount: object
+
+
+def search(value: object, settings: Settings, path: FieldPath = ()) -> Iterator[Template | Unjudged]:
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from search(item, settings, (*path, index))
+    elif isinstance(value, dict):
+        if _is_pod_spec(value.get("spec")):
+            yield Template(path, (*path, "spec"), {"metadata": value.get("metadata"), "spec": value["spec"]})
+            yield from _beside_containers(value["spec"], settings, (*path, "spec"))
+        elif _is_pod_spec(value):
+            # KServe and others put a pod's annotations beside its containers.
+            metadata = value.get("metadata") or {"annotations": value.get("annotations")}
+            yield Template(path, path, {"metadata": metadata, "spec": value})
+            yield from _beside_containers(value, settings, path)
+        else:
+            for key, child in value.items():
+                if path and path[-1] in ("limits", "requests") and _is_gpu_like(str(key), settings):
+                    yield Unjudged((*path, key), key, child)
+                elif key == "podSpecPatch" and (named := _NAMED_IN_TEXT.search(str(child))):
+                    yield Unjudged((*path, key), named[0], None)
+                else:
+                    yield from search(child, settings, (*path, key))
+
+
+def unmetered_notes(pod: Json, settings: Settings) -> Iterator[str]:
+    for _, _, container in containers_of(pod):
+        resources = container.get("resources") or {}
+        for resource, count in {**(resources.get("requests") or {}), **(resources.get("limits") or {})}.items():
+            if settings.unit_mib(resource) is None and _LOOKS_LIKE_A_GPU.search(resource) and str(count) != "0":
+                yield (
+                    f"container {quoted(container.get('name', ''))} asks for {quoted(resource)}, which gpufence does "
+                    "not meter (chart: shareableResources, sizedResources)."
+                )
+    for key in filter(_OTHER_SCHEDULERS.fullmatch, annotations_of(pod)):
+        yield f"annotation {quoted(key)} asks another scheduler for a GPU, which gpufence does not meter."
+    if pod["spec"].get("resourceClaims"):
+        yield "the pod uses resource claims. A claim for a GPU is judged by itself, when it is created."
+
+
+def _beside_containers(spec: Json, settings: Settings, path: FieldPath) -> Iterator[Template | Unjudged]:
+    rest = {key: value for key, value in spec.items() if key not in ("containers", "initContainers")}
+    return search(rest, settings, path)
+
+
+def _is_pod_spec(value: object) -> bool:
+    containers = value.get("containers") if isinstance(value, dict) else None
+    return isinstance(containers, list) and bool(containers) and all(isinstance(each, dict) for each in containers)
+
+
+def _is_gpu_like(resource: str, settings: Settings) -> bool:
+    return settings.unit_mib(resource) is not None or bool(_LOOKS_LIKE_A_GPU.search(resource))

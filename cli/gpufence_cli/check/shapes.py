@@ -1,0 +1,143 @@
+"""The fields that a decision reads, checked as the API server would check them before any webhook is called."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+from gpufence.admission.asks import containers_of
+from gpufence.documents import Document, FieldPath
+from gpufence.names import Json
+from gpufence.quantities import QuantityError, parse_count
+from gpufence.settings import Settings
+
+Texts = dict[str, str | None] | None
+Count = Annotated[int, Field(ge=0)] | None
+
+
+class _Shape(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class _Metadata(_Shape):
+    annotations: Texts = None
+    labels: Texts = None
+    ownerReferences: list[dict[str, Any]] | None = None
+
+
+class _Variable(_Shape):
+    name: str
+    value: str | None = None
+
+
+class _Resources(_Shape):
+    limits: dict[str, Any] | None = None
+    requests: dict[str, Any] | None = None
+
+
+class _Container(_Shape):
+    name: str = ""
+    env: list[_Variable] | None = None
+    resources: _Resources | None = None
+
+
+class _Requirement(_Shape):
+    key: str
+    operator: str
+    values: list[str] | None = None
+
+
+class _Term(_Shape):
+    matchExpressions: list[_Requirement] | None = None
+    matchFields: list[_Requirement] | None = None
+
+
+class _NodeSelector(_Shape):
+    nodeSelectorTerms: list[_Term] | None = None
+
+
+class _NodeAffinity(_Shape):
+    requiredDuringSchedulingIgnoredDuringExecution: _NodeSelector | None = None
+
+
+class _Affinity(_Shape):
+    nodeAffinity: _NodeAffinity | None = None
+
+
+class _PodSpec(_Shape):
+    containers: list[_Container]
+    initContainers: list[_Container] | None = None
+    nodeSelector: Texts = None
+    affinity: _Affinity | None = None
+
+
+class _RollingUpdate(_Shape):
+    model_config = ConfigDict(strict=False, coerce_numbers_to_str=True)
+    maxSurge: Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}%?$")] | None = None
+
+
+class _Strategy(_Shape):
+    rollingUpdate: _RollingUpdate | None = None
+
+
+class _WorkloadSpec(_Shape):
+    replicas: Count = None
+    parallelism: Count = None
+    completions: Count = None
+    strategy: _Strategy | None = None
+    updateStrategy: _Strategy | None = None
+    template: dict[str, Any] | None = None
+    jobTemplate: "Workload | None" = None
+
+
+class Workload(_Shape):
+    metadata: _Metadata | None = None
+    spec: _WorkloadSpec
+
+
+class _ClaimDevice(_Shape):
+    deviceClassName: str | None = None
+
+
+class _ClaimRequest(_ClaimDevice):
+    exactly: _ClaimDevice | None = None
+    firstAvailable: list[_ClaimDevice] | None = None
+
+
+class _ClaimDevices(_Shape):
+    requests: list[_ClaimRequest] | None = None
+
+
+class _ClaimSpec(_Shape):
+    devices: _ClaimDevices | None = None
+    spec: "_ClaimSpec | None" = None
+
+
+class Claim(_Shape):
+    spec: _ClaimSpec
+
+
+def check_pod(document: Document, pod: Json, *, path: FieldPath, spec_path: FieldPath, settings: Settings) -> None:
+    """A custom resource may hold a pod's spec under any name, hence the two paths."""
+    document.validate(_Metadata, pod.get("metadata") or {}, (*path, "metadata"))
+    if pod.get("spec") is None:
+        raise document.error(spec_path, "required")
+    document.validate(_PodSpec, pod["spec"], spec_path)
+    annotations = (pod.get("metadata") or {}).get("annotations") or {}
+    annotations.update({key: "" for key, value in annotations.items() if value is None})
+    for field, index, container in containers_of(pod):
+        check_counts(document, container.get("resources") or {}, (*spec_path, field, index, "resources"), settings)
+
+
+def check_counts(document: Document, resources: Json, path: FieldPath, settings: Settings) -> None:
+    counts: dict[str, int] = {}
+    for section in ("limits", "requests"):
+        for resource, text in (resources.get(section) or {}).items():
+            if settings.unit_mib(resource) is None:
+                continue
+            try:
+                count = parse_count("" if text is None else str(text))
+            except QuantityError as error:
+                raise document.error((*path, section, resource), str(error)) from error
+            if counts.setdefault(resource, count) != count:
+                message = f"{count} differs from the limit of {counts[resource]}, and Kubernetes needs the two equal"
+                raise document.error((*path, section, resource), message)

@@ -1,0 +1,218 @@
+"""The chart's CRDs. Specs come from the models that the code validates with; statuses are described here."""
+
+from typing import Any, NamedTuple
+
+import yaml
+from pydantic import BaseModel
+
+from gpufence import names
+from gpufence.names import Json
+from gpufence.resources import ConfigSpec, ProjectSpec
+
+
+class Column(NamedTuple):
+    name: str
+    path: str
+    type: str = "string"
+    wide: bool = False
+
+
+class Kind(NamedTuple):
+    name: str
+    short_name: str
+    scope: str
+    spec: type[BaseModel]
+    status: Json
+    columns: list[Column]
+    rules: tuple[Json, ...] = ()
+
+    @property
+    def plural(self) -> str:
+        return f"{self.name.lower()}s"
+
+
+def _field(kind: str, description: str, **more: Any) -> Json:
+    return {"type": kind, "description": description, **more}
+
+
+def _object(description: str, **properties: Json) -> Json:
+    return _field("object", description, properties=properties)
+
+
+def _amounts(description: str) -> Json:
+    return _object(
+        description,
+        gpus=_field("integer", "GPU units."),
+        exclusiveGpus=_field("integer", "Whole GPUs without limits."),
+        memory=_field("string", "GPU memory."),
+        threadPercentage=_field("integer", "Threads, where 100 is one GPU's worth."),
+        pods=_field("integer", "GPU pods."),
+    )
+
+
+def _status(conditions: str, **properties: Json) -> Json:
+    condition = {
+        "type": "object",
+        "required": ["type", "status"],
+        "properties": {
+            **{name: {"type": "string"} for name in ("type", "status", "reason", "message")},
+            "lastTransitionTime": {"type": "string", "format": "date-time"},
+            "observedGeneration": {"type": "integer"},
+        },
+    }
+    return _object(
+        "Written by gpufence.",
+        observedGeneration=_field("integer", "The generation of the spec that this status is about."),
+        conditions=_field("array", conditions, items=condition),
+        **properties,
+    )
+
+
+_READY = Column("Ready", '.status.conditions[?(@.type=="Ready")].status')
+_AGE = Column("Age", ".metadata.creationTimestamp", "date")
+
+KINDS = [
+    Kind(
+        "GPUProject",
+        "gpuproj",
+        "Cluster",
+        ProjectSpec,
+        _status(
+            "Ready; and NamespaceConflict or OverQuota while they hold.",
+            namespaces=_field("array", "The namespaces that belong to this project.", items={"type": "string"}),
+            used=_amounts("The sums over the project's live pods."),
+            uncappedPods=_field(
+                "integer", "Live GPU pods without injected limits: older than gpufence, or from Audit."
+            ),
+            ledger=_field("string", "gpufence's own record of sums and reservations. Its format may change."),
+        ),
+        [
+            _READY,
+            Column("Mode", ".spec.mode"),
+            Column("Pods", ".status.used.pods", "integer"),
+            Column("GPUs", ".status.used.gpus", "integer"),
+            Column("GPU-Quota", ".spec.quota.gpus", "integer"),
+            Column("Memory", ".status.used.memory"),
+            Column("Memory-Quota", ".spec.quota.memory"),
+            Column("Threads", ".status.used.threadPercentage", "integer", wide=True),
+            Column("Thread-Quota", ".spec.quota.threadPercentage", wide=True),
+            Column("Uncapped", ".status.uncappedPods", "integer", wide=True),
+            _AGE,
+        ],
+        (
+            {
+                "rule": "size(self.metadata.name) <= 63",
+                "message": "a project's name goes into a pod label, so it has 63 characters at most",
+            },
+        ),
+    ),
+    Kind(
+        "MPSConfig",
+        "mps",
+        "Namespaced",
+        ConfigSpec,
+        _status(
+            "Ready. Its reason is Clamped where a tighter ceiling overrides this config.",
+            project=_field("string", "The project of this namespace."),
+            mode=_field("string", "The project's mode."),
+            defaults=_amounts("The defaults in force."),
+            max=_amounts("The ceilings in force."),
+            quota=_amounts("The project's quota."),
+            used=_amounts("The sums over the project's live pods."),
+        ),
+        [
+            _READY,
+            Column("Project", ".status.project"),
+            Column("Memory", ".status.defaults.memory"),
+            Column("Threads", ".status.defaults.threadPercentage", "integer"),
+            Column("Max-Memory", ".status.max.memory"),
+            Column("Max-Threads", ".status.max.threadPercentage", "integer"),
+            _AGE,
+        ],
+        (
+            {
+                "rule": f"self.metadata.name == '{names.CONFIG_NAME}'",
+                "message": 'a namespace has one MPSConfig, and it must be named "default"',
+            },
+        ),
+    ),
+]
+
+
+def template(kind: Kind) -> str:
+    model = kind.spec.model_json_schema()
+    spec = _structural(model, model.get("$defs", {}))
+    schema = _object(spec["description"], spec=spec, status=kind.status)
+    schema["properties"] = {
+        "apiVersion": _field("string", "The version of this schema."),
+        "kind": _field("string", "The kind of this object."),
+        "metadata": {"type": "object"},
+        **schema["properties"],
+    }
+    if spec.get("required"):
+        schema["required"] = ["spec"]
+    if kind.rules:
+        schema["x-kubernetes-validations"] = list(kind.rules)
+    columns = [
+        {"name": column.name, "type": column.type, "jsonPath": column.path} | ({"priority": 1} if column.wide else {})
+        for column in kind.columns
+    ]
+    version = {
+        "name": names.VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": columns,
+        "schema": {"openAPIV3Schema": schema},
+    }
+    crd_names = {
+        "kind": kind.name,
+        "plural": kind.plural,
+        "singular": kind.name.lower(),
+        "shortNames": [kind.short_name],
+        "categories": ["gpufence"],
+    }
+    body = {"spec": {"group": names.GROUP, "scope": kind.scope, "names": crd_names, "versions": [version]}}
+    return f"""\
+{{{{- /* Written by `make generate` from devtools/generate/crds.py. */ -}}}}
+{{{{- if .Values.crds.enabled -}}}}
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: {kind.plural}.{names.GROUP}
+  labels:
+    {{{{- include "gpufence.labels" (list . "crds") | nindent 4 }}}}
+  annotations:
+    helm.sh/resource-policy: keep
+{yaml.dump(body, Dumper=_WithoutAliases, sort_keys=False, width=110)}{{{{- end }}}}
+"""
+
+
+class _WithoutAliases(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+def _structural(schema: Json, definitions: Json) -> Json:
+    """Kubernetes takes no references, titles or null alternatives."""
+    schema = dict(schema)
+    if options := schema.pop("anyOf", None):
+        schema = next(option for option in options if option.get("type") != "null") | schema
+    if reference := schema.pop("$ref", None):
+        schema = definitions[reference.rpartition("/")[2]] | schema
+    schema = {key: value for key, value in schema.items() if key not in ("title", "$defs")}
+    # Any other default would be written into every stored object.
+    if "enum" not in schema:
+        schema.pop("default", None)
+    if "exclusiveMinimum" in schema:
+        schema["minimum"] = schema.pop("exclusiveMinimum") + 1
+    if "description" in schema:
+        schema["description"] = " ".join(schema["description"].split())
+    if schema.get("additionalProperties") is False:
+        del schema["additionalProperties"]
+    for key in ("items", "additionalProperties"):
+        if key in schema:
+            schema[key] = _structural(schema[key], definitions)
+    if "properties" in schema:
+        schema["properties"] = {name: _structural(each, definitions) for name, each in schema["properties"].items()}
+    return schema
