@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo demo-down test lint generate clean
+.PHONY: demo demo-down test bench lint generate clean
 
 demo: $(READY)
 	@$(BIN)/python -m devtools.demo up $(if $(filter-out 0,$(KEEP)),--keep)
@@ -13,7 +13,10 @@ demo-down: $(READY)
 
 # More workers than cores: the integration tests mostly wait.
 test: $(READY)
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
+
+bench: $(READY)
+	@$(BIN)/python -m devtools.bench $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

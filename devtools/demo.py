@@ -25,7 +25,7 @@ from devtools.waiting import wait_for
 from gpufence import names
 from gpufence.names import Json
 
-_KEPT = CACHE / "demo.json"
+_KEPT = Path(os.environ.get("DEMO_RECORD") or CACHE / "demo.json")
 _VARIABLES = 'jsonpath={range .spec.containers[0].env[*]}{.name}={.value}{"\\n"}{end}'
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

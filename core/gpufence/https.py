@@ -84,7 +84,14 @@ async def serve_https(
             response.headers["Connection"] = "close"
 
     app.on_response_prepare.append(close_when_draining)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_FINISH_SECONDS, keepalive_timeout=_KEEPALIVE_SECONDS)
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        shutdown_timeout=_FINISH_SECONDS,
+        keepalive_timeout=_KEEPALIVE_SECONDS,
+        # A request that its caller has given up on must not go on to reserve quota.
+        handler_cancellation=True,
+    )
     await runner.setup()
     following = asyncio.create_task(certificate.follow())
     try:

@@ -1,6 +1,7 @@
 """etcd, kube-apiserver, kube-controller-manager and kube-scheduler, as processes of any user."""
 
 import secrets
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
@@ -10,6 +11,7 @@ import trustme
 from devtools import programs
 from devtools.local.kubeconfig import Kubeconfig
 from devtools.local.processes import Process, free_port
+from devtools.paths import ROOT
 from devtools.waiting import wait_for
 
 PEOPLE = ("alice", "bob")
@@ -63,6 +65,11 @@ class ControlPlane:
             self.processes[name].kill()
         self.processes[name] = Process(command, log=self.folder / f"{name}.log", env=env)
         return self.processes[name]
+
+    def spawn_helper(self, module: str, *arguments: object) -> Process:
+        """Run a module of devtools, as the cluster's admin."""
+        env = {"PYTHONPATH": str(ROOT), "KUBECONFIG": str(self.admin.path)}
+        return self.spawn(module.rpartition(".")[2], [sys.executable, "-m", f"devtools.{module}", *arguments], env)
 
     def kubeconfig(self, user: str, *, token: str | None = None, namespace: str = "default") -> Kubeconfig:
         return Kubeconfig.write(

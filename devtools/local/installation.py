@@ -5,7 +5,6 @@ local processes instead, with their own arguments, environment and ServiceAccoun
 """
 
 import base64
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,7 +81,7 @@ class Installation:
         port = self.webhooks[0].port
         if replicas > 1:
             port, backends = free_port(), (f"{each.port}:{each.metrics_port}" for each in self.webhooks)
-            self.cluster.spawn("balancer", [sys.executable, "-m", "devtools.local.balancer", port, *backends])
+            self.cluster.spawn_helper("local.balancer", port, *backends)
         for webhook in self.webhooks:
             webhook.wait_until_ready()
         for configuration in self.webhook_configurations(port):

@@ -1,6 +1,5 @@
 """Nodes with simulated GPUs and no kubelet."""
 
-import sys
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,9 +44,8 @@ class SimulatedNode:
     def register(self) -> None:
         """The Node as NVIDIA's device plugin and feature discovery would leave it."""
         cluster, devices = self.installation.cluster, self._device_ids()
-        if "hollow-kubelet" not in cluster.processes:
-            command = [sys.executable, "-m", "devtools.local.hollow_kubelet", cluster.folder]
-            cluster.spawn("hollow-kubelet", command, {"KUBECONFIG": str(cluster.admin.path)})
+        if "hollow_kubelet" not in cluster.processes:
+            cluster.spawn_helper("local.hollow_kubelet", cluster.folder)
         labels = {
             "kubernetes.io/hostname": self.name,
             "nvidia.com/gpu.present": "true",
@@ -63,7 +61,7 @@ class SimulatedNode:
         ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": timestamp(), "lastTransitionTime": timestamp()}
         status = {"capacity": capacity, "allocatable": capacity, "conditions": [ready]}
         cluster.rest.create({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status}).checked()
-        cluster.processes["hollow-kubelet"].wait_until(self.installation.kubelet_socket(self.name).exists)
+        cluster.processes["hollow_kubelet"].wait_until(self.installation.kubelet_socket(self.name).exists)
 
     def start_agent(self, *flags: str) -> Service:
         self.save()

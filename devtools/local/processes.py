@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from devtools.paths import ROOT
 from devtools.waiting import wait_for
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -48,7 +47,7 @@ class Process:
     def __init__(self, command: Sequence[object], *, log: Path, env: Mapping[str, str] | None = None) -> None:
         self.command = [str(word) for word in command]
         self.log = log
-        self._env = isolated_environment(**(env or {}))
+        self._env = isolated_environment(TMPDIR=str(log.parent), **(env or {}))
         self.start()
 
     def start(self) -> None:
@@ -60,7 +59,7 @@ class Process:
                 stdout=log,
                 stderr=log,
                 env=self._env,
-                cwd=ROOT,
+                cwd=self.log.parent,
                 start_new_session=True,
             )
 

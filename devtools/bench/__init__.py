@@ -1,0 +1,1 @@
+"""`make bench`: figures from one run on one machine, each beside its target."""

@@ -1,0 +1,170 @@
+"""Creating pods through gpufence, beside Kubernetes' own way: a ResourceQuota and a MutatingAdmissionPolicy."""
+
+import json
+import random
+import time
+import timeit
+from collections.abc import Iterator
+from statistics import median
+
+from devtools.bench.rig import Row, cpu_seconds, create_all, fresh_installation, gpu_pod, gpu_project
+from devtools.local.control_plane import ControlPlane
+from devtools.local.installation import Installation
+from devtools.local.rest import path_of
+from devtools.waiting import wait_for
+from gpufence import names
+from gpufence.admission.decision import Context, decide
+from gpufence.admission.patch import build_patch
+from gpufence.names import Json
+from gpufence.policy import Project, policy_for
+from gpufence.settings import Settings
+
+ROUNDS = 7
+BURST = 400
+SERIAL = 100
+_API_FLAGS = (
+    "--feature-gates=MutatingAdmissionPolicy=true",
+    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+)
+_NATIVE_PATCH = """Object{spec: Object.spec{containers: object.spec.containers.map(c, Object.spec.containers{
+  name: c.name, env: [
+    Object.spec.containers.env{name: 'GPU_QUOTA', value: '1000000'},
+    Object.spec.containers.env{name: 'CUDA_MPS_PINNED_DEVICE_MEM_LIMIT', value: '0=2048M'},
+    Object.spec.containers.env{name: 'CUDA_MPS_ACTIVE_THREAD_PERCENTAGE', value: '25'}]})}}"""
+
+
+def measure() -> Iterator[Row]:
+    yield _in_process()
+    with fresh_installation(_API_FLAGS, {"exemptNamespaces": ["native"]}) as installation:
+        cluster = installation.cluster
+        _set_up_native(cluster)
+        installation.start_webhooks(1)
+        for name, gpus in (("fenced", 1_000_000), ("full", 1)):
+            cluster.create_namespace(name)
+            cluster.rest.create(gpu_project(name, [name], gpus=gpus)).checked()
+        yield _serial(cluster)
+        yield from _burst(installation, "Burst rate, 32 clients, one project, 1 replica", "≥ 0.55x")
+        yield _cpu_pod_calls(installation)
+        yield _release(cluster)
+        _add_replica(installation)
+        yield from _burst(installation, "The same, 2 replicas", "≥ 0.45x")
+
+
+def _in_process() -> Row:
+    pod = gpu_pod("fenced")
+    pod["spec"]["containers"][0]["env"] = [{"name": f"SETTING_{n}", "value": "x" * 56} for n in range(42)]
+    assert 4000 < len(json.dumps(pod)) < 4500
+    context = Context("fenced", policy_for(Project.from_object(gpu_project("fenced", ["fenced"])), None), Settings())
+    runs = timeit.repeat(lambda: build_patch(pod, decide(pod, context).grant, context, user="alice"), number=2000)
+    return Row("Decision and patch for a 4 KB pod, in process", f"{median(runs) / 2000 * 1e6:.0f} µs", "≤ 150 µs")
+
+
+def _set_up_native(cluster: ControlPlane) -> None:
+    cluster.create_namespace("native")
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
+    policy = {
+        "matchConstraints": {
+            "resourceRules": [rule],
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "native"}},
+        },
+        "reinvocationPolicy": "IfNeeded",
+        "mutations": [{"patchType": "ApplyConfiguration", "applyConfiguration": {"expression": _NATIVE_PATCH}}],
+    }
+    shared = {"apiVersion": "admissionregistration.k8s.io/v1beta1", "metadata": {"name": "native"}}
+    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "gpus", "namespace": "native"}}
+    for body in (
+        shared | {"kind": "MutatingAdmissionPolicy", "spec": policy},
+        shared | {"kind": "MutatingAdmissionPolicyBinding", "spec": {"policyName": "native"}},
+        quota | {"spec": {"hard": {"requests.nvidia.com/gpu": "1000000"}}},
+    ):
+        cluster.rest.create(body).checked()
+    wait_for(lambda: names.MEMORY_VARIABLE in str(cluster.rest.create(gpu_pod("native"), dry_run=True).body))
+
+
+def _clear(cluster: ControlPlane) -> None:
+    """Both sides start every round empty and at rest."""
+    rest = cluster.rest
+    for namespace in ("native", "fenced"):
+        rest.delete(f"/api/v1/namespaces/{namespace}/pods").checked()
+    wait_for(lambda: rest.get(f"{names.PROJECTS_PATH}/fenced")["status"]["used"]["pods"] == 0)
+    wait_for(lambda: set(rest.get("/api/v1/namespaces/native/resourcequotas/gpus")["status"]["used"].values()) == {"0"})
+
+
+def _serial(cluster: ControlPlane) -> Row:
+    rounds = []
+    for seed in range(ROUNDS):
+        order = ["native", "fenced"] * SERIAL
+        random.Random(seed).shuffle(order)
+        timed = list(zip(order, create_all(cluster, map(gpu_pod, order), clients=1), strict=True))
+        rounds.append([median(seconds for side, seconds in timed if side == name) for name in ("fenced", "native")])
+        _clear(cluster)
+    ours, theirs = (median(each) * 1000 for each in zip(*rounds, strict=True))
+    result = f"{median(a / b for a, b in rounds):.2f}x native ({ours:.1f} against {theirs:.1f} ms)"
+    return Row("Serial p50, interleaved with the baseline", result, "≤ 1.4x")
+
+
+def _burst(installation: Installation, title: str, target: str) -> Iterator[Row]:
+    cluster, replicas = installation.cluster, len(installation.webhooks)
+    watched = {
+        "API server": [cluster.processes["kube-apiserver"]],
+        "webhook": [w.process for w in installation.webhooks],
+    }
+    rates: dict[str, list[float]] = {"native": [], "fenced": []}
+    costs: dict[tuple[str, str], list[float]] = {(side, name): [] for side in rates for name in watched}
+
+    def spent() -> dict[str, float]:
+        return {name: sum(cpu_seconds(each.pid) for each in processes) for name, processes in watched.items()}
+
+    for seed in range(ROUNDS):
+        for side in random.Random(seed).sample(list(rates), 2):
+            pods = [gpu_pod(side, labels={"replica": str(number % replicas)}) for number in range(BURST)]
+            before, busy = spent(), sum(create_all(cluster, pods))
+            # Each of the 32 clients is busy throughout, so this leaves out the time to connect them.
+            rates[side].append(BURST / (busy / 32))
+            for name, seconds in spent().items():
+                costs[side, name].append((seconds - before[name]) / BURST * 1000)
+            _clear(cluster)
+    ratio = median(ours / theirs for ours, theirs in zip(rates["fenced"], rates["native"], strict=True))
+    yield Row(
+        title,
+        f"{ratio:.2f}x native ({median(rates['fenced']):.0f} against {median(rates['native']):.0f} pods/s)",
+        target,
+    )
+    ours = ", ".join(f"{name} {median(costs['fenced', name]):.1f} ms" for name in watched)
+    yield Row("… CPU per pod", f"{ours}; native API server {median(costs['native', 'API server']):.1f} ms")
+
+
+def _add_replica(installation: Installation) -> None:
+    """Pods are split by a label, since a proxy in between would take its own share of the cores."""
+    installation.webhooks.append(installation.start_server("webhook", 1))
+    installation.webhooks[1].wait_until_ready()
+    each: list[list[Json]] = [installation.webhook_configurations(webhook.port) for webhook in installation.webhooks]
+    for configurations in zip(*each, strict=True):
+        webhooks = [
+            body["webhooks"][0] | {"name": f"r{n}.gpufence.dev", "objectSelector": {"matchLabels": {"replica": str(n)}}}
+            for n, body in enumerate(configurations)
+        ]
+        installation.cluster.rest.apply(configurations[0] | {"webhooks": webhooks}).checked()
+    probe, calls = gpu_pod("fenced", labels={"replica": "1"}), "gpufence_admission_duration_seconds_count"
+    wait_for(
+        lambda: installation.cluster.rest.create(probe) and installation.webhooks[1].metric(calls, phase="validate")
+    )
+
+
+def _cpu_pod_calls(installation: Installation) -> Row:
+    calls = "gpufence_admission_duration_seconds_count"
+    before = installation.webhooks[0].metric(calls)
+    create_all(installation.cluster, [gpu_pod("fenced", gpus=0)] * 100)
+    _clear(installation.cluster)
+    return Row("Webhook calls for 100 CPU pods", f"{installation.webhooks[0].metric(calls) - before:.0f}", "0")
+
+
+def _release(cluster: ControlPlane) -> Row:
+    """From the answer to a delete until a pod that needs its quota has been created."""
+    held, waits = cluster.rest.create(gpu_pod("full")).checked(), []
+    for _ in range(50):
+        cluster.rest.delete(path_of(held)).checked()
+        began = time.perf_counter()
+        held = cluster.rest.create(gpu_pod("full")).checked()
+        waits.append((time.perf_counter() - began) * 1000)
+    return Row("Freed quota usable again", f"{median(waits):.0f} ms, at worst {max(waits):.0f} ms", "≤ 250 ms")

@@ -1,0 +1,76 @@
+"""What the benchmarks share."""
+
+import asyncio
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import uvloop
+
+from devtools.local.control_plane import ControlPlane
+from devtools.local.installation import Installation
+from devtools.local.rest import collection_of
+from gpufence import names
+from gpufence.kube.client import Api, connect
+from gpufence.names import Json
+
+
+class Row(NamedTuple):
+    measure: str
+    result: str
+    target: str = ""
+
+
+@contextmanager
+def fresh_installation(api_flags: Sequence[str] = (), values: Json | None = None) -> Iterator[Installation]:
+    """With the chart applied and nothing of gpufence running. No scheduler: it would only compete for the cores."""
+    with tempfile.TemporaryDirectory() as folder, ControlPlane(Path(folder), api_flags=api_flags) as cluster:
+        cluster.processes["kube-scheduler"].kill()
+        installation = Installation(cluster)
+        installation.apply_chart(values)
+        yield installation
+
+
+def gpu_pod(namespace: str, *, labels: dict[str, str] | None = None, gpus: int = 1, **spec: object) -> Json:
+    container = {"name": "main", "image": "app", "resources": {"limits": {"nvidia.com/gpu": str(gpus)}}}
+    annotations = {names.MEMORY_ANNOTATION: "2Gi", names.THREADS_ANNOTATION: "25"}
+    metadata = {"generateName": "pod-", "namespace": namespace, "labels": labels, "annotations": annotations}
+    if not gpus:
+        del metadata["annotations"]
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container], **spec}}
+
+
+def gpu_project(name: str, namespaces: Sequence[str], *, gpus: int = 1_000_000) -> Json:
+    spec = {"namespaces": namespaces, "quota": {"gpus": gpus}, "perContainer": {"memory": "16Gi"}}
+    return {"apiVersion": names.API_VERSION, "kind": "GPUProject", "metadata": {"name": name}, "spec": spec}
+
+
+def create_all(cluster: ControlPlane, bodies: Iterable[Json], *, clients: int = 32) -> list[float]:
+    """The seconds that each create took."""
+    pending, seconds = iter(bodies), []
+
+    async def client(api: Api) -> None:
+        for body in pending:
+            began = time.perf_counter()
+            await api.request("POST", collection_of(body), body)
+            seconds.append(time.perf_counter() - began)
+
+    async def run() -> None:
+        async with connect(kubeconfig=cluster.admin.path) as api:
+            await asyncio.gather(*(api.get("/version") for _ in range(clients)))
+            await asyncio.gather(*(client(api) for _ in range(clients)))
+
+    uvloop.run(run())
+    return seconds
+
+
+def resident_mib(pid: int, *, peak: bool = True) -> float:
+    fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return int(fields["VmHWM" if peak else "VmRSS"].split()[0]) / 1024
+
+
+def cpu_seconds(pid: int) -> float:
+    return sum(int(task.read_text().split()[0]) for task in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9

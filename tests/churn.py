@@ -1,0 +1,57 @@
+"""Steady creates and deletes against one project, with a check after each create that its quota still holds."""
+
+import random
+import threading
+from collections import Counter
+from contextlib import contextmanager
+
+from devtools.local.rest import path_of
+from devtools.waiting import wait_for
+
+
+class Churn:
+    def __init__(self, team):
+        self.team = team
+        self.statuses = Counter()
+        self.messages = set()
+        self.most_live = 0
+        self._lock = threading.Lock()
+
+    def wait_for_creates(self, count=10, seconds=90):
+        goal = self.statuses[201] + count
+        wait_for(lambda: self.statuses[201] >= goal, f"{count} more pods to be admitted", seconds=seconds)
+
+    def work(self, seed, stop):
+        rest, chance = self.team.rest, random.Random(seed)
+        while not stop.is_set():
+            response = self.team.create()
+            listed = rest.request("GET", f"/api/v1/namespaces/{self.team.namespace}/pods")
+            pods = listed.body["items"] if listed.ok else []
+            with self._lock:
+                self.statuses[response.status] += 1
+                self.messages.add(response.message)
+                self.most_live = max(self.most_live, len(pods))
+            if pods and (response.status == 403 or len(pods) > 20):
+                rest.delete(path_of({"apiVersion": "v1", "kind": "Pod"} | chance.choice(pods)))
+            if response.status >= 500:
+                stop.wait(0.2)
+
+
+@contextmanager
+def churn(team, workers=6):
+    load, stop = Churn(team), threading.Event()
+    quota = team.body["spec"]["quota"]["gpus"]
+    threads = [threading.Thread(target=load.work, args=(seed, stop)) for seed in range(workers)]
+    for thread in threads:
+        thread.start()
+    try:
+        load.wait_for_creates()
+        yield load
+        load.wait_for_creates()
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+    assert load.most_live <= quota
+    assert 409 not in load.statuses
+    assert not [message for message in load.messages if "has been modified" in message]

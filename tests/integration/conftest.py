@@ -1,0 +1,42 @@
+"""Each file gets a real control plane of its own, with the chart on it."""
+
+import shutil
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from devtools.local.control_plane import ControlPlane
+from devtools.local.installation import Installation
+from tests.teams import Team
+
+
+@pytest.fixture(scope="module")
+def cluster(request):
+    # Short, because a socket's path has about 100 characters at most.
+    folder, failures = Path(tempfile.mkdtemp(prefix="gpufence-test-")), request.session.testsfailed
+    with ControlPlane(folder, api_flags=getattr(request.module, "API_FLAGS", ())) as cluster:
+        yield cluster
+    if request.session.testsfailed == failures:
+        shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def installation(cluster, request):
+    installation = Installation(cluster)
+    installation.install(getattr(request.module, "VALUES", None), replicas=getattr(request.module, "REPLICAS", 1))
+    yield installation
+    for name, process in cluster.processes.items():
+        if name.startswith(("webhook", "agent", "pipelines")):
+            assert "Traceback" not in process.log.read_text(), process.log
+
+
+@pytest.fixture(scope="module")
+def rest(installation):
+    return installation.cluster.rest
+
+
+@pytest.fixture(scope="module")
+def new_team(rest):
+    return partial(Team, rest)

@@ -1,0 +1,55 @@
+"""Pods that reach etcd late, never, or before gpufence."""
+
+import signal
+import time
+
+from devtools.waiting import wait_for
+from gpufence_webhook.ledger.expiry import RESERVATION_SECONDS
+from tests.builders import pod
+from tests.churn import churn
+from tests.teams import new_namespace
+
+REPLICAS = 2
+
+
+def test_pods_older_than_the_install_are_charged_what_they_would_be_granted(installation, new_team, rest):
+    for kind in ("mutating", "validating"):
+        rest.delete(f"/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations/gpufence").checked()
+    namespace = new_namespace(rest)
+    for _ in range(3):
+        wait_for(lambda: rest.create(pod(namespace=namespace)).ok)
+    installation.start_webhooks(2)
+    team = new_team(namespaces=[namespace], quota={"gpus": 4}, perContainer={"memory": "2Gi"})
+    assert [team.create().status for _ in range(2)] == [201, 403]
+    team.wait_for_use(gpus=4, memory="8Gi")
+    assert team.status()["uncappedPods"] == 3
+    team.configure(defaults={"memory": "1Gi"})
+    team.wait_for_use(gpus=4, memory="5Gi")
+
+
+def test_reservations_outlast_a_stalled_etcd_and_a_failed_create_and_then_expire(cluster, new_team, rest):
+    failed, busy = new_team(quota={"gpus": 1}), new_team(quota={"gpus": 15})
+    # Kubernetes' own quota is checked after every webhook.
+    metadata = {"name": "none", "namespace": failed.namespace}
+    rest.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": {"pods": 0}}})
+    quota = f"/api/v1/namespaces/{failed.namespace}/resourcequotas/none"
+    wait_for(lambda: rest.get(quota)["status"].get("used"))
+    wait_for(lambda: not failed.create(dry_run=True).ok)
+    began = time.monotonic()
+    assert "exceeded quota: none" in failed.create().message
+    rest.delete(quota).checked()
+    assert "GPU quota" in failed.create().message
+
+    with churn(busy) as load:
+        cluster.processes["etcd"].send(signal.SIGSTOP)
+        try:
+            # The API server gives up on a create after 34 s, and etcd may store it after that.
+            wait_for(lambda: time.monotonic() > began + 40, pause=0.5)
+        finally:
+            cluster.processes["etcd"].send(signal.SIGCONT)
+    assert max(load.statuses) >= 500
+
+    wait_for(lambda: failed.create(dry_run=True).ok, seconds=120, pause=0.5)
+    assert time.monotonic() - began > RESERVATION_SECONDS
+    failed.assert_exact()
+    busy.assert_exact()

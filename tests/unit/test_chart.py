@@ -1,0 +1,58 @@
+import json
+import subprocess
+
+import pytest
+
+from devtools import programs
+from devtools.generate.files import generated_files
+from devtools.local.chart import RenderError, find, render
+from devtools.local.processes import isolated_environment
+from devtools.paths import CHART, ROOT
+from gpufence import names
+from gpufence.settings import Settings
+
+EXISTING = {"tls": {"mode": "existingSecret", "secretName": "mine", "caBundle": "PEM"}}
+
+
+@pytest.mark.parametrize("version", programs.HELM_VERSIONS)
+def test_helm_lint_passes(version):
+    command = [programs.install(programs.helm(version)) / "helm", "lint", "--strict", "--kube-version=1.30.0", CHART]
+    done = subprocess.run(command, capture_output=True, text=True, env=isolated_environment())
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_generated_files_have_not_drifted():
+    drifted = [name for name, text in generated_files().items() if (ROOT / name).read_text() != text]
+    assert not drifted, "run `make generate`"
+
+
+def test_the_charts_defaults_are_the_commands_defaults():
+    annotations = find(render(), "MutatingWebhookConfiguration", "gpufence")["metadata"]["annotations"]
+    assert json.loads(annotations[names.SETTINGS_ANNOTATION]) == Settings().model_dump(mode="json")
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"mdoe": "Audit"}, "mdoe"),
+        ({"mode": "audit"}, "mode"),
+        ({"webhook": {"replica": 1}}, "replica"),
+        ({"sizedResources": ["no-group"]}, "sizedResources"),
+        ({"tls": {"mode": "existingSecret", "secretName": "mine"}}, "tls.caBundle"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(values, named):
+    with pytest.raises(RenderError, match=named):
+        render(values)
+
+
+@pytest.mark.parametrize("values", [{"tls": {"mode": "certManager"}}, EXISTING])
+def test_these_certificate_modes_render_the_same_every_time(values):
+    assert render(values) == render(values)
+
+
+@pytest.mark.parametrize("version", programs.HELM_VERSIONS)
+def test_every_webhook_trusts_the_ca_in_the_secret(version):
+    objects = render(helm_version=version)
+    bundles = {hook["clientConfig"]["caBundle"] for each in objects for hook in each.get("webhooks", ())}
+    assert bundles == {find(objects, "Secret", "gpufence-tls")["data"]["ca.crt"]}

@@ -1,0 +1,16 @@
+from gpufence.usage import Usage
+from gpufence_webhook.ledger.expiry import Expiry
+from gpufence_webhook.ledger.state import Reservation
+
+RESERVATION = Reservation("uid", "dev", "pod", Usage(gpus=1))
+
+
+def test_a_reservation_expires_after_a_minute_and_two_absent_reads_some_seconds_apart():
+    expiry = Expiry()
+    assert expiry.overdue([RESERVATION], now=100) == expiry.overdue([RESERVATION], now=159) == []
+    assert expiry.overdue([RESERVATION], now=160) == [RESERVATION]
+    expiry.note_absent(RESERVATION, now=160)
+    expiry.note_absent(RESERVATION, now=161)
+    assert not expiry.expired
+    expiry.note_absent(RESERVATION, now=163)
+    assert expiry.expired == {"uid"}

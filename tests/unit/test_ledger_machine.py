@@ -1,0 +1,196 @@
+"""The pure ledger against a model of etcd, with failed creates, lagging views, moves and deposed accountants."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+
+from gpufence.policy import NO_LIMITS, Project
+from gpufence_webhook.ledger import recount as recounting
+from gpufence_webhook.ledger.census import Census, pod_record
+from gpufence_webhook.ledger.recount import BehindError, View, recount
+from gpufence_webhook.ledger.state import Batch, Ledger, Reservation, Stamp
+from tests.builders import SETTINGS, container, pod, project
+
+QUOTA = 4
+PROJECTS = {name: Project.from_object(project(name, quota={"gpus": QUOTA})) for name in "ab"}
+ANY = st.integers(0, 5)
+
+
+def pick(items, number):
+    items = list(items)
+    return items[number % len(items)]
+
+
+class Accountant:
+    """Sees the pods as they were some events ago."""
+
+    def __init__(self, world, term):
+        self.term, self.owner, self.expired = term, world.owner, set()
+        self.relist(world)
+
+    def relist(self, world):
+        self.resettable = {ledger.stamp for ledger in world.ledgers.values()}
+        self.census, self.mark = Census(), len(world.events)
+        for record in world.pods.values():
+            self.census.observe(None, record, now=0)
+
+    def follow(self, world, steps):
+        for old, new in world.events[self.mark :][:steps]:
+            self.census.observe(old, new, now=0)
+            self.mark += 1
+
+    def write(self, world, name):
+        stamp = Stamp("lease", self.term, self.mark)
+        counted = recount(
+            world.ledgers.get(name),
+            View(census=self.census, stamp=stamp, resettable=self.resettable, expired=self.expired),
+            generation=0,
+            owned=frozenset({"shared"} if name == self.owner else ()),
+            others=[ledger for other, ledger in world.ledgers.items() if other != name],
+            limits_of=lambda _: NO_LIMITS,
+        )
+        world.ledgers[name] = Ledger.decode(counted.encode())
+
+
+class World(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.pods, self.events, self.in_flight, self.ledgers = {}, [], [], {}
+        self.owner, self.uids = "a", itertools.count()
+        self.accountants = [Accountant(self, 1)]
+        self.settle()
+
+    def settle(self):
+        for name in "abab":
+            self.accountants[-1].write(self, name)
+
+    def change(self, old, new):
+        self.events.append((old, new))
+        if new is None:
+            del self.pods[old.name]
+        else:
+            self.pods[new.name] = new
+
+    @rule(name=st.sampled_from("pqr"), gpus=st.integers(1, 2), stored_at_once=st.booleans())
+    def admit(self, name, gpus, stored_at_once):
+        body = pod(container(gpus=gpus), name=name, namespace="shared")
+        body["metadata"]["uid"] = str(next(self.uids))
+        record = pod_record(body, SETTINGS)
+        reservation = Reservation(record.uid, "shared", name, record.shape.charge(NO_LIMITS))
+        for owner, ledger in self.ledgers.items():
+            batch = Batch(ledger, PROJECTS[owner])
+            if "shared" in ledger.namespaces and not batch.excess(reservation):
+                batch.add(reservation)
+                self.ledgers[owner] = batch.result()
+                self.in_flight.append(record)
+                if stored_at_once:
+                    self.finish_create(len(self.in_flight) - 1, fails=False)
+                return
+
+    @precondition(lambda self: self.in_flight)
+    @rule(which=ANY, fails=st.booleans())
+    def finish_create(self, which, fails):
+        record = self.in_flight.pop(which % len(self.in_flight))
+        if not fails and record.name not in self.pods:
+            self.change(None, record)
+
+    @precondition(lambda self: self.pods)
+    @rule(which=ANY, deleted=st.booleans())
+    def end(self, which, deleted):
+        record = pick(self.pods.values(), which)
+        self.change(record, None if deleted else record._replace(ended=True))
+
+    @rule(who=ANY, steps=ANY, names=st.sampled_from(["a", "b", "ab", "ba"]))
+    def account(self, who, steps, names):
+        accountant = pick(self.accountants, who)
+        accountant.follow(self, steps)
+        try:
+            for name in names:
+                accountant.write(self, name)
+        except BehindError:
+            # A deposed one learns from the Lease that it may not relist.
+            if accountant is self.accountants[-1]:
+                accountant.relist(self)
+
+    @rule()
+    def take_over(self):
+        self.accountants = [self.accountants[-1], Accountant(self, self.accountants[-1].term + 1)]
+
+    @rule()
+    def move_namespace(self):
+        self.owner = self.accountants[-1].owner = "b" if self.owner == "a" else "a"
+
+    @rule()
+    def expire(self):
+        real = {record.uid for record in (*self.pods.values(), *self.in_flight)}
+        reserved = {each.uid for ledger in self.ledgers.values() for each in ledger.reservations}
+        self.accountants[-1].expired |= reserved - real
+
+    def gpus_by_name(self, records):
+        gpus = {}
+        for record in records:
+            if not record.ended:
+                gpus[record.name] = max(gpus.get(record.name, 0), record.shape.charge(NO_LIMITS).gpus)
+        return sum(gpus.values())
+
+    @invariant()
+    def no_ledger_counts_less_than_may_come_to_run(self):
+        possible = self.gpus_by_name([*self.pods.values(), *self.in_flight])
+        assert possible <= QUOTA
+        holders = [name for name, ledger in self.ledgers.items() if "shared" in ledger.namespaces]
+        assert len(holders) <= 1
+        for name in holders:
+            assert Batch(self.ledgers[name], PROJECTS[name]).total.gpus >= possible
+
+    def teardown(self):
+        """Once all is quiet, the ledger is exact."""
+        self.in_flight.clear()
+        self.expire()
+        self.accountants[-1].relist(self)
+        self.settle()
+        ledger = self.ledgers[self.owner]
+        assert (ledger.used.gpus, ledger.reservations) == (self.gpus_by_name(self.pods.values()), ())
+
+
+def explore(examples):
+    limits = settings(
+        max_examples=examples, stateful_step_count=40, phases=[Phase.generate], report_multiple_bugs=False
+    )
+    run_state_machine_as_test(World, settings=limits)
+
+
+def test_the_ledger_never_undercounts_and_ends_exact():
+    explore(300)
+
+
+def retire_by_name(census, reservation):
+    return (reservation.namespace, reservation.name) in census._pods
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "without_the_rule"),
+    [
+        (Batch, "result", lambda batch: batch._ledger),
+        (Census, "has_seen", lambda census, reservation: False),
+        (View, "is_behind", lambda view, ledger: False),
+        (recounting, "_take_over", lambda gained, view, others: (set(), [])),
+        (Census, "has_seen", retire_by_name),
+    ],
+    ids=["1 reserve", "2 retire", "3 mark", "5 hand over", "7 never by name"],
+)
+def test_the_machine_notices_a_missing_rule(monkeypatch, owner, name, without_the_rule):
+    monkeypatch.setattr(owner, name, without_the_rule)
+    with pytest.raises(AssertionError):
+        explore(1000)
+
+
+def test_a_ledger_is_current_only_for_its_generation_namespaces_and_lease():
+    ledger, namespaces = World().ledgers["a"], frozenset({"shared"})
+    assert ledger.is_current(PROJECTS["a"], namespaces=namespaces, lease_uid="lease")
+    assert not ledger.is_current(replace(PROJECTS["a"], generation=2), namespaces=namespaces, lease_uid="lease")
+    assert not ledger.is_current(PROJECTS["a"], namespaces=namespaces | {"more"}, lease_uid="lease")
+    assert not ledger.is_current(PROJECTS["a"], namespaces=namespaces, lease_uid="reinstalled")
