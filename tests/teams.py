@@ -17,7 +17,8 @@ _numbers = itertools.count()
 def new_namespace(rest, labels=None):
     name = f"space-{next(_numbers)}"
     rest.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}).checked()
-    wait_for(lambda: rest.request("GET", f"/api/v1/namespaces/{name}/serviceaccounts/default").ok, pause=0.01)
+    # Sooner than the controller would, which backs off for a long time after an outage.
+    rest.create({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default", "namespace": name}})
     return name
 
 

@@ -105,7 +105,7 @@ def test_a_broken_file_gets_its_name_and_line(check, content, complaint):
     [
         ("a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 30)), "1,000,000 values"),
         ("a: &a [*a]", "1,000,000 values"),
-        ("[" * 100_000, "100 levels"),
+        ("[" * 500 + "]" * 500, "100 levels"),
         ("#" * 17 * 2**20, "16 MiB"),
     ],
     ids=["alias bomb", "cycle", "deep", "large"],

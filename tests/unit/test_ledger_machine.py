@@ -61,7 +61,7 @@ class World(RuleBasedStateMachine):
         super().__init__()
         self.pods, self.events, self.in_flight, self.ledgers = {}, [], [], {}
         self.owner, self.uids = "a", itertools.count()
-        self.accountants = [Accountant(self, 1)]
+        self.accountants = [Accountant(self, 1), Accountant(self, 2)]
         self.settle()
 
     def settle(self):
@@ -104,7 +104,7 @@ class World(RuleBasedStateMachine):
         record = pick(self.pods.values(), which)
         self.change(record, None if deleted else record._replace(ended=True))
 
-    @rule(who=ANY, steps=ANY, names=st.sampled_from(["a", "b", "ab", "ba"]))
+    @rule(who=st.integers(0, 1), steps=st.sampled_from([0, 1, 100]), names=st.sampled_from(["a", "b", "ab", "ba"]))
     def account(self, who, steps, names):
         accountant = pick(self.accountants, who)
         accountant.follow(self, steps)

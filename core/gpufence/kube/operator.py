@@ -31,12 +31,6 @@ async def run_operator(
         draining.set()
         loop.call_later(DRAIN_SECONDS, stop.set)
 
-    @kopf.on.startup(registry=registry)
-    async def take_over_signals(**_: Any) -> None:
-        # kopf has installed its own handlers by now, and would close the listener at once.
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, drain)
-
     @kopf.on.login(registry=registry)
     async def login(**_: Any) -> kopf.ConnectionInfo:
         credentials = await api.credentials()
@@ -53,4 +47,11 @@ async def run_operator(
             expiration=datetime.now(UTC) + _LOGIN_LIFETIME,
         )
 
-    await kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True, stop_flag=stop)
+    ours = asyncio.all_tasks()
+    tasks = await kopf.spawn_tasks(
+        registry=registry, settings=settings, standalone=True, clusterwide=True, stop_flag=stop
+    )
+    # In place of the handlers that kopf has just installed, which would close the listener at once.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, drain)
+    await kopf.run_tasks(tasks, ignored=ours)
