@@ -1,12 +1,7 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.teams")
 
 

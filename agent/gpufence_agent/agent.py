@@ -15,7 +15,7 @@ from gpufence.admission.asks import labels_of
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api, connect
-from gpufence.kube.conditions import find_condition
+from gpufence.kube.conditions import is_ready
 from gpufence.kube.errors import ApiError
 from gpufence.kube.reflector import Reflector
 from gpufence.names import Json
@@ -112,7 +112,7 @@ class _Agent:
     def _was_overwritten(self, node: Json) -> bool:
         """The webhook marks a Node that is not Ready as unknown, and a re-created Node has no labels of ours."""
         published, labels = self._pacing.published, labels_of(node)
-        if published is None or find_condition(node, "Ready").get("status") != "True":
+        if published is None or not is_ready(node):
             return False
         return any(labels.get(key) != value for key, value in node_labels(published).items())
 

@@ -7,30 +7,34 @@ from gpufence.inventory import SEVERITY, Inventory
 from gpufence_agent.health import THERMAL_REASONS
 
 _DRIFT_SECONDS = 60
+# A GPU that hovers at a temperature threshold is published as cooler only this often.
+_COOLING_SECONDS = 120
 _HEARTBEAT_SECONDS = (75, 105)
 _LONGEST_SILENCE_SECONDS = 115
 _MEMORY_FRACTION = 0.02
 
 
 class Pacing:
-    """A change of fact goes out at once. Readings that move go out at most once a minute."""
+    """A change of fact or health goes out at once. Readings that move go out at most once a minute."""
 
     def __init__(self, *, interval_seconds: float) -> None:
         self._interval_seconds = interval_seconds
         self.published: Inventory | None = None
-        self._heartbeat_at = -math.inf
-        self._drift_allowed_at = -math.inf
+        self._heartbeat_at = self._drift_allowed_at = self._cooling_allowed_at = -math.inf
 
     def is_due(self, inventory: Inventory, *, now: float) -> bool:
         if self.published is None or now >= self._heartbeat_at or _is_news(self.published, inventory):
             return True
+        if now >= self._cooling_allowed_at and _has_cooled(self.published, inventory):
+            return True
         return now >= self._drift_allowed_at and _has_drifted(self.published, inventory)
 
     def note_published(self, inventory: Inventory, *, now: float) -> None:
-        if self.published is not None and not _is_news(self.published, inventory):
-            self._drift_allowed_at = now + _DRIFT_SECONDS * random.uniform(1, 1.2)
+        if self.published is not None and _has_cooled(self.published, inventory):
+            self._cooling_allowed_at = now + _COOLING_SECONDS
         self.published = inventory
         # Jittered, so that the agents of a rollout do not stay in step.
+        self._drift_allowed_at = now + _DRIFT_SECONDS * random.uniform(1, 1.2)
         pause = min(random.uniform(*_HEARTBEAT_SECONDS), _LONGEST_SILENCE_SECONDS - self._interval_seconds)
         self._heartbeat_at = now + pause
 
@@ -51,17 +55,22 @@ def _facts(inventory: Inventory) -> object:
     return inventory.driver_version, inventory.fault, inventory.sharing, inventory.share_bytes, inventory.notes, gpus
 
 
+def _severity_changes(old: Inventory, new: Inventory) -> list[int]:
+    before = {gpu.uuid: SEVERITY.index(gpu.health.status) for gpu in old.gpus}
+    return [SEVERITY.index(gpu.health.status) - before.get(gpu.uuid, 0) for gpu in new.gpus]
+
+
 def _is_news(old: Inventory, new: Inventory) -> bool:
-    """Getting hotter is news. Cooling down counts as drift, so that hovering at a threshold cannot flood."""
-    return _facts(old) != _facts(new) or any(
-        SEVERITY.index(after.health.status) > SEVERITY.index(before.health.status)
-        for before, after in zip(old.gpus, new.gpus, strict=True)
-    )
+    return _facts(old) != _facts(new) or any(change > 0 for change in _severity_changes(old, new))
+
+
+def _has_cooled(old: Inventory, new: Inventory) -> bool:
+    return any(change < 0 for change in _severity_changes(old, new))
 
 
 def _has_drifted(old: Inventory, new: Inventory) -> bool:
-    for before, after in zip(old.gpus, new.gpus, strict=True):
-        moved = abs((after.memory.free_bytes or 0) - (before.memory.free_bytes or 0))
-        if before.health.reasons != after.health.reasons or moved > (after.memory.total_bytes or 0) * _MEMORY_FRACTION:
-            return True
-    return False
+    return any(
+        abs((after.memory.free_bytes or 0) - (before.memory.free_bytes or 0))
+        > (after.memory.total_bytes or 0) * _MEMORY_FRACTION
+        for before, after in zip(old.gpus, new.gpus, strict=True)
+    )

@@ -14,7 +14,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
 from gpufence import names
-from gpufence.kube.conditions import find_condition
+from gpufence.kube.conditions import is_ready
 from gpufence.names import Json
 from gpufence.quantities import MIB, parse_memory_mib
 
@@ -51,6 +51,13 @@ class ReadingUnavailableError(InventoryError):
 
 def worst(statuses: Iterable[Status]) -> Status:
     return max(statuses, key=SEVERITY.index, default="unknown")
+
+
+def staleness(observed_at: datetime, *, node_ready: bool, now: datetime) -> str | None:
+    if not node_ready:
+        return "the Node is not Ready"
+    age = now - observed_at
+    return f"last observed {int(age.total_seconds() // 60)} minutes ago" if age > STALE_AFTER else None
 
 
 class _Model(BaseModel):
@@ -165,10 +172,7 @@ class Inventory(_Model):
 
     def staleness(self, node: Json, *, now: datetime | None = None) -> str | None:
         """Why this inventory cannot be trusted, if so."""
-        if find_condition(node, "Ready").get("status") != "True":
-            return "the Node is not Ready"
-        age = (now or datetime.now(UTC)) - self.observed_at
-        return f"last observed {int(age.total_seconds() // 60)} minutes ago" if age > STALE_AFTER else None
+        return staleness(self.observed_at, node_ready=is_ready(node), now=now or datetime.now(UTC))
 
     @classmethod
     def from_node(cls, node: Json, *, allow_stale: bool = False) -> "Inventory":

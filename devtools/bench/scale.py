@@ -23,10 +23,16 @@ def measure() -> Iterator[Row]:
             size = f"{projects * 20:,} GPU pods, {projects} projects and {projects * 2:,} namespaces"
             result = f"{ready:.1f} s; every ledger counted afresh at {counted:.1f} s; {memory:.0f} MiB at peak"
             yield Row(f"Ready with {size}", result, target)
-            installation.start_webhooks(1)
-            create_all(installation.cluster, [gpu_pod("space-0")] * 50, clients=1)
-            latency = median(create_all(installation.cluster, [gpu_pod("space-0")] * 200, clients=1))
-            yield Row("… serial p50 of a create there", f"{latency * 1000:.1f} ms", "does not grow" if target else "")
+            yield _latency(installation, "does not grow" if target else "")
+
+
+def _latency(installation: Installation, target: str) -> Row:
+    """Beside pods that no webhook sees, since the API server itself slows as it fills."""
+    installation.start_webhooks(1)
+    spaces = ["space-0", names.DEFAULT_NAMESPACE] * 300
+    seconds = create_all(installation.cluster, map(gpu_pod, spaces), clients=1)[200:]
+    ours, plain = median(seconds[::2]), median(seconds[1::2])
+    return Row("… serial p50 there", f"{ours * 1000:.1f} ms, {ours / plain:.1f}x a pod without admission", target)
 
 
 def _fill(installation: Installation, projects: int) -> None:

@@ -99,12 +99,6 @@ KINDS = [
             Column("Uncapped", ".status.uncappedPods", "integer", wide=True),
             _AGE,
         ],
-        (
-            {
-                "rule": "size(self.metadata.name) <= 63",
-                "message": "a project's name goes into a pod label, so it has 63 characters at most",
-            },
-        ),
     ),
     Kind(
         "MPSConfig",
@@ -146,7 +140,8 @@ def template(kind: Kind) -> str:
     schema["properties"] = {
         "apiVersion": _field("string", "The version of this schema."),
         "kind": _field("string", "The kind of this object."),
-        "metadata": {"type": "object"},
+        # A project's name goes into a pod label.
+        "metadata": {"type": "object", "properties": {"name": {"type": "string", "maxLength": 63}}},
         **schema["properties"],
     }
     if spec.get("required"):

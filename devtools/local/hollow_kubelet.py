@@ -102,7 +102,9 @@ async def _sync(api: Api, node: _Node, pod: Json, *, gone: bool) -> None:
                 await api.patch(f"{path}/status", {"metadata": {"uid": metadata["uid"]}, "status": {"phase": "Failed"}})
             await api.request("DELETE", path, {"gracePeriodSeconds": 0, "preconditions": {"uid": metadata["uid"]}})
         elif not gone and phase == "Pending":
-            await api.patch(f"{path}/status", {"metadata": {"uid": metadata["uid"]}, "status": _running(pod)})
+            await api.patch(
+                f"{path}/status", {"metadata": {"uid": metadata["uid"]}, "status": _running(pod)}, strategic=True
+            )
 
 
 async def run(folder: Path) -> None:

@@ -21,7 +21,7 @@ from tests.teams import bind, new_namespace
         (project(quota={"gpus": 0}), "spec.quota.gpus"),
         (project(quota={"memory": "1Gi"}), "spec.quota.gpus: Required"),
         (project(mode="audit"), "spec.mode"),
-        (project("p" * 64), "63 characters"),
+        (project("p" * 64), "63"),
     ],
 )
 def test_the_schema_refuses_a_bad_spec(rest, body, words):

@@ -17,6 +17,7 @@ from gpufence.resources import ConfigSpec
 from gpufence.usage import NOTHING
 from gpufence_webhook.ledger.queue import LedgerQueues, PolicyChangedError
 from gpufence_webhook.ledger.state import Reservation
+from gpufence_webhook.nodes import NodeCache
 from gpufence_webhook.policies import PolicyCache
 from gpufence_webhook.reviews import Answer, Review
 
@@ -29,7 +30,8 @@ _SCHEDULER = "system:kube-scheduler"
 
 
 class Handlers:
-    def __init__(self, api: Api, policies: PolicyCache, ledgers: LedgerQueues) -> None:
+    def __init__(self, api: Api, policies: PolicyCache, ledgers: LedgerQueues, nodes: NodeCache) -> None:
+        self._nodes = nodes
         self._api = api
         self._policies = policies
         self._ledgers = ledgers
@@ -37,7 +39,9 @@ class Handlers:
     async def mutate(self, review: Review) -> Answer:
         if review.kind != "Pod" or review.operation != "CREATE" or self._is_exempt(review):
             return Answer()
-        context, (grant, verdict) = await self._confirmed(review, lambda context: decide(review.body, context))
+        context, (grant, verdict) = await self._confirmed(
+            review, lambda context: decide(review.body, self._with_nodes(context))
+        )
         if verdict.refusals and not context.audit:
             return _answer(verdict, context)
         # In Audit, validation reports the would-be refusals, so that each is counted once.
@@ -61,6 +65,9 @@ class Handlers:
             case kind if kind in _WORKLOAD_KINDS:
                 return await self._workload(review)
         return Answer()
+
+    def _with_nodes(self, context: Context) -> Context:
+        return context._replace(nodes=self._nodes.known)
 
     def _is_exempt(self, review: Review) -> bool:
         return review.namespace in self._policies.settings.exempt
@@ -128,7 +135,7 @@ class Handlers:
         def judge(context: Context) -> Decision:
             stored = self._policies.projects.get(context.project_name)
             used = stored.ledger.used if stored and stored.ledger else NOTHING
-            return workloads.decide_workload(review.body, context, used=used, old=review.old_body)
+            return workloads.decide_workload(review.body, self._with_nodes(context), used=used, old=review.old_body)
 
         context, decision = await self._confirmed(review, judge)
         return _answer(decision.verdict, context)

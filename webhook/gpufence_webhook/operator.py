@@ -22,6 +22,7 @@ from gpufence_webhook.handlers import Handlers
 from gpufence_webhook.ledger.accountant import Accountant
 from gpufence_webhook.ledger.queue import LedgerQueues
 from gpufence_webhook.metrics import CacheCollector, Metrics
+from gpufence_webhook.nodes import NodeCache
 from gpufence_webhook.policies import PolicyCache
 from gpufence_webhook.server import admission_app
 
@@ -56,6 +57,7 @@ class _Replica:
         self._tasks = tasks
         self._metrics = Metrics()
         self._policies = PolicyCache(api, settings)
+        self._nodes = NodeCache(api, settings)
         # A restarted container gets the same identity, and so takes its Lease back without waiting for it to expire.
         identity = f"{socket.gethostname()}_{options.host or ''}:{options.port}"
         self._election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=identity)
@@ -69,7 +71,7 @@ class _Replica:
         metrics.registry.register(CacheCollector(projects=self._policies.projects, reflectors=self._reflectors))
         metrics.accountant.set_function(lambda: self._election.epoch is not None)
         metrics.certificate_expiry.set_function(lambda: self._certificate.expires_at)
-        for reflector in self._policies.reflectors.values():
+        for reflector in self._reflectors().values():
             self._tasks.create_task(reflector.run())
         self._tasks.create_task(self._stand_for_election())
 
@@ -91,14 +93,18 @@ class _Replica:
 
     def _reflectors(self) -> dict[str, Reflector[Any]]:
         accountant = self._ledgers.accountant
-        return self._policies.reflectors | ({"pods": accountant.pods} if accountant else {})
+        return (
+            self._policies.reflectors
+            | {"nodes": self._nodes.reflector}
+            | ({"pods": accountant.pods} if accountant else {})
+        )
 
     async def _serve_admission(self, _: kopf.WebhookFn) -> AsyncIterator[kopf.WebhookClientConfig]:
         """kopf's own review pipeline goes unused: it copies and diffs the whole pod, at 80 times the cost."""
-        for reflector in self._policies.reflectors.values():
+        for reflector in (*self._policies.reflectors.values(), self._nodes.reflector):
             await reflector.synced.wait()
         await self._election.settled.wait()
-        app = admission_app(Handlers(self._api, self._policies, self._ledgers), self._metrics)
+        app = admission_app(Handlers(self._api, self._policies, self._ledgers, self._nodes), self._metrics)
         async with serve_https(app, self._options, self._certificate, draining=self._draining):
             self._listening = True
             log.info("serving admission", port=self._options.port, mode=self._policies.settings.mode)
@@ -119,5 +125,6 @@ class _Replica:
                 group.create_task(accountant.run())
                 await accountant.counting.wait()
                 group.create_task(self._config_statuses.run())
+                group.create_task(self._nodes.mark_stale_nodes())
         finally:
             self._ledgers.accountant = None

@@ -75,6 +75,10 @@ spec:
             description: The kind of this object.
           metadata:
             type: object
+            properties:
+              name:
+                type: string
+                maxLength: 63
           spec:
             description: The namespaces of a team, and how much of the cluster's GPUs they may hold.
             properties:
@@ -311,7 +315,4 @@ spec:
                 description: gpufence's own record of sums and reservations. Its format may change.
         required:
         - spec
-        x-kubernetes-validations:
-        - rule: size(self.metadata.name) <= 63
-          message: a project's name goes into a pod label, so it has 63 characters at most
 {{- end }}

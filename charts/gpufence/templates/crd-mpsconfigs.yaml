@@ -60,6 +60,10 @@ spec:
             description: The kind of this object.
           metadata:
             type: object
+            properties:
+              name:
+                type: string
+                maxLength: 63
           spec:
             description: The MPS defaults and ceilings of one namespace. Its name must be "default".
             properties:

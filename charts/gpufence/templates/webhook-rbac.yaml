@@ -7,7 +7,9 @@ metadata:
   labels:
     {{- include "gpufence.labels" (list . "webhook") | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [namespaces, pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [namespaces, nodes, pods], verbs: [get, list, watch]}
+  # To mark a stale node's health as unknown. The policy gpufence-node-keys allows nothing else.
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [gpufence.dev], resources: [gpuprojects, mpsconfigs], verbs: [get, list, watch]}
   - {apiGroups: [gpufence.dev], resources: [gpuprojects/status, mpsconfigs/status], verbs: [update]}
 ---

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from gpufence import names
 from gpufence.admission.asks import labels_of
 from gpufence.admission.decision import Context
+from gpufence.admission.fleet import KnownNode, known_node
 from gpufence.kube.client import Api
 from gpufence.names import Json
 from gpufence.ownership import Ownership
@@ -30,11 +31,13 @@ class World:
     used: dict[str, Usage] = field(default_factory=dict)
     configs: dict[str, ConfigSpec] = field(default_factory=dict)
     labels: dict[str, dict[str, str]] = field(default_factory=dict)
+    nodes: list[KnownNode] | None = None
 
     def context(self, namespace: str) -> Context:
         labels = {**self.labels.get(namespace, {}), "kubernetes.io/metadata.name": namespace}
         owner = Ownership(self.projects.values(), exempt=self.settings.exempt).owner(namespace, labels)
-        return Context(namespace, policy_for(owner, self.configs.get(namespace)) if owner else None, self.settings)
+        policy = policy_for(owner, self.configs.get(namespace)) if owner else None
+        return Context(namespace, policy, self.settings, self.nodes)
 
     def add(self, manifest: Manifest) -> None:
         if manifest.kind == PROJECT:
@@ -79,6 +82,8 @@ async def read_world(api: Api, manifests: Iterable[Manifest]) -> World:
     world = World(settings=await installed_settings(api), default_namespace=api.namespace)
     for body in await api.items(names.PROJECTS_PATH):
         world.add_stored_project(body)
+    if (nodes := await if_allowed(api.items("/api/v1/nodes"))) is not None:
+        world.nodes = [known_node(node, world.settings) for node in nodes]
 
     async def read(namespace: str) -> None:
         body = await if_allowed(api.find(f"/api/v1/namespaces/{namespace}"))

@@ -1,11 +1,14 @@
 """The one function that judges a pod: for the webhook, the workload check and `gpufence check`."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from gpufence.admission import advice
 from gpufence.admission.asks import read_ask
 from gpufence.admission.ceilings import ceiling_refusals
+from gpufence.admission.fleet import KnownNode, nowhere_warnings
 from gpufence.admission.grants import Grant, resolve
+from gpufence.admission.placement import placement_of
 from gpufence.admission.quota import never_fits_refusal
 from gpufence.admission.verdict import Refusal, Verdict
 from gpufence.names import Json
@@ -20,6 +23,8 @@ class Context(NamedTuple):
     namespace: str
     policy: Policy | None
     settings: Settings
+    nodes: Collection[KnownNode] | None = None
+    """None where the cluster's nodes are not known."""
 
     @property
     def audit(self) -> bool:
@@ -57,6 +62,8 @@ def decide(pod: Json, context: Context) -> Decision:
         if policy is not None:
             for container in grant.containers:
                 warnings.extend(advice.cap_warnings(container))
+            if grant.containers and context.nodes is not None:
+                warnings.extend(nowhere_warnings(pod, grant, placement_of(grant, policy.project), context.nodes))
     return Decision(grant, Verdict(tuple(refusals), tuple(warnings)))
 
 

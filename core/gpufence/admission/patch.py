@@ -6,6 +6,7 @@ from gpufence import names
 from gpufence.admission.asks import PLUGIN_VARIABLES, containers_of, variable_of
 from gpufence.admission.decision import Context
 from gpufence.admission.grants import ContainerGrant, Grant
+from gpufence.admission.placement import affinity_operations, placement_of
 from gpufence.admission.verdict import Refusal
 from gpufence.names import Json
 from gpufence.text import quoted
@@ -21,6 +22,8 @@ def build_patch(pod: Json, grant: Grant, context: Context, *, user: str | None) 
     for path, container, granted in _gpu_containers(pod, grant):
         patch.extend(_env_operations(path, container, wanted_variables(granted, grant, context)))
         patch.extend(_limit_operations(path, container, granted))
+    if grant.containers and context.policy is not None:
+        patch.extend(affinity_operations(pod, placement_of(grant, context.policy.project)))
     return patch
 
 

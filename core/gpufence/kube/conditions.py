@@ -27,3 +27,7 @@ def condition(body: Json, kind: str, *, status: str, reason: str, message: str) 
         "message": message,
         "lastTransitionTime": since or timestamp(),
     }
+
+
+def is_ready(body: Json) -> bool:
+    return find_condition(body, "Ready").get("status") == "True"

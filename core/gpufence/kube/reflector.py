@@ -93,7 +93,7 @@ class Reflector(Generic[Record]):
                 # Besides 410 Gone, a 504 says that our version is ahead of the server's, as after an etcd restore.
                 needs_list = needs_list or error.status in (410, 504)
                 failures += 1
-                if failures == 1:
+                if failures == 1 or error.status == 410:
                     log.warning("watch interrupted", path=self._path, status=error.status, error=str(error))
                 await asyncio.sleep(
                     min(0.05 * 2 ** min(failures, 8), _LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1)
