@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo demo-down test bench lint generate clean
+.PHONY: demo demo-down test e2e kind bench lint generate clean
 
 demo: $(READY)
 	@$(BIN)/python -m devtools.demo up $(if $(filter-out 0,$(KEEP)),--keep)
@@ -18,6 +18,12 @@ test: $(READY)
 bench: $(READY)
 	@$(BIN)/python -m devtools.bench $(ARGS)
 
+e2e: $(READY)
+	$(BIN)/python -m devtools.e2e $(ARGS)
+
+kind: $(READY)
+	deploy/kind/up.sh
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,6 +34,7 @@ generate: $(READY)
 	$(BIN)/python -m devtools.generate
 	$(BIN)/python -m grpc_tools.protoc -Iagent --python_out=agent --pyi_out=agent \
 		agent/gpufence_agent/kubelet/pod_resources.proto
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. devtools/device_plugin/device_plugin.proto
 
 clean: demo-down
 	rm -rf .venv .cache

@@ -21,10 +21,10 @@ class Churn:
         goal = self.statuses[201] + count
         wait_for(lambda: self.statuses[201] >= goal, f"{count} more pods to be admitted", seconds=seconds)
 
-    def work(self, seed, stop):
+    def work(self, seed, stop, pause, fields):
         rest, chance = self.team.rest, random.Random(seed)
         while not stop.is_set():
-            response = self.team.create()
+            response = self.team.create(**fields)
             listed = rest.request("GET", f"/api/v1/namespaces/{self.team.namespace}/pods")
             pods = listed.body["items"] if listed.ok else []
             with self._lock:
@@ -33,15 +33,14 @@ class Churn:
                 self.most_live = max(self.most_live, len(pods))
             if pods and (response.status == 403 or len(pods) > 20):
                 rest.delete(path_of({"apiVersion": "v1", "kind": "Pod"} | chance.choice(pods)))
-            if response.status >= 500:
-                stop.wait(0.2)
+            stop.wait(0.2 if response.status >= 500 else pause)
 
 
 @contextmanager
-def churn(team, workers=6):
+def churn(team, workers=6, pause=0, **fields):
     load, stop = Churn(team), threading.Event()
     quota = team.body["spec"]["quota"]["gpus"]
-    threads = [threading.Thread(target=load.work, args=(seed, stop)) for seed in range(workers)]
+    threads = [threading.Thread(target=load.work, args=(seed, stop, pause, fields)) for seed in range(workers)]
     for thread in threads:
         thread.start()
     try:

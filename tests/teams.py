@@ -1,6 +1,7 @@
 """A project with namespaces of its own, on a real API server."""
 
 import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from devtools.waiting import wait_for
@@ -11,7 +12,8 @@ from gpufence.policy import NO_LIMITS
 from gpufence.usage import NOTHING, Usage
 from tests import builders
 
-_numbers = itertools.count()
+# A cluster that is given with --kubeconfig may hold those of an earlier run.
+_numbers = itertools.count(int(time.time()) % 10**6 * 1000)
 
 
 def new_namespace(rest, labels=None):

@@ -56,3 +56,10 @@ def test_every_webhook_trusts_the_ca_in_the_secret(version):
     objects = render(helm_version=version)
     bundles = {hook["clientConfig"]["caBundle"] for each in objects for hook in each.get("webhooks", ())}
     assert bundles == {find(objects, "Secret", "gpufence-tls")["data"]["ca.crt"]}
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "deploy/values").iterdir()), ids=lambda file: file.name)
+def test_the_shipped_values_files_render(file):
+    assert find(render({}, f"--values={file}"), "DaemonSet", "gpufence-agent") != find(
+        render(), "DaemonSet", "gpufence-agent"
+    )

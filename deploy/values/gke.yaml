@@ -1,0 +1,9 @@
+# For GKE Standard, with Google's driver installer and device plugin. It follows Google's documentation, and has not
+# been run on GKE. Pods that use MPS there must set hostIPC: true.
+agent:
+  driverRoot: /home/kubernetes/bin/nvidia
+  privileged: true
+  # GKE allows the system priority classes only in namespaces with a ResourceQuota for them.
+  priorityClassName: ""
+webhook:
+  priorityClassName: ""

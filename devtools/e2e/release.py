@@ -1,0 +1,84 @@
+"""Simulated GPUs and a Helm release, on any cluster whose nodes have the image.
+
+python -m devtools.e2e.release KUBECONFIG
+"""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from devtools import device_plugin, programs
+from devtools.e2e.images import IMAGE, REPOSITORY, TAG
+from devtools.local.kubeconfig import Kubeconfig, output_of
+from devtools.local.rest import Rest
+from devtools.paths import CHART, ROOT
+from devtools.waiting import wait_for
+from gpufence import names
+from gpufence.names import Json
+
+UUIDS = ("GPU-simulated-0", "GPU-simulated-1")
+REPLICAS = 4
+
+
+def simulate_gpus(rest: Rest) -> str:
+    """Gives one node a device plugin and NVIDIA's labels, and returns its name."""
+    nodes = rest.items("/api/v1/nodes?labelSelector=!node-role.kubernetes.io/control-plane")
+    name = str(nodes[0]["metadata"]["name"])
+    labels = {"present": "true", "sharing-strategy": "mps", "replicas": str(REPLICAS)}
+    path = f"/api/v1/nodes/{name}"
+    rest.patch(path, {"metadata": {"labels": {f"nvidia.com/gpu.{k}": v for k, v in labels.items()}}}).checked()
+
+    metadata = {"name": "simulated-device-plugin", "namespace": "kube-system"}
+    sources = {file.name: file.read_text() for file in Path(device_plugin.__file__).parent.glob("*.py")}
+    sockets = "/var/lib/kubelet/device-plugins"
+    container = {
+        "name": "plugin",
+        "image": IMAGE,
+        "workingDir": "/code",
+        "command": ["python", "-m", "device_plugin.plugin", str(REPLICAS), *UUIDS],
+        "securityContext": {"runAsUser": 0},
+        "volumeMounts": [
+            {"name": "code", "mountPath": "/code/device_plugin"},
+            {"name": "sockets", "mountPath": sockets},
+        ],
+    }
+    volumes = [
+        {"name": "code", "configMap": {"name": metadata["name"]}},
+        {"name": "sockets", "hostPath": {"path": sockets}},
+    ]
+    spec = {"nodeName": name, "automountServiceAccountToken": False, "containers": [container], "volumes": volumes}
+    rest.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": sources}).checked()
+    rest.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}).checked()
+    wait_for(lambda: int(rest.get(path)["status"]["allocatable"].get("nvidia.com/gpu", 0)), "the node to offer GPUs")
+    return name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Release:
+    kubeconfig: Kubeconfig
+    name: str = "gpufence"
+    namespace: str = names.DEFAULT_NAMESPACE
+    helm_version: str = programs.HELM_VERSIONS[0]
+
+    def install(self, values: Json | None = None) -> str:
+        """Or upgrade."""
+        file = self.kubeconfig.path.with_name("values.json")
+        file.write_text(
+            json.dumps({"image": {"repository": REPOSITORY, "tag": TAG, "pullPolicy": "Never"}, **(values or {})})
+        )
+        files = [f"--values={ROOT}/deploy/values/simulated.yaml", f"--values={file}"]
+        return self._helm("upgrade", "--install", self.name, CHART, "--create-namespace", *files)
+
+    def uninstall(self) -> None:
+        self._helm("uninstall", self.name, "--ignore-not-found")
+
+    def _helm(self, *arguments: object) -> str:
+        shared = (f"--namespace={self.namespace}", "--wait", "--timeout=3m")
+        return output_of(self.kubeconfig.helm(*arguments, *shared, version=self.helm_version))
+
+
+if __name__ == "__main__":
+    cluster = Kubeconfig(Path(sys.argv[1]))
+    simulate_gpus(cluster.rest)
+    Release(kubeconfig=cluster).install()
