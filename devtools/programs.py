@@ -1,6 +1,7 @@
 """etcd, Kubernetes, Helm and Prometheus, installed under .cache/ on first use.
 
-They come from conda-forge where a conda is on PATH, and else from each project's own releases, with its checksums.
+They come from conda-forge where a conda is on PATH (Prometheus from Debian, where apt is), and else from each
+project's own releases, with its checksums.
 """
 
 import fcntl
@@ -40,6 +41,7 @@ class Bundle(NamedTuple):
     programs: tuple[str, ...]
     conda_packages: tuple[str, ...]
     downloads: tuple[Download, ...]
+    debian_packages: tuple[str, ...] = ()
 
 
 def kubernetes(version: str = KUBERNETES_VERSION) -> Bundle:
@@ -74,7 +76,8 @@ def helm(version: str = HELM_VERSIONS[0]) -> Bundle:
 def prometheus() -> Bundle:
     release = "https://github.com/prometheus/prometheus/releases/download/v2.53.4"
     download = Download(f"{release}/prometheus-2.53.4.linux-{_ARCH}.tar.gz", f"{release}/sha256sums.txt")
-    return Bundle("prometheus", ("prometheus", "promtool"), ("prometheus>=2.34",), (download,))
+    # conda-forge's build has no promtool.
+    return Bundle("prometheus", ("prometheus", "promtool"), (), (download,), ("^(prometheus|promtool)$",))
 
 
 def install(bundle: Bundle, *, under: Path = CACHE / "programs") -> Path:
@@ -86,9 +89,10 @@ def install(bundle: Bundle, *, under: Path = CACHE / "programs") -> Path:
         if not (prefix / ".complete").exists():
             shutil.rmtree(prefix, ignore_errors=True)
             print(f"Installing {bundle.name}", file=sys.stderr)
-            if conda := next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None):
+            conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+            if conda and bundle.conda_packages:
                 _from_conda(conda, bundle, prefix)
-            else:
+            elif not _from_debian(bundle, prefix):
                 _from_releases(bundle, prefix / "bin")
             if missing := [program for program in bundle.programs if not (prefix / "bin" / program).exists()]:
                 raise InstallError(f"{bundle.name} came without {', '.join(missing)}")
@@ -101,6 +105,21 @@ def _from_conda(conda: str, bundle: Bundle, prefix: Path) -> None:
     done = subprocess.run([*command, *bundle.conda_packages], capture_output=True, text=True, check=False)
     if done.returncode:
         raise InstallError(f"{conda} could not install {bundle.name}:\n{done.stdout}{done.stderr}")
+
+
+def _from_debian(bundle: Bundle, prefix: Path) -> bool:
+    """Unpacked and not installed, which needs no privileges."""
+    if not bundle.debian_packages or not shutil.which("apt-get"):
+        return False
+    with tempfile.TemporaryDirectory() as scratch:
+        if subprocess.run(
+            ["apt-get", "download", *bundle.debian_packages], cwd=scratch, capture_output=True, check=False
+        ).returncode:
+            return False
+        for package in Path(scratch).glob("*.deb"):
+            subprocess.run(["dpkg-deb", "--extract", package, prefix], check=True)
+    (prefix / "bin").symlink_to("usr/bin")
+    return True
 
 
 def _from_releases(bundle: Bundle, folder: Path) -> None:

@@ -22,9 +22,10 @@ from gpufence.names import Json
 from gpufence.observability import serve_probes
 from gpufence.settings import Settings
 from gpufence_agent import health
+from gpufence_agent.energy.meter import Meter
 from gpufence_agent.gpus.readings import Gpus
 from gpufence_agent.kubelet.pods import local_pod
-from gpufence_agent.metrics import DeviceCollector
+from gpufence_agent.metrics import DeviceCollector, UsageCollector
 from gpufence_agent.node_patch import node_labels, node_patch
 from gpufence_agent.observer import Observer
 from gpufence_agent.pacing import Pacing
@@ -39,6 +40,7 @@ class AgentOptions:
     metrics_port: int
     interval_seconds: float
     kubelet_socket: Path
+    idle_watts: float | None
 
 
 async def run_agent(
@@ -64,6 +66,7 @@ class _Agent:
         self._options = options
         self._observer = Observer(gpus, settings, kubelet_socket=options.kubelet_socket)
         self._pacing = Pacing(interval_seconds=options.interval_seconds)
+        self._meter = Meter(idle_watts=options.idle_watts)
         name = options.node_name
         self._nodes = Reflector(
             api, "/api/v1/nodes", convert=_slim_node, params={"fieldSelector": f"metadata.name={name}"}
@@ -79,6 +82,7 @@ class _Agent:
         """Returns only when NVML cannot be used, with the reason. A restarted container often can."""
         options, registry = self._options, CollectorRegistry()
         registry.register(DeviceCollector(lambda: self._observer.latest))
+        registry.register(UsageCollector(lambda: self._observer.latest, self._meter))
         async with (
             serve_probes(host=options.host, port=options.metrics_port, registry=registry, is_ready=self._is_ready),
             asyncio.TaskGroup() as tasks,
@@ -104,7 +108,9 @@ class _Agent:
         if node is None:
             log.warning("no such Node", node=self._options.node_name)
             return None
-        inventory = (await self._observer.observe(node, list(self._pods.records.values()))).inventory
+        snapshot = await self._observer.observe(node, list(self._pods.records.values()))
+        self._meter.update(snapshot, now=time.monotonic())
+        inventory = snapshot.inventory
         if self._pacing.is_due(inventory, now=time.monotonic()) or self._was_overwritten(node):
             await self._publish(inventory, node)
         return inventory

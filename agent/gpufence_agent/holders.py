@@ -12,7 +12,7 @@ from gpufence_agent.kubelet.processes import ProcessOwner
 from gpufence_agent.sharing import NodeSharing, device_uuid
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Holder:
     """One container on one device."""
 
@@ -22,7 +22,12 @@ class Holder:
     """How many the kubelet gave it here."""
     processes: list[ProcessReading] = field(default_factory=list)
     granted_bytes: int | None = None
+    granted_threads: float = 100
     used_bytes: int | None = None
+
+    @property
+    def id(self) -> tuple[str, str]:
+        return self.pod.uid, self.container.name
 
 
 class Join:
@@ -71,12 +76,18 @@ class Join:
             if None not in amounts and (amounts or not some_unplaced):
                 holder.used_bytes = sum(amount or 0 for amount in amounts)
             holder.granted_bytes = self._grant(holder, uuid, device.memory if device else None)
+            holder.granted_threads = self._threads(holder, uuid)
         return [holders[key] for key in sorted(holders)]
 
     def _container_of(self, owner: ProcessOwner | None) -> tuple[LocalPod, LocalContainer] | None:
         if owner is None or (pod := self._pods.get(owner.pod_uid)) is None or (owner.is_mps_server and pod.exempt):
             return None
         return next(((pod, each) for each in pod.containers if each.runtime_id == owner.runtime_id != ""), None)
+
+    def _threads(self, holder: Holder, uuid: str) -> float:
+        share = 100 / (self._sharing.replicas.get(uuid) or 1)
+        cap = holder.container.cap_threads or share
+        return min(cap, share) if self._sharing.mode == "mps" else cap
 
     def _grant(self, holder: Holder, uuid: str, memory: MemoryReading | None) -> int | None:
         if not holder.container.asks_for_gpu:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gpufence.inventory import SEVERITY, Gpu
-from gpufence_agent.snapshot import Snapshot
+from gpufence_agent.energy.meter import Meter, Series
+from gpufence_agent.holders import Holder
+from gpufence_agent.snapshot import Snapshot, total_of
 
 _READINGS: dict[str, tuple[str, Callable[[Gpu], float | None]]] = {
     "memory_total_bytes": ("All of the GPU's memory.", lambda gpu: gpu.memory.total_bytes),
@@ -50,4 +52,57 @@ class DeviceCollector(Collector):
             for gpu in gpus:
                 if (value := read(gpu)) is not None:
                     family.add_metric([gpu.uuid], value)
+            yield family
+
+
+class UsageCollector(Collector):
+    """Energy, and each container's memory."""
+
+    def __init__(self, latest: Callable[[], Snapshot | None], meter: Meter) -> None:
+        self._latest = latest
+        self._meter = meter
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._gpu_energy()
+        estimated = CounterMetricFamily(
+            "gpufence_container_gpu_estimated_joules_total",
+            "A container's share of its GPU's active energy. method is sm_utilization, granted_threads or slice_size.",
+            labels=[*Series._fields, "method"],
+        )
+        for series, account in self._meter.containers.items():
+            for method, joules in account.joules.items():
+                estimated.add_metric([*series, method], joules)
+        yield estimated
+        yield from self._memory()
+
+    def _gpu_energy(self) -> Iterator[Metric]:
+        measured, idle, unattributed = (
+            CounterMetricFamily(f"gpufence_gpu_{name}_total", meaning, labels=["gpu_uuid"])
+            for name, meaning in (
+                ("joules", "Energy drawn since the agent started."),
+                ("idle_joules", "The part of it that the GPU would have drawn at rest."),
+                ("unattributed_joules", "The active part of it that no container explains."),
+            )
+        )
+        at_rest = GaugeMetricFamily("gpufence_gpu_idle_watts", "Idle power, once it is known.", labels=["gpu_uuid"])
+        for uuid, account in self._meter.gpus.items():
+            measured.add_metric([uuid], account.measured_joules)
+            idle.add_metric([uuid], account.idle_joules)
+            unattributed.add_metric([uuid], account.unattributed_joules)
+            if (watts := self._meter.idle_watts(account)) is not None:
+                at_rest.add_metric([uuid], watts)
+        yield from (measured, idle, unattributed, at_rest)
+
+    def _memory(self) -> Iterator[Metric]:
+        holders: dict[Series, list[Holder]] = {}
+        for uuid, holder in snapshot.holders_by_gpu() if (snapshot := self._latest()) else ():
+            holders.setdefault(Series.of(uuid, holder), []).append(holder)
+        for name, meaning in (
+            ("used_bytes", "What a container's processes use on one GPU, together."),
+            ("granted_bytes", "Its cap; without one, its share; on an unshared GPU, all of it."),
+        ):
+            family = GaugeMetricFamily(f"gpufence_container_gpu_memory_{name}", meaning, labels=Series._fields)
+            for series, own in holders.items():
+                if (amount := total_of([getattr(holder, name) for holder in own])) is not None:
+                    family.add_metric(series, amount)
             yield family

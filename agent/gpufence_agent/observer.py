@@ -11,6 +11,7 @@ from gpufence.names import Json
 from gpufence.quantities import parse_count
 from gpufence.settings import Settings
 from gpufence_agent import health
+from gpufence_agent.findings import Findings
 from gpufence_agent.gpus.readings import Gpus, GpusHungError, GpusUnavailableError
 from gpufence_agent.kubelet.pod_resources import Allocations, KubeletUnavailableError, read_allocations
 from gpufence_agent.kubelet.pods import LocalPod
@@ -23,10 +24,15 @@ class Observer:
         self._gpus = gpus
         self._settings = settings
         self._kubelet_socket = kubelet_socket
+        self._findings = Findings()
         self.latest: Snapshot | None = None
 
     async def observe(self, node: Json, pods: Sequence[LocalPod]) -> Snapshot:
         """`node` is empty without a cluster."""
+        self.latest = self._findings.added_to(await self._snapshot(node, pods))
+        return self.latest
+
+    async def _snapshot(self, node: Json, pods: Sequence[LocalPod]) -> Snapshot:
         previous = self.latest or _published_on(node)
         status = node.get("status") or {}
         boot_id = (status.get("nodeInfo") or {}).get("bootID") or None
@@ -34,8 +40,7 @@ class Observer:
             sample = await self._gpus.sample()
         except (GpusHungError, GpusUnavailableError) as error:
             fault = health.HUNG if isinstance(error, GpusHungError) else health.UNREADABLE
-            self.latest = fault_snapshot(fault, str(error), previous=previous, boot_id=boot_id, now=_now())
-            return self.latest
+            return fault_snapshot(fault, str(error), previous=previous, boot_id=boot_id, now=_now())
         capacity = status.get("capacity") or status.get("allocatable") or {}
         facts = NodeFacts(
             labels=labels_of(node),
@@ -45,8 +50,7 @@ class Observer:
             owners=find_owners(process_ids(sample)),
             allocations=await self._allocations(),
         )
-        self.latest = take_snapshot(sample, facts, previous=previous, now=_now())
-        return self.latest
+        return take_snapshot(sample, facts, previous=previous, now=_now())
 
     async def _allocations(self) -> Allocations | None:
         if self._kubelet_socket is None:

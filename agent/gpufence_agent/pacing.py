@@ -11,6 +11,8 @@ _DRIFT_SECONDS = 60
 _COOLING_SECONDS = 120
 _HEARTBEAT_SECONDS = (75, 105)
 _LONGEST_SILENCE_SECONDS = 115
+# An eviction needs a new finding to be confirmed, so for this long it is published more often.
+_CONFIRMING_SECONDS = 180
 _MEMORY_FRACTION = 0.02
 
 
@@ -20,7 +22,7 @@ class Pacing:
     def __init__(self, *, interval_seconds: float) -> None:
         self._interval_seconds = interval_seconds
         self.published: Inventory | None = None
-        self._heartbeat_at = self._drift_allowed_at = self._cooling_allowed_at = -math.inf
+        self._heartbeat_at = self._drift_allowed_at = self._cooling_allowed_at = self._confirming_until = -math.inf
 
     def is_due(self, inventory: Inventory, *, now: float) -> bool:
         if self.published is None or now >= self._heartbeat_at or _is_news(self.published, inventory):
@@ -32,10 +34,15 @@ class Pacing:
     def note_published(self, inventory: Inventory, *, now: float) -> None:
         if self.published is not None and _has_cooled(self.published, inventory):
             self._cooling_allowed_at = now + _COOLING_SECONDS
+        fresh = _findings(inventory) - (_findings(self.published) if self.published else set())
+        if any(kind != "NotEnforced" for kind, _, _ in fresh):
+            self._confirming_until = now + _CONFIRMING_SECONDS
         self.published = inventory
         # Jittered, so that the agents of a rollout do not stay in step.
         self._drift_allowed_at = now + _DRIFT_SECONDS * random.uniform(1, 1.2)
         pause = min(random.uniform(*_HEARTBEAT_SECONDS), _LONGEST_SILENCE_SECONDS - self._interval_seconds)
+        if inventory.findings and now < self._confirming_until:
+            pause = min(pause, 3 * self._interval_seconds)
         self._heartbeat_at = now + pause
 
 
@@ -52,7 +59,12 @@ def _facts(inventory: Inventory) -> object:
         )
         for gpu in inventory.gpus
     ]
-    return inventory.driver_version, inventory.fault, inventory.sharing, inventory.share_bytes, inventory.notes, gpus
+    node = inventory.driver_version, inventory.fault, inventory.sharing, inventory.share_bytes, inventory.notes
+    return node, gpus, _findings(inventory)
+
+
+def _findings(inventory: Inventory) -> set[tuple[str, str, str]]:
+    return {(each.kind, each.pod_uid, each.container) for each in inventory.findings or ()}
 
 
 def _severity_changes(old: Inventory, new: Inventory) -> list[int]:

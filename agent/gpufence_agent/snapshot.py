@@ -1,6 +1,6 @@
 """One sample and what the kubelet knows, made into an inventory. Pure: the same inputs give the same output."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -36,6 +36,14 @@ class Snapshot:
     sample: Sample = field(default_factory=Sample)
     holders: Mapping[str, Sequence[Holder]] = field(default_factory=dict)
     """By the UUID of a GPU or MIG device."""
+    mps_servers: frozenset[int] = frozenset()
+    knows_allocations: bool = False
+
+    def holders_by_gpu(self) -> Iterator[tuple[str, Holder]]:
+        """Those of a MIG device come under its GPU."""
+        for gpu in self.sample.gpus:
+            for device in gpu.devices:
+                yield from ((gpu.uuid, holder) for holder in self.holders.get(device.uuid or "", ()) if gpu.uuid)
 
 
 def process_ids(sample: Sample) -> set[int]:
@@ -45,12 +53,13 @@ def process_ids(sample: Sample) -> set[int]:
 def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None, now: datetime) -> Snapshot:
     known = {gpu.uuid: gpu for gpu in _remembered(previous, facts.boot_id)}
     energy_before = {gpu.uuid: gpu.energy_joules or 0 for gpu in previous.sample.gpus} if previous else {}
+    mps_servers = frozenset(pid for pid, owner in facts.owners.items() if owner.is_mps_server)
     sharing = detect_sharing(
         sample.gpus,
         labels=facts.labels,
         capacity=facts.capacity,
         device_ids=facts.allocations.allocatable if facts.allocations else (),
-        mps_seen=any(owner.is_mps_server for owner in facts.owners.values()),
+        mps_seen=bool(mps_servers),
     )
     join = Join(sample.gpus, pods=facts.pods, allocations=facts.allocations, owners=facts.owners, sharing=sharing)
     holders: dict[str, Sequence[Holder]] = {uuid: join.holders(uuid, None) for uuid in join.given}
@@ -83,7 +92,13 @@ def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None
         gpus=tuple(sorted(gpus, key=lambda gpu: (gpu.index or 0, gpu.uuid))),
         notes=tuple(notes) or None,
     )
-    return Snapshot(inventory=inventory, sample=sample, holders=holders)
+    return Snapshot(
+        inventory=inventory,
+        sample=sample,
+        holders=holders,
+        mps_servers=mps_servers,
+        knows_allocations=facts.allocations is not None,
+    )
 
 
 def fault_snapshot(

@@ -38,6 +38,29 @@ shareableResources:
 sizedResources:
   - nvidia[.]com/mig-(?:[0-9]+c[.])?[0-9]+g[.]([0-9]+)gb.*
 
+watchdog:
+  # Where a project asks for evictions: how long a finding must outlast its warning Event.
+  graceSeconds: 60
+  # For the whole cluster, so that a fault in the readings cannot empty it before someone notices. 0 allows none.
+  evictionsPerMinute: 3
+
+recovery:
+  # Evicts a pod whose GPU is lost, if a controller will re-create it. Off, because that ends whatever else it does.
+  enabled: false
+
+monitoring:
+  # These two need the Prometheus operator.
+  podMonitor:
+    enabled: false
+    interval: 30s
+  rules:
+    enabled: false
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+  # What your Prometheus selects monitors and rules by, such as {release: kube-prometheus-stack}.
+  labels: {}
+
 crds:
   # Off if something else applies them. They upgrade with the chart, and stay on uninstall so that projects do.
   enabled: true
@@ -86,6 +109,8 @@ agent:
   intervalSeconds: 10
   # After this long without an answer from NVML, the node's GPUs are published as failed.
   nvmlTimeoutSeconds: 8
+  # What one GPU draws at rest. 0 learns it for each GPU while that is quiet, which a busy one may never be.
+  idleWatts: 0
   metricsPort: 9403
   # The runtime that puts NVML into the container without taking a GPU: usually "nvidia". Empty where that is the
   # default runtime, or with driverRoot.

@@ -1,9 +1,10 @@
 """The `gpufence` command. Each command imports its work when run, so that `--help` is quick and the agent never
 loads kopf."""
 
+import os
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -55,6 +56,31 @@ def check(
     from gpufence_cli.check.command import run_check
 
     raise typer.Exit(run_check(files, policy, options.Target(kubeconfig, context, namespace), output=output))
+
+
+@app.command()
+def report(
+    prometheus: Annotated[str, typer.Option(metavar="URL", help="A Prometheus that scrapes the agents.")],
+    start: Annotated[
+        str,
+        typer.Option("--from", metavar="TIME", help="2026-03-01, 2026-03-01T09:00+01:00 or 7d. UTC unless it says."),
+    ] = "7d",
+    end: Annotated[str, typer.Option("--to", metavar="TIME", help="Likewise. A date is its first instant.")] = "now",
+    by: Annotated[Literal["project", "user", "namespace"], typer.Option(help="What each row is.")] = "project",
+    project: Annotated[str | None, typer.Option(metavar="NAME", help="Count only this project.")] = None,
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="Count only this user.")] = None,
+    output: Annotated[Literal["table", "json", "yaml", "csv"], typer.Option("--output", "-o")] = "table",
+) -> None:
+    """Add up GPU-hours, VRAM-hours and kWh.
+
+    A bearer token is taken from PROMETHEUS_TOKEN.
+    """
+    from gpufence_cli.report.command import read_period, run_report
+    from gpufence_cli.report.prometheus import Prometheus
+
+    source = Prometheus(prometheus, token=os.environ.get("PROMETHEUS_TOKEN", "").strip())
+    only = {label: value for label, value in (("project", project), ("user", user)) if value is not None}
+    run_report(source, read_period(start, end), by=by, only=only, output=output)
 
 
 app.command()(services.webhook)

@@ -1,13 +1,24 @@
 """Printing results. Text from a file or a cluster is never left able to act on the terminal."""
 
 import json
+from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 import typer
 import yaml
+from rich.cells import cell_len
 
 from gpufence.names import Json
 from gpufence.text import printable
 from gpufence_cli.options import Format
+
+
+class Coloured(NamedTuple):
+    text: str
+    colour: str | None
+
+
+Cell = str | Coloured
 
 
 def print_document(document: object, output: Format) -> None:
@@ -24,3 +35,20 @@ def say(line: str = "", *, colour: str | None = None) -> None:
 
 def format_amounts(amounts: Json) -> str:
     return ", ".join(f"{field} {amount}" for field, amount in amounts.items() if amount not in (0, "0"))
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[Cell]], *, right: Container[int] = ()) -> None:
+    """Aligned as kubectl aligns: never wrapped or cut, so that it can go through grep and awk."""
+    plain = [
+        [printable(cell.text if isinstance(cell, Coloured) else cell) for cell in row] for row in (headings, *rows)
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(*plain, strict=True)]
+    lines = []
+    for texts, cells in zip(plain, (headings, *rows), strict=True):
+        padded = []
+        for column, (text, cell) in enumerate(zip(texts, cells, strict=True)):
+            padding = " " * (widths[column] - cell_len(text))
+            shown = typer.style(text, fg=cell.colour) if isinstance(cell, Coloured) and cell.colour else text
+            padded.append(padding + shown if column in right else shown + padding)
+        lines.append("  ".join(padded).rstrip())
+    typer.echo("\n".join(lines))

@@ -63,6 +63,9 @@ def agent(
     nvml_timeout: Annotated[
         float, typer.Option(metavar="SECONDS", min=0.1, max=60, help="After this long, NVML counts as hung.")
     ] = 8,
+    idle_watts: Annotated[
+        float | None, typer.Option(metavar="WATTS", min=0, help="What a GPU draws at rest. [default: learned]")
+    ] = None,
     kubelet_socket: Annotated[Path, typer.Option(metavar="FILE", help="The kubelet's pod-resources API.")] = Path(
         "/var/lib/kubelet/pod-resources/kubelet.sock"
     ),
@@ -92,7 +95,12 @@ def agent(
 
         raise typer.Exit(print_inventory(asyncio.run(observe_once(gpus, settings)), output))
     wanted = AgentOptions(
-        node_name=name, host=host, metrics_port=metrics_port, interval_seconds=interval, kubelet_socket=kubelet_socket
+        node_name=name,
+        host=host,
+        metrics_port=metrics_port,
+        interval_seconds=interval,
+        kubelet_socket=kubelet_socket,
+        idle_watts=idle_watts,
     )
     asyncio.run(run_agent(gpus, wanted, settings, kubeconfig=kubeconfig, context=context))
 

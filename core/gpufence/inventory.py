@@ -22,6 +22,7 @@ STALE_AFTER = timedelta(minutes=5)
 
 Status = Literal["healthy", "warning", "unknown", "critical", "failed"]
 Sharing = Literal["mps", "time-slicing", "mig", "none"]
+FindingKind = Literal["GpuGone", "UngrantedUse", "Overuse", "NotEnforced"]
 SEVERITY: tuple[Status, ...] = ("healthy", "warning", "unknown", "critical", "failed")
 
 
@@ -106,6 +107,19 @@ class Container(_Model):
     used_bytes: int | None = None
     since: AwareDatetime | None = None
     mig_uuid: str | None = None
+    idle_since: AwareDatetime | None = None
+    """Since when this agent has seen it without any activity."""
+
+
+class Finding(_Model):
+    """Something wrong that has lasted for several samples."""
+
+    kind: FindingKind | str
+    pod_uid: str
+    container: str
+    gpu_uuid: str
+    used_bytes: int | None = None
+    granted_bytes: int | None = None
 
 
 class Device(_Model):
@@ -153,6 +167,7 @@ class Inventory(_Model):
     share_bytes: int | None = None
     """The most memory that one unit can get."""
     gpus: tuple[Gpu, ...] = ()
+    findings: tuple[Finding, ...] | None = None
     notes: tuple[str, ...] | None = None
     """What is missing from this inventory, and why."""
 

@@ -91,3 +91,11 @@ def format_mib(mib: int) -> str:
     if mib == 0:
         return "0"
     return f"{mib // 1024}Gi" if mib % 1024 == 0 else f"{mib}Mi"
+
+
+def format_duration(seconds: float) -> str:
+    """In its two largest units."""
+    minutes, rest = divmod(max(0, int(seconds)), 60)
+    parts = [(minutes // 1440, "d"), (minutes // 60 % 24, "h"), (minutes % 60, "m"), (rest, "s")]
+    first = next((index for index, (amount, _) in enumerate(parts) if amount), 3)
+    return "".join(f"{amount}{unit}" for amount, unit in parts[first : first + 2] if amount) or "0s"

@@ -10,6 +10,9 @@ from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 from gpufence import names
 from gpufence.errors import InputError
 
+LOOKS_LIKE_A_GPU = re.compile(r"^nvidia\.com/|/.*gpu|^gpu\.", re.I)
+"""For noticing resources that are not metered. It never counts anything."""
+
 Mode = Literal["Enforce", "Audit"]
 
 
@@ -30,6 +33,9 @@ class Settings(BaseSettings):
     sized_resources: tuple[re.Pattern[str], ...] = (
         re.compile(r"nvidia[.]com/mig-(?:[0-9]+c[.])?[0-9]+g[.]([0-9]+)gb.*"),
     )
+    recovery: bool = False
+    eviction_grace_seconds: int = 60
+    evictions_per_minute: int = 3
 
     @field_validator("sized_resources")
     @classmethod

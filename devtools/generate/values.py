@@ -68,6 +68,7 @@ class Webhook(Server):
 class Agent(_Pods, Switch):
     interval_seconds: Seconds
     nvml_timeout_seconds: Seconds
+    idle_watts: Annotated[float, Field(ge=0, le=5000)]
     runtime_class_name: str
     driver_root: Annotated[str, StringConstraints(pattern="^(/.*)?$")]
     privileged: bool
@@ -75,6 +76,22 @@ class Agent(_Pods, Switch):
     kubelet_root: Annotated[str, StringConstraints(pattern="^/")]
     simulate: Anything
     gpu_node_labels: Texts
+
+
+class Watchdog(_Section):
+    grace_seconds: Annotated[int, Field(ge=1, le=86400)]
+    evictions_per_minute: Annotated[int, Field(ge=0, le=1000)]
+
+
+class PodMonitor(Switch):
+    interval: Annotated[str, StringConstraints(pattern="^[0-9]+[sm]$")]
+
+
+class Monitoring(_Section):
+    pod_monitor: PodMonitor
+    rules: Switch
+    dashboard: Switch
+    labels: Texts
 
 
 class Values(_Section):
@@ -85,6 +102,9 @@ class Values(_Section):
     exempt_namespaces: list[NamespaceName]
     shareable_resources: list[Name]
     sized_resources: list[Annotated[str, StringConstraints(pattern=r"\([^?]")]]
+    watchdog: Watchdog
+    recovery: Switch
+    monitoring: Monitoring
     crds: Switch
     tls: Tls
     webhook: Webhook

@@ -51,7 +51,8 @@ def test_a_job_sees_its_limits_and_is_listed_on_the_gpu_that_the_kubelet_gave_it
 def test_the_agent_has_no_capabilities_and_bytecode_for_all_that_it_loads(admin):
     script = (
         "import os, sys, gpufence_agent.agent, gpufence_webhook.operator\n"
-        "print([n for n, m in list(sys.modules.items()) if (c := vars(m).get('__cached__')) and not os.path.exists(c)])\n"
+        "files = [vars(module).get('__cached__') for module in list(sys.modules.values())]\n"
+        "print([file for file in files if file and not os.path.exists(file)])\n"
         "print(open('/proc/self/status').read(), os.access('/opt', os.W_OK))"
     )
     printed = output_of(

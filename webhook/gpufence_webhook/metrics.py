@@ -35,6 +35,15 @@ class Metrics:
         self.ledger_conflicts = Counter(
             "gpufence_ledger_conflicts_total", "Ledger writes that lost a race and were retried.", registry=registry
         )
+        self.findings = Gauge(
+            "gpufence_findings",
+            "1 for each standing finding: Overuse, UngrantedUse, NotEnforced, Idle or GpuGone.",
+            ["project", "namespace", "pod", "container", "finding"],
+            registry=registry,
+        )
+        self.evictions = Counter(
+            "gpufence_evictions_total", "Pods that the watchdog evicted.", ["project", "finding"], registry=registry
+        )
         self.accountant = Gauge("gpufence_accountant", "1 on the replica that holds the Lease.", registry=registry)
         self.certificate_expiry = Gauge(
             "gpufence_certificate_expiry_timestamp_seconds", "When the serving certificate expires.", registry=registry

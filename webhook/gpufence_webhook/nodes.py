@@ -17,6 +17,7 @@ from gpufence.kube.errors import ApiError
 from gpufence.kube.reflector import Reflector
 from gpufence.names import Json
 from gpufence.settings import Settings
+from gpufence_webhook.watchdog.cases import Evidence, evidence_in
 
 _STALE_CHECK_SECONDS = 2.0
 log = structlog.get_logger()
@@ -26,6 +27,7 @@ class NodeState(NamedTuple):
     known: KnownNode
     ready: bool
     observed_at: datetime | None
+    evidence: tuple[Evidence, ...] = ()
 
     def staleness(self, now: datetime) -> str | None:
         if self.observed_at is None:
@@ -87,7 +89,7 @@ class NodeCache:
             inventory = Inventory.from_node(node, allow_stale=True)
         except InventoryError:
             return NodeState(known, is_ready(node), None)
-        return NodeState(known, is_ready(node), inventory.observed_at)
+        return NodeState(known, is_ready(node), inventory.observed_at, tuple(evidence_in(inventory)))
 
     def _changed(self, old: NodeState | None, new: NodeState | None) -> None:
         if new is not None:

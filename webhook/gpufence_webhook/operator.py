@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from gpufence_webhook.metrics import CacheCollector, Metrics
 from gpufence_webhook.nodes import NodeCache
 from gpufence_webhook.policies import PolicyCache
 from gpufence_webhook.server import admission_app
+from gpufence_webhook.watchdog.watchdog import Watchdog
 
 LEASE_NAME = "gpufence-accountant"
 log = structlog.get_logger()
@@ -126,5 +128,7 @@ class _Replica:
                 await accountant.counting.wait()
                 group.create_task(self._config_statuses.run())
                 group.create_task(self._nodes.mark_stale_nodes())
+                leads = partial(self._election.leads, epoch)
+                group.create_task(Watchdog(self._api, self._policies, self._nodes, self._metrics, leads=leads).run())
         finally:
             self._ledgers.accountant = None

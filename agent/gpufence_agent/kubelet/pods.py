@@ -9,7 +9,7 @@ from gpufence.admission.grants import resolve
 from gpufence.names import Json
 from gpufence.policy import NO_LIMITS
 from gpufence.quantities import MIB
-from gpufence.settings import Settings
+from gpufence.settings import LOOKS_LIKE_A_GPU, Settings
 
 
 class LocalContainer(NamedTuple):
@@ -20,6 +20,8 @@ class LocalContainer(NamedTuple):
     cap_bytes: int
     """Per GPU, and 0 for none. Likewise `cap_threads`."""
     cap_threads: int
+    has_other_devices: bool = False
+    """Whether it may have been given a GPU in a way that gpufence does not meter."""
 
 
 class LocalPod(NamedTuple):
@@ -56,6 +58,7 @@ def local_pod(pod: Json, settings: Settings) -> LocalPod | None:
                 # In Audit an annotation states an amount, but only the variable caps anything.
                 cap_bytes=grant.memory_mib * MIB if grant and variable_of(spec, names.MEMORY_VARIABLE) else 0,
                 cap_threads=grant.threads if grant and variable_of(spec, names.THREADS_VARIABLE) else 0,
+                has_other_devices=_has_other_devices(spec, settings),
             )
         )
     return LocalPod(
@@ -67,3 +70,9 @@ def local_pod(pod: Json, settings: Settings) -> LocalPod | None:
         exempt=metadata["namespace"] in settings.exempt,
         containers=tuple(containers),
     )
+
+
+def _has_other_devices(container: Json, settings: Settings) -> bool:
+    resources = container.get("resources") or {}
+    unmetered = (name for name in resources.get("limits") or () if settings.unit_mib(name) is None)
+    return bool(resources.get("claims")) or any(map(LOOKS_LIKE_A_GPU.search, unmetered))

@@ -50,6 +50,9 @@ spec:
             - --interval={{ $agent.intervalSeconds }}
             - --nvml-timeout={{ $agent.nvmlTimeoutSeconds }}
             - --metrics-port={{ $agent.metricsPort }}
+            {{- with $agent.idleWatts }}
+            - --idle-watts={{ . }}
+            {{- end }}
             {{- if $agent.simulate }}
             - --simulate=/etc/gpufence/simulated/gpus.yaml
             {{- end }}

@@ -10,6 +10,8 @@ rules:
   - {apiGroups: [""], resources: [namespaces, nodes, pods], verbs: [get, list, watch]}
   # To mark a stale node's health as unknown. The policy gpufence-node-keys allows nothing else.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  # For the watchdog.
+  - {apiGroups: [""], resources: [events, pods/eviction], verbs: [create]}
   - {apiGroups: [gpufence.dev], resources: [gpuprojects, mpsconfigs], verbs: [get, list, watch]}
   - {apiGroups: [gpufence.dev], resources: [gpuprojects/status, mpsconfigs/status], verbs: [update]}
 ---

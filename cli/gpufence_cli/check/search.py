@@ -7,10 +7,9 @@ from typing import NamedTuple
 from gpufence.admission.asks import annotations_of, containers_of
 from gpufence.documents import FieldPath
 from gpufence.names import Json
-from gpufence.settings import Settings
+from gpufence.settings import LOOKS_LIKE_A_GPU, Settings
 from gpufence.text import quoted
 
-_LOOKS_LIKE_A_GPU = re.compile(r"^nvidia\.com/|/.*gpu|^gpu\.", re.I)
 _OTHER_SCHEDULERS = re.compile(r"gpu-fraction|gpu-memory|(.*\.)?run\.ai/gpu.*")
 _NAMED_IN_TEXT = re.compile(r"nvidia\.com/[\w.-]+")
 
@@ -56,7 +55,7 @@ def unmetered_notes(pod: Json, settings: Settings) -> Iterator[str]:
     for _, _, container in containers_of(pod):
         resources = container.get("resources") or {}
         for resource, count in {**(resources.get("requests") or {}), **(resources.get("limits") or {})}.items():
-            if settings.unit_mib(resource) is None and _LOOKS_LIKE_A_GPU.search(resource) and str(count) != "0":
+            if settings.unit_mib(resource) is None and LOOKS_LIKE_A_GPU.search(resource) and str(count) != "0":
                 yield (
                     f"container {quoted(container.get('name', ''))} asks for {quoted(resource)}, which gpufence does "
                     "not meter (chart: shareableResources, sizedResources)."
@@ -78,4 +77,4 @@ def _is_pod_spec(value: object) -> bool:
 
 
 def _is_gpu_like(resource: str, settings: Settings) -> bool:
-    return settings.unit_mib(resource) is not None or bool(_LOOKS_LIKE_A_GPU.search(resource))
+    return settings.unit_mib(resource) is not None or bool(LOOKS_LIKE_A_GPU.search(resource))

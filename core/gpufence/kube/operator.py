@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import signal
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -48,6 +49,8 @@ async def run_operator(
         )
 
     ours = asyncio.all_tasks()
+    # kopf would otherwise make its identity from the user's name, and the image's UID has none.
+    os.environ.setdefault("POD_ID", "gpufence")
     tasks = await kopf.spawn_tasks(
         registry=registry, settings=settings, standalone=True, clusterwide=True, stop_flag=stop
     )

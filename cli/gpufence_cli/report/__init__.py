@@ -1,0 +1,1 @@
+"""`gpufence report`: who used how much, from the agents' metrics in Prometheus."""

@@ -1,0 +1,34 @@
+"""docs/metrics.md, from the collectors themselves."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from gpufence_agent.energy.meter import Meter
+from gpufence_agent.metrics import DeviceCollector, UsageCollector
+from gpufence_webhook.metrics import CacheCollector, Metrics
+
+_INTRODUCTION = """\
+<!-- Written by `make generate` from the collectors. -->
+# Metrics
+
+Each process serves `/metrics` on its metrics port. Scrape the agents with `honor_labels: true`, as the chart's
+PodMonitor does: `namespace`, `pod` and `container` name the user of a GPU, not the agent.
+
+A reading that a device cannot give has no series. An ended container's gauges go at once, and its counters after
+five minutes. A container on a MIG device has the UUID of the parent GPU.
+"""
+
+
+def _table(metrics: Iterable[Any]) -> Iterator[str]:
+    yield "| Metric | Type | Labels | Meaning |\n| --- | --- | --- | --- |"
+    for metric in metrics:
+        (family,) = metric.describe() if hasattr(metric, "describe") else (metric,)
+        name = family.name + "_total" * (family.type == "counter")
+        yield f"| `{name}` | {family.type} | {', '.join(metric._labelnames)} | {family.documentation} |"
+
+
+def page() -> str:
+    own = [metric for name, metric in vars(Metrics()).items() if name != "registry"]
+    webhook = _table([*own, *CacheCollector(projects={}, reflectors=dict).collect()])
+    agent = _table([*DeviceCollector(lambda: None).collect(), *UsageCollector(lambda: None, Meter()).collect()])
+    return "\n".join([_INTRODUCTION, "## Webhook\n", *webhook, "\n## Agent\n", *agent, ""])

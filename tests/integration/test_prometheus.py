@@ -1,0 +1,160 @@
+"""The report, dashboard and alerts, on a real Prometheus that holds three simulated hours from the agent's meter."""
+
+import csv
+import json
+import subprocess
+import time
+from collections import defaultdict
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+import yaml
+from prometheus_client import CollectorRegistry
+from prometheus_client.openmetrics.exposition import generate_latest
+
+from devtools import programs
+from devtools.local.chart import find, render
+from devtools.local.nodes import SimulatedNode, gpu
+from devtools.local.processes import fetch, free_port
+from devtools.paths import CHART
+from devtools.waiting import wait_for
+from gpufence_agent.energy.meter import Meter
+from gpufence_agent.metrics import DeviceCollector, UsageCollector
+from gpufence_cli.report.prometheus import Prometheus
+from tests.inventories import finding, publish
+from tests.nodes import labels, local_pod, process, reading, snapshot
+
+HOUR, STEP = 3600, 30
+ODD = '=HYPERLINK("x"),é\\"} or up{a="'
+ALICE = local_pod(1, 8)
+BOB = local_pod(2, 4)._replace(project="speech", namespace="audio", user=ODD)
+START = int(time.time()) - 3 * HOUR - 60
+# The agent restarts here, and Prometheus misses ten minutes there.
+RESTART, GAP = HOUR + 1200, range(2 * HOUR + 630, 2 * HOUR + 1201)
+
+
+def history():
+    """400 W, of which 100 idle. Alice runs throughout. In the second hour Bob takes two thirds of the activity.
+    The agent had been counting for an hour before Prometheus first saw it."""
+    series, meter = defaultdict(list), Meter(idle_watts=100)
+    for now in range(-HOUR, 3 * HOUR + 1, STEP):
+        both = HOUR < now <= 2 * HOUR
+        processes = [process(1, 6, sm=20), *[process(2, 1, sm=40)] * both]
+        gpu = reading(*processes, energy_joules=400 * (now + HOUR), temperature_celsius=60)
+        latest = snapshot(gpu, pods=[ALICE, *[BOB] * both], labels=labels("time-slicing"))
+        meter.update(latest, now=now)
+        registry = CollectorRegistry()
+        registry.register(DeviceCollector(lambda latest=latest: latest))
+        registry.register(UsageCollector(lambda latest=latest: latest, meter))
+        for line in generate_latest(registry).decode().splitlines() if now >= 0 and now not in GAP else ():
+            if not line.startswith("#"):
+                series[line.rpartition(" ")[0]].append(f"{line} {START + now}\n")
+        if now == RESTART:
+            meter = Meter(idle_watts=100)
+            meter.update(latest, now=now)
+    lines = sorted((line for own in series.values() for line in own), key=lambda line: line.rpartition(" ")[2])
+    return "".join(lines) + "# EOF\n"
+
+
+@pytest.fixture(scope="module")
+def url(installation):
+    folder, binaries, port = installation.cluster.folder, programs.install(programs.prometheus()), free_port()
+    (folder / "history.txt").write_text(history())
+    backfill = ["tsdb", "create-blocks-from", "openmetrics", folder / "history.txt", folder / "tsdb"]
+    subprocess.run([binaries / "promtool", *backfill], check=True, capture_output=True)
+    targets = [{"targets": [f"127.0.0.1:{installation.webhooks[0].metrics_port}"]}]
+    job = {"job_name": "webhook", "scrape_interval": "1s", "honor_labels": True, "static_configs": targets}
+    (folder / "prometheus.yaml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
+    flags = [f"--config.file={folder}/prometheus.yaml", f"--storage.tsdb.path={folder}/tsdb"]
+    server = installation.cluster.spawn(
+        "prometheus", [binaries / "prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}"]
+    )
+    server.wait_until(lambda: fetch(f"http://127.0.0.1:{port}/-/ready"))
+    return f"http://127.0.0.1:{port}"
+
+
+@pytest.fixture
+def report(url, cluster):
+    def run(start, end, *flags):
+        period = (datetime.fromtimestamp(START + each, UTC).isoformat() for each in (start, end))
+        return cluster.admin.gpufence(
+            "report", "--prometheus", url, "--from", next(period), "--to", next(period), *flags
+        )
+
+    return run
+
+
+def test_totals_are_exact_across_an_agent_restart(report):
+    document = json.loads(report(0, 2 * HOUR, "-o", "json").stdout)
+    assert document["rows"] == [
+        {"project": "speech", "gpuHours": 1, "grantedGibHours": 4, "usedGibHours": 1, "kwh": 0.2},
+        {"project": "vision", "gpuHours": 2, "grantedGibHours": 16, "usedGibHours": 12, "kwh": 0.4},
+    ]
+    assert (document["idleKwh"], document["unattributedKwh"], document["gaps"]) == (0.2, 0, [])
+
+
+def test_gaps_are_named_and_energy_from_before_the_first_scrape_is_left_out(report):
+    document = json.loads(report(-25 * HOUR, 3 * HOUR, "--by", "namespace", "-o", "json").stdout)
+    assert [(row["namespace"], row["kwh"]) for row in document["rows"]] == [("audio", 0.2), ("dev", 0.7)]
+    assert document["rows"][1]["gpuHours"] == pytest.approx(3 - 1 / 6, abs=0.01)
+    spans = [
+        [datetime.fromisoformat(gap[side]).timestamp() - START for side in ("from", "to")] for gap in document["gaps"]
+    ]
+    assert spans == [pytest.approx([-25 * HOUR, 0], abs=60), pytest.approx([GAP.start, GAP.stop], abs=60)]
+    table = report(0, 3 * HOUR)
+    assert "gap: no data for any GPU" in table.stderr
+    assert table.stdout.splitlines()[-2].split() == ["(idle)", "0.300"]
+
+
+def test_a_name_stays_text_in_promql_and_in_a_spreadsheet(report):
+    rows = list(csv.reader(report(0, 2 * HOUR, "--by", "user", "--user", ODD, "-o", "csv").stdout.splitlines()))
+    assert [row[:2] for row in rows] == [["user", "gpu_hours"], [f"'{ODD}", "1.000000"]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "words"),
+    [
+        (["--from", "01/02/2026"], 2, "is not a time"),
+        (["--from", "1d", "--to", "2d"], 2, "before --to"),
+        (["--from", "999d"], 2, "limit of 400 days"),
+        (["--prometheus", "localhost:9090"], 2, "write an address"),
+        (["--from", "9d", "--to", "8d"], 1, "no gpufence metrics"),
+        (["--prometheus", f"http://127.0.0.1:{free_port()}"], 1, "cannot reach Prometheus"),
+    ],
+    ids=range(6),
+)
+def test_a_report_that_cannot_be_made_says_why_in_one_line(report, flags, code, words):
+    done = report(0, HOUR, *flags)
+    assert (done.returncode, words in done.stderr, done.stderr.count("\n")) == (code, True, 1)
+
+
+def test_every_query_of_the_dashboard_finds_data(url, installation, new_team, rest):
+    node = SimulatedNode(installation=installation, name="node", gpus=[gpu()])
+    node.register()
+    team = new_team()
+    publish(rest, node, finding(team.create(nodeName=node.name).checked()))
+    shipped = find(render({"monitoring": {"dashboard": {"enabled": True}}}), "ConfigMap", "gpufence-dashboard")
+    for panel in json.loads(shipped["data"]["gpufence.json"])["panels"]:
+        for target in panel["targets"]:
+            query = target["expr"].replace("$project", ".*").replace("$__rate_interval", "30m")
+            # The simulated hours ended before the tests began.
+            times = (START + 3 * HOUR, None)
+            wait_for(
+                lambda q=query, times=times: any(Prometheus(url).values(q, at=at or int(time.time())) for at in times),
+                query,
+            )
+
+
+def test_the_alert_rules_pass_promtool_and_are_what_the_chart_ships():
+    cases = Path(__file__).with_name("alert-cases.yaml")
+    done = subprocess.run(
+        [programs.install(programs.prometheus()) / "promtool", "test", "rules", cases], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    monitoring = {"rules": {"enabled": True}, "podMonitor": {"enabled": True}, "labels": {"release": "mine"}}
+    objects = render({"monitoring": monitoring})
+    rules = find(objects, "PrometheusRule", "gpufence-monitoring")["spec"]
+    assert rules == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    assert all(f'alertname="{rule["alert"]}"' in cases.read_text() for rule in rules["groups"][0]["rules"])
+    assert find(objects, "PodMonitor", "gpufence-monitoring")["metadata"]["labels"]["release"] == "mine"

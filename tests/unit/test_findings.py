@@ -1,0 +1,93 @@
+from datetime import timedelta
+
+import pytest
+
+from gpufence_agent import health
+from gpufence_agent.findings import Findings
+from gpufence_agent.gpus.readings import MigReading
+from gpufence_agent.snapshot import fault_snapshot
+from gpufence_webhook.watchdog.cases import Case
+from tests.nodes import MPS_SERVER, START, labels, local_pod, memory, process, reading, snapshot
+
+CAPPED, PLAIN, NO_GPU = [local_pod(1, 4)], [local_pod(1)], [local_pod(1, gpu=False)]
+SLICED = {"labels": labels("time-slicing")}
+OTHER = reading(uuid="GPU-b", index=1)
+MIG = {"mig_enabled": True, "mig_devices": (MigReading(uuid="MIG-1", index=0, memory=memory(), processes=()),)}
+
+
+def client(pid, gib):
+    return process(pid, gib, is_mps_client=True)
+
+
+def found(*snapshots):
+    findings = Findings()
+    inventory = [findings.added_to(each) for each in snapshots][-1].inventory
+    idle = any(container.idle_since for gpu in inventory.gpus for container in gpu.containers)
+    return " ".join([each.kind for each in inventory.findings or ()] + ["Idle"] * idle)
+
+
+def with_other_devices(pod):
+    return pod._replace(containers=(pod.containers[0]._replace(has_other_devices=True),))
+
+
+CASES = {
+    "processes together above the grant": (snapshot(reading(client(1, 3), client(101, 3)), pods=CAPPED), "Overuse"),
+    "at the grant": (snapshot(reading(client(1, 4)), pods=CAPPED), ""),
+    "use unknown": (snapshot(reading(client(1, None), client(101, 5)), pods=CAPPED), ""),
+    "no cap to exceed": (snapshot(reading(process(1, 70)), pods=PLAIN, **SLICED), ""),
+    "never asked for a GPU": (snapshot(reading(process(1, 1)), pods=NO_GPU), "UngrantedUse"),
+    "was given another": (snapshot(reading(process(1, 1)), OTHER, pods=PLAIN, given={1: ["GPU-b"]}), "UngrantedUse"),
+    "exempt": (snapshot(reading(process(1, 1)), pods=[local_pod(1, gpu=False, exempt=True)]), ""),
+    "no kubelet socket": (snapshot(reading(process(1, 1)), pods=NO_GPU, allocations=None), ""),
+    "an init container, which the kubelet omits": (snapshot(reading(process(1, 1)), pods=PLAIN, given={}), ""),
+    "has a claim": (snapshot(reading(process(1, 1)), pods=[with_other_devices(NO_GPU[0])]), ""),
+    "capped on time slices": (snapshot(reading(), pods=CAPPED, **SLICED), "NotEnforced"),
+    "MPS is configured but bypassed": (snapshot(reading(process(1, 1)), pods=CAPPED), "NotEnforced"),
+    "a server with unlisted clients": (snapshot(reading(process(1, 1), process(MPS_SERVER, 0.1)), pods=CAPPED), ""),
+    "lost": (snapshot(reading(fault="lost"), pods=PLAIN), "GpuGone"),
+    "MIG device destroyed": (snapshot(reading(**MIG), pods=PLAIN, given={1: ["MIG-2"]}), "GpuGone"),
+    "MIG devices unreadable": (snapshot(reading(mig_enabled=True), pods=PLAIN, given={1: ["MIG-2"]}), ""),
+    "GPU unreadable": (snapshot(reading(fault="unreadable"), OTHER, pods=PLAIN), ""),
+    "whole GPU quiet": (snapshot(reading(client(1, 1), utilization_percent=0), pods=CAPPED), "Idle"),
+    "an MPS neighbour is busy": (snapshot(reading(client(1, 1), utilization_percent=9), pods=CAPPED), ""),
+    "a time-slice neighbour is busy": (
+        snapshot(reading(process(1, 1), process(77, 1, sm=9), utilization_percent=9), pods=PLAIN, **SLICED),
+        "Idle",
+    ),
+    "busy, and the driver does not say who": (
+        snapshot(reading(process(1, 1), utilization_percent=9), pods=PLAIN, **SLICED),
+        "",
+    ),
+    "activity unknown": (snapshot(reading(process(1, 1, sm=None)), pods=PLAIN, **SLICED), ""),
+    "busy on its other GPU": (
+        snapshot(
+            reading(process(1, 1, sm=5)),
+            reading(uuid="GPU-b", utilization_percent=0),
+            pods=PLAIN,
+            given={1: ["GPU-a", "GPU-b"]},
+        ),
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_finding_needs_three_samples_in_a_row(name):
+    sample, expected = CASES[name]
+    hang = fault_snapshot(health.HUNG, "", previous=sample, boot_id=None, now=START)
+    assert found(sample, sample, sample) == expected
+    assert found(sample, sample) == found(sample, sample, hang, sample, sample) == ""
+
+
+def test_a_case_is_ripe_only_on_fresh_evidence_from_after_its_grace():
+    case = Case(warned_at=0, observed_during_grace=START)
+
+    def ripe(*, now, observed):
+        observed_at, clock = (START + timedelta(seconds=each) for each in (observed, now))
+        return case.is_ripe(observed_at=observed_at, clock=clock, now=now, grace_seconds=60)
+
+    assert not ripe(now=59, observed=59)
+    assert not ripe(now=70, observed=59)
+    assert not ripe(now=300, observed=70)
+    assert not ripe(now=70, observed=3000)
+    assert ripe(now=70, observed=70)

@@ -1,0 +1,151 @@
+"""The Lease holder's round of the nodes. A Node is believed only about the pods that are bound to it."""
+
+import asyncio
+import hashlib
+import time
+from collections import deque
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import structlog
+
+from gpufence.kube.client import Api
+from gpufence.kube.conditions import timestamp
+from gpufence.kube.errors import ApiError
+from gpufence.quantities import format_duration
+from gpufence_webhook.metrics import Metrics
+from gpufence_webhook.nodes import NodeCache
+from gpufence_webhook.policies import PolicyCache
+from gpufence_webhook.watchdog.cases import BoundPod, Case, Charge, Evidence, bound_pod, charge_for, describe
+
+_ROUND_SECONDS = 1.0
+_MINUTE = 60
+_REASONS = {"GpuGone": "GPUGone"}
+log = structlog.get_logger()
+
+
+class _Listed(NamedTuple):
+    observed_at: datetime
+    pods: dict[str, BoundPod]
+
+
+class Watchdog:
+    """Lives for one term. A new one warns before it evicts, so a takeover can only delay an eviction."""
+
+    def __init__(
+        self, api: Api, policies: PolicyCache, nodes: NodeCache, metrics: Metrics, *, leads: Callable[[], bool]
+    ) -> None:
+        self._api = api
+        self._policies = policies
+        self._nodes = nodes
+        self._metrics = metrics
+        self._leads = leads
+        self._listed: dict[str, _Listed] = {}
+        self._cases: dict[Charge, Case] = {}
+        self._evicted_at: deque[float] = deque()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self._round()
+                await asyncio.sleep(_ROUND_SECONDS)
+        finally:
+            self._metrics.findings.clear()
+
+    async def _round(self) -> None:
+        afters = (stored.project.spec.idle.after for stored in self._policies.projects.values())
+        shortest_idle = min(filter(None, afters), default=float("inf"))
+        standing: set[Charge] = set()
+        for node, state in list(self._nodes.states.items()):
+            evidence = [each for each in state.evidence if each.kind != "Idle" or each.idle_seconds >= shortest_idle]
+            if not evidence or state.observed_at is None or state.staleness(datetime.now(UTC)):
+                continue
+            try:
+                pods = await self._pods_on(node, state.observed_at)
+            except ApiError:
+                continue
+            for each in evidence:
+                pod = pods.get(each.pod_uid)
+                if pod and (charge := charge_for(each, pod, self._policies.context(pod.namespace))):
+                    standing.add(charge)
+                    await self._pursue(charge, each, node, state.observed_at)
+        self._cases = {charge: case for charge, case in self._cases.items() if charge in standing}
+        self._listed = {node: listed for node, listed in self._listed.items() if node in self._nodes.states}
+        self._metrics.findings.clear()
+        for charge in standing:
+            self._metrics.findings.labels(
+                charge.project, charge.pod.namespace, charge.pod.name, charge.container, charge.kind
+            ).set(1)
+
+    async def _pods_on(self, node: str, observed_at: datetime) -> dict[str, BoundPod]:
+        if node not in self._listed or self._listed[node].observed_at != observed_at:
+            bodies = await self._api.items("/api/v1/pods", {"fieldSelector": f"spec.nodeName={node}"})
+            self._listed[node] = _Listed(observed_at, {pod.uid: pod for body in bodies if (pod := bound_pod(body))})
+        return self._listed[node].pods
+
+    async def _pursue(self, charge: Charge, evidence: Evidence, node: str, observed_at: datetime) -> None:
+        grace, now = self._policies.settings.eviction_grace_seconds, time.monotonic()
+        try:
+            if (case := self._cases.get(charge)) is None:
+                threat = f" If this lasts for {format_duration(grace)}, the pod will be evicted." * charge.evicts
+                await self._post_event(
+                    charge, _REASONS.get(charge.kind, f"GPU{charge.kind}"), describe(evidence) + threat
+                )
+                self._cases[charge] = Case(warned_at=time.monotonic(), observed_during_grace=observed_at)
+            elif (
+                charge.evicts
+                and case.is_ripe(observed_at=observed_at, clock=datetime.now(UTC), now=now, grace_seconds=grace)
+                and self._may_evict(now)
+            ):
+                case.retry_at = now + _MINUTE
+                await self._evict(charge, evidence)
+                self._listed[node].pods.pop(charge.pod.uid, None)
+        except ApiError as error:
+            # A 429 is a disruption budget that forbids the eviction for now.
+            log.warning("cannot act on a finding", pod=charge.pod.name, status=error.status, error=str(error))
+
+    def _may_evict(self, now: float) -> bool:
+        while self._evicted_at and now - self._evicted_at[0] > _MINUTE:
+            self._evicted_at.popleft()
+        return len(self._evicted_at) < self._policies.settings.evictions_per_minute and self._leads()
+
+    async def _evict(self, charge: Charge, evidence: Evidence) -> None:
+        pod = charge.pod
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name, "namespace": pod.namespace},
+            "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        }
+        await self._api.request("POST", f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/eviction", eviction)
+        self._evicted_at.append(time.monotonic())
+        self._metrics.evictions.labels(charge.project, charge.kind).inc()
+        log.info("evicted", namespace=pod.namespace, name=pod.name, project=charge.project, finding=charge.kind)
+        await self._post_event(charge, "GPUEvicted", f"Evicted by gpufence. {describe(evidence)}")
+
+    async def _post_event(self, charge: Charge, reason: str, message: str) -> None:
+        """Its name follows from what it says, so the API server refuses a repeat, from any replica."""
+        pod = charge.pod
+        digest = hashlib.sha256(f"{pod.uid}/{charge.container}/{reason}/{charge.evicts}".encode()).hexdigest()
+        event = {
+            "metadata": {"name": f"gpufence.{digest[:32]}"},
+            "involvedObject": {
+                "apiVersion": "v1",
+                "kind": "Pod",
+                "namespace": pod.namespace,
+                "name": pod.name,
+                "uid": pod.uid,
+            },
+            "type": "Warning",
+            "reason": reason,
+            "message": message,
+            "source": {"component": "gpufence"},
+            "count": 1,
+            **dict.fromkeys(("firstTimestamp", "lastTimestamp"), timestamp()),
+        }
+        try:
+            await self._api.request("POST", f"/api/v1/namespaces/{pod.namespace}/events", event)
+        except ApiError as error:
+            if error.status != 409:
+                raise
