@@ -98,15 +98,9 @@ class _Tour:
             return sum(node["metadata"]["annotations"][names.INVENTORY_ANNOTATION].count("podUid") for node in nodes)
 
         wait_for(lambda: listed() == 7, "the agents to list every container")
-        columns = {
-            "HEALTH": f"labels.{names.HEALTH_LABEL}",
-            "SHARING": f"labels.{names.SHARING_LABEL}",
-            "TOTAL-MIB": f"annotations.{names.VRAM_TOTAL_ANNOTATION}",
-            "FREE-MIB": f"annotations.{names.VRAM_FREE_ANNOTATION}",
-            "AVAILABLE-MIB": f"annotations.{names.VRAM_AVAILABLE_ANNOTATION}",
-        }
-        paths = (f"{name}:.metadata.{path}".replace(".dev/", "\\.dev/") for name, path in columns.items())
-        self._kubectl("get", "nodes", "-o", f"custom-columns=NAME:.metadata.name,{','.join(paths)}", expect="warning")
+        self._kubectl("get", "nodes", "-L", f"{names.HEALTH_LABEL},{names.SHARING_LABEL}", expect="warning")
+        typer.secho("$ gpufence gpus", fg="cyan")
+        typer.echo(textwrap.indent(output_of(self._cluster.admin.gpufence("gpus")).rstrip(), "  "))
 
     def _show_use(self, memory: str) -> None:
         wait_for(lambda: self._cluster.rest.get(f"{names.PROJECTS_PATH}/vision")["status"]["used"]["memory"] == memory)

@@ -45,6 +45,8 @@ def workload(kind, template, *, name=None, annotations=None, **spec):
             spec = {"schedule": "0 0 1 1 *", "jobTemplate": {"spec": spec}}
         return {"apiVersion": "batch/v1", "kind": kind, "metadata": metadata, "spec": spec}
     spec |= {"selector": {"matchLabels": {"app": name}}, "template": {"metadata": inner, "spec": template["spec"]}}
+    if kind == "ReplicationController":
+        return {"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec | {"selector": {"app": name}}}
     return {"apiVersion": "apps/v1", "kind": kind, "metadata": metadata, "spec": spec}
 
 
@@ -60,13 +62,13 @@ def config(namespace="dev", name="default", **spec):
 
 def context(*, config=None, settings=SETTINGS, **spec):
     policy = policy_for(Project.from_object(project(**spec)), ConfigSpec.model_validate(config or {}))
-    return Context("dev", policy, settings)
+    return Context("dev", policy, settings, user="alice")
 
 
-def mutated(body, context, user="alice"):
+def mutated(body, context):
     grant, verdict = decide(body, context)
     assert context.audit or not verdict.refusals, verdict.refusals
-    return jsonpatch.apply_patch(body, build_patch(body, grant, context, user=user))
+    return jsonpatch.apply_patch(body, build_patch(body, grant, context))
 
 
 def variables(body, name="main"):

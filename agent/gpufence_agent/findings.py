@@ -63,7 +63,7 @@ def _seen_now(snapshot: Snapshot) -> Iterator[Finding]:
             if device := devices.get(uuid):
                 found = {
                     "Overuse": 0 < cap < (holder.used_bytes or 0),
-                    "UngrantedUse": snapshot.knows_allocations and _is_ungranted(holder, placed),
+                    "UngrantedUse": _is_ungranted(holder, placed),
                     "NotEnforced": _is_not_enforced(holder, device, snapshot),
                 }
             for kind in filter(found.__getitem__, found):
@@ -83,7 +83,7 @@ def _is_gone(uuid: str, sample: Sample) -> bool:
 def _is_ungranted(holder: Holder, placed: set[_ContainerId]) -> bool:
     container = holder.container
     could_be_its_own = container.has_other_devices or (container.asks_for_gpu and holder.id not in placed)
-    return not holder.units and not could_be_its_own and any(each.used_bytes != 0 for each in holder.processes)
+    return holder.units == 0 and not could_be_its_own and any(each.used_bytes != 0 for each in holder.processes)
 
 
 def _is_not_enforced(holder: Holder, device: GpuReading | MigReading, snapshot: Snapshot) -> bool:

@@ -18,8 +18,8 @@ class Holder:
 
     pod: LocalPod
     container: LocalContainer
-    units: int = 0
-    """How many the kubelet gave it here."""
+    units: int | None = None
+    """How many the kubelet gave it here. None without the kubelet's socket."""
     processes: list[ProcessReading] = field(default_factory=list)
     granted_bytes: int | None = None
     granted_threads: float = 100
@@ -44,6 +44,7 @@ class Join:
     ) -> None:
         self._owners = owners
         self._sharing = sharing
+        self._no_units = None if allocations is None else 0
         self._pods = {pod.uid: pod for pod in pods}
         self.given: dict[str, list[tuple[LocalPod, LocalContainer, int]]] = defaultdict(list)
         """By device UUID, including devices that are not there any more."""
@@ -65,7 +66,9 @@ class Join:
             owner = self._owners.get(process.pid)
             if found := self._container_of(owner):
                 pod, container = found
-                holders.setdefault((pod.uid, container.name), Holder(pod=pod, container=container))
+                holders.setdefault(
+                    (pod.uid, container.name), Holder(pod=pod, container=container, units=self._no_units)
+                )
                 holders[pod.uid, container.name].processes.append(process)
             elif process.used_bytes != 0 and (owner is None or (owner.pod_uid and not owner.is_mps_server)):
                 some_unplaced = True
@@ -102,7 +105,7 @@ class Join:
         if self._sharing.mode == "mps":
             # The daemon holds each client to one share, however many units it has.
             return min(cap or share, share)
-        return min(cap or share * max(holder.units, 1), memory.total_bytes)
+        return min(cap or share * (holder.units or 1), memory.total_bytes)
 
 
 def device_memory(reading: MemoryReading | None, holders: Sequence[Holder]) -> Memory:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from gpufence.admission.asks import labels_of
-from gpufence.inventory import Inventory, InventoryError
+from gpufence.inventory import Inventory
 from gpufence.names import Json
 from gpufence.quantities import parse_count
 from gpufence.settings import Settings
@@ -66,6 +66,5 @@ def _now() -> datetime:
 
 def _published_on(node: Json) -> Snapshot | None:
     """The Node is the agent's only memory: it holds the GPUs that have vanished, and their fatal Xids."""
-    with suppress(InventoryError):
-        return Snapshot(inventory=Inventory.from_node(node, allow_stale=True)) if node else None
-    return None
+    inventory = Inventory.if_readable(node) if node else None
+    return Snapshot(inventory=inventory) if inventory else None

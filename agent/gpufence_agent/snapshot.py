@@ -37,7 +37,6 @@ class Snapshot:
     holders: Mapping[str, Sequence[Holder]] = field(default_factory=dict)
     """By the UUID of a GPU or MIG device."""
     mps_servers: frozenset[int] = frozenset()
-    knows_allocations: bool = False
 
     def holders_by_gpu(self) -> Iterator[tuple[str, Holder]]:
         """Those of a MIG device come under its GPU."""
@@ -92,13 +91,7 @@ def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None
         gpus=tuple(sorted(gpus, key=lambda gpu: (gpu.index or 0, gpu.uuid))),
         notes=tuple(notes) or None,
     )
-    return Snapshot(
-        inventory=inventory,
-        sample=sample,
-        holders=holders,
-        mps_servers=mps_servers,
-        knows_allocations=facts.allocations is not None,
-    )
+    return Snapshot(inventory=inventory, sample=sample, holders=holders, mps_servers=mps_servers)
 
 
 def fault_snapshot(
@@ -190,6 +183,7 @@ def _containers(uuid: str, mig_uuids: list[str], holders: Mapping[str, Sequence[
             granted_bytes=holder.granted_bytes,
             used_bytes=holder.used_bytes,
             since=holder.container.started_at,
+            units=None if holder.units == 1 else holder.units,
             mig_uuid=None if device == uuid else device,
         )
         for device in (uuid, *mig_uuids)

@@ -38,6 +38,11 @@ shareableResources:
 sizedResources:
   - nvidia[.]com/mig-(?:[0-9]+c[.])?[0-9]+g[.]([0-9]+)gb.*
 
+# Accounts that create pods or workloads for people, such as system:serviceaccount:hub:jupyterhub. They may name the
+# person in the annotation gpufence.dev/user. Where they name nobody, perUser does not apply. Any other account is a
+# user itself, and all that it creates shares one allowance.
+trustedCreators: []
+
 watchdog:
   # Where a project asks for evictions: how long a finding must outlast its warning Event.
   graceSeconds: 60

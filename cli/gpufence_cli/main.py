@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from gpufence_cli import options, services
+from gpufence_cli import options, people, services
 from gpufence_cli.failures import ExplainingGroup
 
 app = typer.Typer(
@@ -38,6 +38,10 @@ def main(
     """
 
 
+for command in (people.available, people.run, people.pods, people.gpus, people.projects, people.doctor):
+    app.command()(command)
+
+
 @app.command(cls=options.SeveralValuesCommand)
 def check(
     files: Annotated[
@@ -52,7 +56,7 @@ def check(
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
 ) -> None:
-    """Show the webhook's verdict on manifests, and what it would inject."""
+    """Show the webhook's verdict on manifests, and its changes."""
     from gpufence_cli.check.command import run_check
 
     raise typer.Exit(run_check(files, policy, options.Target(kubeconfig, context, namespace), output=output))
@@ -81,6 +85,15 @@ def report(
     source = Prometheus(prometheus, token=os.environ.get("PROMETHEUS_TOKEN", "").strip())
     only = {label: value for label, value in (("project", project), ("user", user)) if value is not None}
     run_report(source, read_period(start, end), by=by, only=only, output=output)
+
+
+@app.command()
+def probe(output: options.Output = "table") -> None:
+    """Test, where a GPU is, whether the MPS limits hold."""
+    from gpufence_agent.probe import probe as run_probe
+    from gpufence_cli.probe import print_report
+
+    raise typer.Exit(print_report(run_probe(), output))
 
 
 app.command()(services.webhook)

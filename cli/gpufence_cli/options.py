@@ -30,6 +30,9 @@ Namespace = Annotated[
     typer.Option("--namespace", "-n", metavar="NAME", callback=dns_label, help="Overrides the context's namespace."),
 ]
 AllNamespaces = Annotated[bool, typer.Option("--all-namespaces", "-A", help="Look in every namespace.")]
+# Accepted as kubectl accepts them for things that have no namespace.
+IgnoredNamespace = Annotated[str | None, typer.Option("--namespace", "-n", hidden=True)]
+IgnoredAllNamespaces = Annotated[bool, typer.Option("--all-namespaces", "-A", hidden=True)]
 
 
 class Target(NamedTuple):

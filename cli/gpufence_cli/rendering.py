@@ -1,6 +1,8 @@
 """Printing results. Text from a file or a cluster is never left able to act on the terminal."""
 
 import json
+import math
+import re
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ from rich.cells import cell_len
 from gpufence.names import Json
 from gpufence.text import printable
 from gpufence_cli.options import Format
+
+_BAR_WIDTH = 8
 
 
 class Coloured(NamedTuple):
@@ -23,7 +27,7 @@ Cell = str | Coloured
 
 def print_document(document: object, output: Format) -> None:
     if output == "yaml":
-        typer.echo(yaml.dump(document, Dumper=yaml.CSafeDumper, sort_keys=False), nl=False)
+        typer.echo(yaml.dump(json.loads(json.dumps(document)), Dumper=yaml.CSafeDumper, sort_keys=False), nl=False)
     else:
         typer.echo(json.dumps(document, indent=2))
 
@@ -52,3 +56,18 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[Cell]], *, righ
             padded.append(padding + shown if column in right else shown + padding)
         lines.append("  ".join(padded).rstrip())
     typer.echo("\n".join(lines))
+
+
+def bar(amount: float, whole: float) -> str:
+    """Anything at all shows, and only all of it fills."""
+    filled = _BAR_WIDTH if amount >= whole else min(_BAR_WIDTH - 1, math.ceil(_BAR_WIDTH * amount / whole))
+    return f"[{'#' * filled}{'.' * (_BAR_WIDTH - filled)}]"
+
+
+def gib(amount_bytes: int | None) -> str:
+    return "-" if amount_bytes is None else f"{amount_bytes / 2**30:.1f}".removesuffix(".0") + "Gi"
+
+
+def short_uuid(uuid: str) -> str:
+    """Its first group of digits, which nvidia-smi also takes as a name."""
+    return match[0] if (match := re.match(r"(GPU|MIG)-[0-9a-f]{8}(?=-)", uuid)) else uuid

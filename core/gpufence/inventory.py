@@ -107,6 +107,8 @@ class Container(_Model):
     used_bytes: int | None = None
     since: AwareDatetime | None = None
     mig_uuid: str | None = None
+    units: int | None = None
+    """How many the kubelet gave it here, if that is known and not 1."""
     idle_since: AwareDatetime | None = None
     """Since when this agent has seen it without any activity."""
 
@@ -188,6 +190,14 @@ class Inventory(_Model):
     def staleness(self, node: Json, *, now: datetime | None = None) -> str | None:
         """Why this inventory cannot be trusted, if so."""
         return staleness(self.observed_at, node_ready=is_ready(node), now=now or datetime.now(UTC))
+
+    @classmethod
+    def if_readable(cls, node: Json) -> "Inventory | None":
+        """Stale or not."""
+        try:
+            return cls.from_node(node, allow_stale=True)
+        except InventoryError:
+            return None
 
     @classmethod
     def from_node(cls, node: Json, *, allow_stale: bool = False) -> "Inventory":

@@ -22,6 +22,10 @@ MEMORY_ANNOTATION = f"{GROUP}/memory"
 THREADS_ANNOTATION = f"{GROUP}/thread-percentage"
 CONTAINER_MEMORY_PREFIX = f"memory.{GROUP}/"
 CONTAINER_THREADS_PREFIX = f"thread-percentage.{GROUP}/"
+QUERY_ANNOTATION = f"{GROUP}/query"
+
+# On workloads.
+CREATOR_ANNOTATION = f"{GROUP}/creator"
 
 # In containers.
 QUOTA_VARIABLE = "GPU_QUOTA"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpufence.names import Json
 from gpufence.resources import ConfigSpec, ProjectSpec
-from gpufence.usage import Quota
+from gpufence.usage import NOTHING, Excess, Quota, Usage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +41,25 @@ class Project:
             memory_mib=quota.memory or None,
             threads=quota.thread_percentage or None,
         )
+
+    @cached_property
+    def user_quota(self) -> Quota:
+        limits = self.spec.per_user
+        return Quota(
+            gpus=limits.gpus or None,
+            memory_mib=limits.memory or None,
+            threads=limits.thread_percentage or None,
+            pods=limits.pods or None,
+        )
+
+    def excess(
+        self, *, asked: Usage, user: str | None, used: Usage = NOTHING, used_by_user: Usage = NOTHING
+    ) -> list[Excess]:
+        """Over the user's own limits, or else over the project's."""
+        return self.user_excess(user, asked=asked, used=used_by_user) or self.quota.excess(asked=asked, used=used)
+
+    def user_excess(self, user: str | None, *, asked: Usage, used: Usage) -> list[Excess]:
+        return [each._replace(user=user) for each in self.user_quota.excess(asked=asked, used=used)] if user else []
 
 
 class Limits(NamedTuple):

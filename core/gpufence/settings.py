@@ -33,6 +33,7 @@ class Settings(BaseSettings):
     sized_resources: tuple[re.Pattern[str], ...] = (
         re.compile(r"nvidia[.]com/mig-(?:[0-9]+c[.])?[0-9]+g[.]([0-9]+)gb.*"),
     )
+    trusted_creators: tuple[str, ...] = ()
     recovery: bool = False
     eviction_grace_seconds: int = 60
     evictions_per_minute: int = 3

@@ -47,6 +47,8 @@ class Excess(NamedTuple):
     asked: int
     used: int
     limit: int
+    user: str | None = None
+    """Set if the limit is that user's own."""
 
     @property
     def free(self) -> int:

@@ -54,8 +54,10 @@ def _in_process() -> Row:
     pod = gpu_pod("fenced")
     pod["spec"]["containers"][0]["env"] = [{"name": f"SETTING_{n}", "value": "x" * 56} for n in range(42)]
     assert 4000 < len(json.dumps(pod)) < 4500
-    context = Context("fenced", policy_for(Project.from_object(gpu_project("fenced", ["fenced"])), None), Settings())
-    runs = timeit.repeat(lambda: build_patch(pod, decide(pod, context).grant, context, user="alice"), number=2000)
+    context = Context(
+        "fenced", policy_for(Project.from_object(gpu_project("fenced", ["fenced"])), None), Settings(), user="alice"
+    )
+    runs = timeit.repeat(lambda: build_patch(pod, decide(pod, context).grant, context), number=2000)
     return Row("Decision and patch for a 4 KB pod, in process", f"{median(runs) / 2000 * 1e6:.0f} µs", "≤ 150 µs")
 
 

@@ -84,6 +84,16 @@ KINDS = [
             uncappedPods=_field(
                 "integer", "Live GPU pods without injected limits: older than gpufence, or from Audit."
             ),
+            holds=_field(
+                "array",
+                "Quota that holdAfterStop keeps for users whose pods have ended. It is not part of used.",
+                items=_object(
+                    "One user's holds.",
+                    user=_field("string", "Whose next pods can use it."),
+                    held=_amounts("How much."),
+                    until=_field("string", "When the last of it expires.", format="date-time"),
+                ),
+            ),
             ledger=_field("string", "gpufence's own record of sums and reservations. Its format may change."),
         ),
         [

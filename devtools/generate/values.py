@@ -102,6 +102,7 @@ class Values(_Section):
     exempt_namespaces: list[NamespaceName]
     shareable_resources: list[Name]
     sized_resources: list[Annotated[str, StringConstraints(pattern=r"\([^?]")]]
+    trusted_creators: list[Name]
     watchdog: Watchdog
     recovery: Switch
     monitoring: Monitoring

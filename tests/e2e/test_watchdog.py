@@ -14,8 +14,8 @@ def test_a_real_container_above_its_grant_gets_its_event_and_under_evict_is_evic
     """The readings are simulated. The process, its cgroup and its container are real."""
     release.install({"watchdog": {"graceSeconds": 2}})
     team = new_team()
-    # With the host's PIDs it can tell us its own, as NVML would.
-    path = path_of(team.create(shell("echo $$ $NVIDIA_VISIBLE_DEVICES"), memory="2Gi", hostPID=True).checked())
+    # With the host's PIDs it can tell us its own, as NVML would. The kubelet halves the dollars.
+    path = path_of(team.create(shell("echo $$$$ $NVIDIA_VISIBLE_DEVICES"), memory="2Gi", hostPID=True).checked())
     pod = running_pod(team)
     pid, given = logs(admin, pod).split()
     processes = [{"pid": int(pid), "memory": "3Gi", "utilizationPercent": 50}]

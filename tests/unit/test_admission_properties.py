@@ -87,7 +87,7 @@ def admitted(body, policy):
 @given(pods(), CONTEXTS)
 def test_mutating_twice_equals_mutating_once(body, policy):
     once = admitted(body, policy)
-    assert build_patch(once, decide(once, policy).grant, policy, user="alice") == []
+    assert build_patch(once, decide(once, policy).grant, policy) == []
 
 
 @settings(max_examples=300)
@@ -96,7 +96,7 @@ def test_validation_accepts_whatever_mutation_emits_at_the_same_charge(body, pol
     once = admitted(body, policy)
     grant, verdict = decide(once, policy)
     assert not verdict.refusals
-    assert not list(tampering_refusals(once, grant, policy, user="alice"))
+    assert not list(tampering_refusals(once, grant, policy))
     assert grant.charge == decide(body, policy).grant.charge
 
 

@@ -8,6 +8,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
+from gpufence.names import USER_ANNOTATION
 from gpufence.policy import NO_LIMITS, Project
 from gpufence_webhook.ledger import recount as recounting
 from gpufence_webhook.ledger.census import Census, pod_record
@@ -15,8 +16,10 @@ from gpufence_webhook.ledger.recount import BehindError, View, recount
 from gpufence_webhook.ledger.state import Batch, Ledger, Reservation, Stamp
 from tests.builders import SETTINGS, container, pod, project
 
-QUOTA = 4
-PROJECTS = {name: Project.from_object(project(name, quota={"gpus": QUOTA})) for name in "ab"}
+QUOTA, PER_USER = 4, 3
+PROJECTS = {
+    name: Project.from_object(project(name, quota={"gpus": QUOTA}, perUser={"gpus": PER_USER})) for name in "ab"
+}
 ANY = st.integers(0, 5)
 
 
@@ -47,8 +50,8 @@ class Accountant:
         stamp = Stamp("lease", self.term, self.mark)
         counted = recount(
             world.ledgers.get(name),
-            View(census=self.census, stamp=stamp, resettable=self.resettable, expired=self.expired),
-            generation=0,
+            View(census=self.census, stamp=stamp, resettable=self.resettable, expired=self.expired, now=0),
+            project=PROJECTS[name],
             owned=frozenset({"shared"} if name == self.owner else ()),
             others=[ledger for other, ledger in world.ledgers.items() if other != name],
             limits_of=lambda _: NO_LIMITS,
@@ -75,12 +78,12 @@ class World(RuleBasedStateMachine):
         else:
             self.pods[new.name] = new
 
-    @rule(name=st.sampled_from("pqr"), gpus=st.integers(1, 2), stored_at_once=st.booleans())
-    def admit(self, name, gpus, stored_at_once):
-        body = pod(container(gpus=gpus), name=name, namespace="shared")
+    @rule(name=st.sampled_from("pqr"), gpus=st.integers(1, 2), user=st.sampled_from("uv"), stored_at_once=st.booleans())
+    def admit(self, name, gpus, user, stored_at_once):
+        body = pod(container(gpus=gpus), name=name, namespace="shared", annotations={USER_ANNOTATION: user})
         body["metadata"]["uid"] = str(next(self.uids))
         record = pod_record(body, SETTINGS)
-        reservation = Reservation(record.uid, "shared", name, record.shape.charge(NO_LIMITS))
+        reservation = Reservation(record.uid, "shared", name, record.shape.charge(NO_LIMITS), user)
         for owner, ledger in self.ledgers.items():
             batch = Batch(ledger, PROJECTS[owner])
             if "shared" in ledger.namespaces and not batch.excess(reservation):
@@ -141,6 +144,9 @@ class World(RuleBasedStateMachine):
     def no_ledger_counts_less_than_may_come_to_run(self):
         possible = self.gpus_by_name([*self.pods.values(), *self.in_flight])
         assert possible <= QUOTA
+        for user in "uv":
+            own = [record for record in (*self.pods.values(), *self.in_flight) if record.shape.user == user]
+            assert self.gpus_by_name(own) <= PER_USER
         holders = [name for name, ledger in self.ledgers.items() if "shared" in ledger.namespaces]
         assert len(holders) <= 1
         for name in holders:

@@ -4,20 +4,23 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpufence.admission import claims, saves, workloads
-from gpufence.admission.asks import device_variable_problems
+from gpufence import names
+from gpufence.admission import claims, saves, users, workloads
+from gpufence.admission.asks import annotations_of, device_variable_problems
 from gpufence.admission.decision import Context, Decision, decide, in_project
 from gpufence.admission.patch import build_patch, tampering_refusals
 from gpufence.admission.quota import quota_refusal
 from gpufence.admission.verdict import Verdict
+from gpufence.https import Certificate
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.policy import Project
 from gpufence.resources import ConfigSpec
-from gpufence.usage import NOTHING
+from gpufence.standing import ANSWER_PREFIX, standing_in
 from gpufence_webhook.ledger.queue import LedgerQueues, PolicyChangedError
-from gpufence_webhook.ledger.state import Reservation
+from gpufence_webhook.ledger.state import Reservation, use_in
 from gpufence_webhook.nodes import NodeCache
+from gpufence_webhook.owners import Owners
 from gpufence_webhook.policies import PolicyCache
 from gpufence_webhook.reviews import Answer, Review
 
@@ -30,22 +33,33 @@ _SCHEDULER = "system:kube-scheduler"
 
 
 class Handlers:
-    def __init__(self, api: Api, policies: PolicyCache, ledgers: LedgerQueues, nodes: NodeCache) -> None:
+    def __init__(
+        self, api: Api, policies: PolicyCache, ledgers: LedgerQueues, nodes: NodeCache, certificate: Certificate
+    ) -> None:
+        self._certificate = certificate
+        self._owners = Owners(api)
         self._nodes = nodes
         self._api = api
         self._policies = policies
         self._ledgers = ledgers
 
     async def mutate(self, review: Review) -> Answer:
-        if review.kind != "Pod" or review.operation != "CREATE" or self._is_exempt(review):
+        if self._is_exempt(review):
             return Answer()
+        if review.kind in _WORKLOAD_KINDS:
+            return await self._record_creator(review)
+        if review.kind != "Pod" or review.operation != "CREATE":
+            return Answer()
+        user = await self._user_of_pod(review)
+        if review.dry_run and names.QUERY_ANNOTATION in annotations_of(review.body):
+            return await self._standing(review, user)
         context, (grant, verdict) = await self._confirmed(
-            review, lambda context: decide(review.body, self._with_nodes(context))
+            review, user, lambda context: decide(review.body, self._with_nodes(context))
         )
         if verdict.refusals and not context.audit:
             return _answer(verdict, context)
         # In Audit, validation reports the would-be refusals, so that each is counted once.
-        patch = build_patch(review.body, grant, context, user=review.username)
+        patch = build_patch(review.body, grant, context)
         return Answer(Verdict(warnings=verdict.warnings), context.project_name, patch=patch)
 
     async def validate(self, review: Review) -> Answer:
@@ -73,13 +87,13 @@ class Handlers:
         return review.namespace in self._policies.settings.exempt
 
     async def _confirmed(
-        self, review: Review, judge: Callable[[Context], Decision], *, live: bool = False
+        self, review: Review, user: str | None, judge: Callable[[Context], Decision], *, live: bool = False
     ) -> tuple[Context, Decision]:
         """The cache may not have heard yet of a project that was applied along with the object."""
-        context = self._policies.context(review.namespace)
+        context = self._policies.context(review.namespace)._replace(user=user)
         decision = judge(context)
         if live or decision.verdict.refusals or (decision.grant.containers and context.policy is None):
-            context = await self._live_context(review)
+            context = (await self._live_context(review))._replace(user=user)
             decision = judge(context)
         return context, decision
 
@@ -90,20 +104,22 @@ class Handlers:
         return self._policies.context(review.namespace)
 
     async def _pod(self, review: Review) -> Answer:
-        pod = review.body
+        pod, user = review.body, await self._user_of_pod(review)
 
         def judge(context: Context) -> Decision:
             grant, verdict = decide(pod, context)
-            refusals = verdict.refusals or tuple(tampering_refusals(pod, grant, context, user=review.username))
+            refusals = verdict.refusals or tuple(tampering_refusals(pod, grant, context))
             return Decision(grant, Verdict(refusals))
 
         live = False
         while True:
-            context, (grant, verdict) = await self._confirmed(review, judge, live=live)
+            context, (grant, verdict) = await self._confirmed(review, user, judge, live=live)
             if context.policy is None or not grant.containers or (verdict.refusals and not context.audit):
                 return _answer(verdict, context)
             project = context.policy.project
-            reservation = Reservation(pod["metadata"]["uid"], review.namespace, pod["metadata"]["name"], grant.charge)
+            reservation = Reservation(
+                pod["metadata"]["uid"], review.namespace, pod["metadata"]["name"], grant.charge, user or ""
+            )
             try:
                 async with asyncio.timeout(_AUDIT_LEDGER_SECONDS if context.audit else None):
                     excesses = await self._ledgers.reserve(
@@ -131,13 +147,36 @@ class Handlers:
         context = await self._live_context(review) if problems else self._policies.context(review.namespace)
         return _answer(Verdict(tuple(in_project(problem, context) for problem in problems)), context)
 
+    async def _user_of_pod(self, review: Review) -> str | None:
+        workload = await self._owners.of(review)
+        return users.user_of_pod(
+            review.body, requester=review.username, workload=workload, settings=self._policies.settings
+        )
+
+    async def _record_creator(self, review: Review) -> Answer:
+        parent = await self._owners.of(review) if review.kind == "Job" and review.operation == "CREATE" else None
+        operations = users.record_operations(
+            review.body, old=review.old_body, requester=review.username, parent=parent, settings=self._policies.settings
+        )
+        return Answer(patch=list(operations))
+
+    async def _standing(self, review: Review, user: str | None) -> Answer:
+        context = self._with_nodes(await self._live_context(review))._replace(user=user)
+        stored = self._policies.projects.get(context.project_name)
+        used, own = use_in(context, stored.ledger if stored else None)
+        standing = standing_in(context, stored.body if stored else None, used=used, used_by_user=own)
+        standing.certificate_expires_at = self._certificate.expires_at
+        return Answer(reply=ANSWER_PREFIX + standing.model_dump_json())
+
     async def _workload(self, review: Review) -> Answer:
         def judge(context: Context) -> Decision:
             stored = self._policies.projects.get(context.project_name)
-            used = stored.ledger.used if stored and stored.ledger else NOTHING
-            return workloads.decide_workload(review.body, self._with_nodes(context), used=used, old=review.old_body)
+            used, own = use_in(context, stored.ledger if stored else None)
+            context = self._with_nodes(context)
+            return workloads.decide_workload(review.body, context, used=used, used_by_user=own, old=review.old_body)
 
-        context, decision = await self._confirmed(review, judge)
+        user = users.user_of_workload(review.body, workloads.template_of(review.body), self._policies.settings)
+        context, decision = await self._confirmed(review, user, judge)
         return _answer(decision.verdict, context)
 
     async def _claim(self, review: Review) -> Answer:

@@ -10,7 +10,7 @@ import structlog
 
 from gpufence import names
 from gpufence.admission.fleet import KnownNode, known_node
-from gpufence.inventory import Inventory, InventoryError, staleness
+from gpufence.inventory import Inventory, staleness
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import condition, is_ready
 from gpufence.kube.errors import ApiError
@@ -82,12 +82,11 @@ class NodeCache:
         log.warning("stale node", node=name, why=why)
 
     def _state(self, node: Json) -> NodeState | None:
-        known = known_node(node, self._settings)
+        inventory = Inventory.if_readable(node)
+        known = known_node(node, self._settings, inventory)
         if not known.units and names.HEALTH_LABEL not in known.labels:
             return None
-        try:
-            inventory = Inventory.from_node(node, allow_stale=True)
-        except InventoryError:
+        if inventory is None:
             return NodeState(known, is_ready(node), None)
         return NodeState(known, is_ready(node), inventory.observed_at, tuple(evidence_in(inventory)))
 

@@ -106,7 +106,9 @@ class _Replica:
         for reflector in (*self._policies.reflectors.values(), self._nodes.reflector):
             await reflector.synced.wait()
         await self._election.settled.wait()
-        app = admission_app(Handlers(self._api, self._policies, self._ledgers, self._nodes), self._metrics)
+        app = admission_app(
+            Handlers(self._api, self._policies, self._ledgers, self._nodes, self._certificate), self._metrics
+        )
         async with serve_https(app, self._options, self._certificate, draining=self._draining):
             self._listening = True
             log.info("serving admission", port=self._options.port, mode=self._policies.settings.mode)

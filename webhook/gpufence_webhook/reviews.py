@@ -42,9 +42,13 @@ class Answer(NamedTuple):
     patch: Sequence[Json] = ()
     unavailable: str = ""
     """Why there is no verdict yet. Clients retry by themselves."""
+    reply: str = ""
+    """The answer to a query. It goes as a refusal, which no later admission step can get in front of."""
 
     @property
     def result(self) -> str:
+        if self.reply:
+            return "replied"
         if self.unavailable:
             return "unavailable"
         if self.verdict.refusals:
@@ -89,8 +93,8 @@ def encode_answer(review: Review, answer: Answer) -> bytes:
                 "message": answer.unavailable,
                 "details": details,
             }
-        case "refused":
-            response["status"] = {"code": 403, "reason": "Forbidden", "message": answer.message}
+        case "refused" | "replied":
+            response["status"] = {"code": 403, "reason": "Forbidden", "message": answer.reply or answer.message}
         case "would_refuse":
             warnings[:0] = [f"Audit: Enforce would refuse this: {each.message}" for each in answer.verdict.refusals]
             response["auditAnnotations"] = {"would-refuse": printable(answer.message)}

@@ -53,7 +53,7 @@ async def _serve(
         raise web.HTTPBadRequest(text=f"the review's object is not a valid {review.kind}") from error
 
     kind = review.kind if review.kind in KINDS else "other"
-    if phase == "validate" or answer.result != "admitted":
+    if phase == "validate" or answer.result not in ("admitted", "replied"):
         _record(review, answer, kind=kind, metrics=metrics)
     metrics.latency.labels(phase, kind).observe(time.perf_counter() - began)
     return web.Response(body=encode_answer(review, answer), content_type="application/json")

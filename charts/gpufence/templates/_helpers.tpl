@@ -98,6 +98,7 @@ livenessProbe:
   "exempt_namespaces" .Values.exemptNamespaces
   "shareable_resources" .Values.shareableResources
   "sized_resources" .Values.sizedResources
+  "trusted_creators" .Values.trustedCreators
   "recovery" .Values.recovery.enabled
   "eviction_grace_seconds" .Values.watchdog.graceSeconds
   "evictions_per_minute" .Values.watchdog.evictionsPerMinute

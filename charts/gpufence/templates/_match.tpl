@@ -67,5 +67,6 @@ matchConditions:
   resources: [deployments, statefulsets, daemonsets, replicasets]
   operations: [CREATE, UPDATE]
   scope: Namespaced
+- {apiGroups: [""], apiVersions: [v1], resources: [replicationcontrollers], operations: [CREATE, UPDATE]}
 - {apiGroups: [batch], apiVersions: [v1], resources: [jobs, cronjobs], operations: [CREATE, UPDATE], scope: Namespaced}
 {{- end -}}

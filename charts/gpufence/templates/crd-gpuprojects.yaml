@@ -310,6 +310,39 @@ spec:
               uncappedPods:
                 type: integer
                 description: 'Live GPU pods without injected limits: older than gpufence, or from Audit.'
+              holds:
+                type: array
+                description: Quota that holdAfterStop keeps for users whose pods have ended. It is not part of used.
+                items:
+                  type: object
+                  description: One user's holds.
+                  properties:
+                    user:
+                      type: string
+                      description: Whose next pods can use it.
+                    held:
+                      type: object
+                      description: How much.
+                      properties:
+                        gpus:
+                          type: integer
+                          description: GPU units.
+                        exclusiveGpus:
+                          type: integer
+                          description: Whole GPUs without limits.
+                        memory:
+                          type: string
+                          description: GPU memory.
+                        threadPercentage:
+                          type: integer
+                          description: Threads, where 100 is one GPU's worth.
+                        pods:
+                          type: integer
+                          description: GPU pods.
+                    until:
+                      type: string
+                      description: When the last of it expires.
+                      format: date-time
               ledger:
                 type: string
                 description: gpufence's own record of sums and reservations. Its format may change.

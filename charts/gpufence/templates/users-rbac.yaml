@@ -17,3 +17,19 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-admin: "true"
 rules:
   - {apiGroups: [gpufence.dev], resources: [mpsconfigs], verbs: [create, update, patch, delete, deletecollection]}
+---
+# For all of `gpufence gpus`, `pods`, `projects` and `doctor`. Bind it with a ClusterRoleBinding.
+# It reads every pod's spec, and with it any secret that is written there in plain text.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpufence-viewer
+  labels:
+    {{- include "gpufence.labels" (list . "users") | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [namespaces, nodes, pods], verbs: [get, list, watch]}
+  - {apiGroups: [gpufence.dev], resources: [gpuprojects, mpsconfigs], verbs: [get, list, watch]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [gpufence]
+    verbs: [get]

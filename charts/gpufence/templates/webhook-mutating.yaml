@@ -15,3 +15,9 @@ webhooks:
     sideEffects: None
     # A later webhook may add a GPU container.
     reinvocationPolicy: IfNeeded
+
+  # Records the creator, on the workload's own metadata. Its template is never changed.
+  - name: workloads.gpufence.dev
+    {{- include "gpufence.webhook" (list . "/mutate") | nindent 4 }}
+    {{- include "gpufence.workloadRules" . | nindent 4 }}
+    reinvocationPolicy: IfNeeded

@@ -10,6 +10,10 @@ rules:
   - {apiGroups: [""], resources: [namespaces, nodes, pods], verbs: [get, list, watch]}
   # To mark a stale node's health as unknown. The policy gpufence-node-keys allows nothing else.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  # To find who created the workload that a pod comes from.
+  - {apiGroups: [""], resources: [replicationcontrollers], verbs: [get]}
+  - {apiGroups: [apps], resources: [replicasets, statefulsets, daemonsets], verbs: [get]}
+  - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get]}
   # For the watchdog.
   - {apiGroups: [""], resources: [events, pods/eviction], verbs: [create]}
   - {apiGroups: [gpufence.dev], resources: [gpuprojects, mpsconfigs], verbs: [get, list, watch]}

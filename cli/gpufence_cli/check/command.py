@@ -2,22 +2,22 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from gpufence.errors import InputError
+from gpufence.kube.client import Api
 from gpufence.settings import load_settings
 from gpufence.text import quoted
-from gpufence.usage import Usage
 from gpufence_cli.check.judging import Result, judge
 from gpufence_cli.check.manifests import Manifest, read_manifests
-from gpufence_cli.check.world import CONFIG, NAMESPACE, PROJECT, World, read_world
+from gpufence_cli.check.policies import CONFIG, NAMESPACE, PROJECT, add_policy
 from gpufence_cli.cluster import on_cluster
 from gpufence_cli.failures import BAD_INPUT, REFUSED, complain
 from gpufence_cli.options import Format, Target
 from gpufence_cli.rendering import format_amounts, print_document, say
+from gpufence_cli.world import World, own_name, read_world
 
 _COLOURS = {"admitted": "green", "refused": "red", "not judged": "yellow"}
 _APPLY_ORDER = {NAMESPACE: 0, PROJECT: 1, CONFIG: 2}
@@ -27,15 +27,18 @@ def run_check(files: Sequence[Path], policy: Sequence[Path] | None, target: Targ
     manifests, errors = read_manifests(files)
     if not manifests:
         raise InputError("\n".join(map(str, errors)))
-    world = _offline_world(policy, target) if policy else on_cluster(target, partial(read_world, manifests=manifests))
+    if policy:
+        world, user = _offline_world(policy, target), "(you)"
+    else:
+        world, user = on_cluster(target, partial(_cluster_world, manifests=manifests))
 
     # Policies among the files apply to the other files, wherever they stand.
     judged: dict[int, list[Result]] = {}
     for index, manifest in sorted(enumerate(manifests), key=lambda pair: _APPLY_ORDER.get(pair[1].kind, 3)):
         try:
-            judged[index] = judge(manifest, world)
+            judged[index] = judge(manifest, world, user=user)
             if all(result.verdict != "refused" for result in judged[index]):
-                world.add(manifest)
+                add_policy(world, manifest)
         except InputError as error:
             errors.append(error)
     results = [result for index in sorted(judged) for result in judged[index]]
@@ -54,8 +57,7 @@ def _offline_world(policy: Sequence[Path], target: Target) -> World:
     world = World(settings=load_settings(), default_namespace=target.namespace or "default")
     for manifest in manifests:
         try:
-            world.add(manifest)
-            _add_use(world, manifest)
+            add_policy(world, manifest)
         except InputError as error:
             errors.append(error)
     if errors:
@@ -65,11 +67,13 @@ def _offline_world(policy: Sequence[Path], target: Target) -> World:
     return world
 
 
-def _add_use(world: World, manifest: Manifest) -> None:
-    """A project from `kubectl get -o yaml` says what is in use."""
-    if manifest.kind == PROJECT:
-        with suppress(KeyError, TypeError, ValueError):
-            world.used[manifest.name] = Usage.from_json(manifest.body["status"]["used"])
+async def _cluster_world(api: Api, manifests: Sequence[Manifest]) -> tuple[World, str]:
+    namespaces = {each.namespace(api.namespace) for each in manifests if each.kind not in (NAMESPACE, PROJECT)}
+    world, user = await read_world(api, namespaces=namespaces), await own_name(api)
+    for namespace in world.answers.keys() - world.settings.exempt:
+        # Raises where nothing could be learnt, which would otherwise read as having no project.
+        world.standing(namespace, user)
+    return world, user
 
 
 def _print_results(results: Sequence[Result]) -> None:

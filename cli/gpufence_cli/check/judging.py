@@ -12,11 +12,11 @@ from gpufence.admission.verdict import Verdict
 from gpufence.documents import FieldPath, format_path
 from gpufence.names import Json
 from gpufence.text import quoted
-from gpufence.usage import NOTHING
 from gpufence_cli.check import shapes
 from gpufence_cli.check.manifests import Manifest
+from gpufence_cli.check.policies import CONFIG, PROJECT, read_config, read_project
 from gpufence_cli.check.search import Template, Unjudged, search, unmetered_notes
-from gpufence_cli.check.world import CONFIG, PROJECT, World, read_config
+from gpufence_cli.world import World
 
 Outcome = Literal["admitted", "refused", "not judged", "no GPU", "exempt"]
 
@@ -40,13 +40,14 @@ class Result:
     charge: Json = field(default_factory=dict)
 
 
-def judge(manifest: Manifest, world: World) -> list[Result]:
+def judge(manifest: Manifest, world: World, *, user: str) -> list[Result]:
     """Raises InputError for what the API server would not even parse."""
     document, body = manifest.document, manifest.body
     context = world.context(manifest.namespace(world.default_namespace))
+    context = context._replace(user=None if user in world.settings.trusted_creators else user, nodes=world.nodes)
     blank = Result(place=document.place(manifest.path), kind=body["kind"], name=manifest.name)
     if manifest.kind == PROJECT:
-        project, others = world.read_project(manifest), world.projects.values()
+        project, others = read_project(world, manifest), world.projects.values()
         verdict = saves.decide_project(
             project, old=world.projects.get(project.name), others=others, exempt=world.settings.exempt
         )
@@ -76,9 +77,9 @@ def _workload(manifest: Manifest, blank: Result, context: Context, world: World)
     manifest.document.validate(shapes.Workload, manifest.body, manifest.path)
     template, path = workloads.template_of(manifest.body), workloads.TEMPLATE_PATHS[manifest.kind]
     _check_shape(manifest, Template(path, (*path, "spec"), template), world)
-    used = world.used.get(context.project_name, NOTHING)
+    used, own = world.use_in(context)
     # The status in a file describes some earlier object.
-    decision = workloads.decide_workload({**manifest.body, "status": None}, context, used=used)
+    decision = workloads.decide_workload({**manifest.body, "status": None}, context, used=used, used_by_user=own)
     return _with_decision(blank, template, decision, context)
 
 
@@ -86,8 +87,8 @@ def _pod(manifest: Manifest, template: Template, blank: Result, context: Context
     _check_shape(manifest, template, world)
     grant, verdict = decide(template.pod, context)
     if context.policy is not None and not verdict.refusals:
-        project = context.policy.project
-        if excesses := project.quota.excess(asked=grant.charge, used=world.used.get(project.name, NOTHING)):
+        project, (used, own) = context.policy.project, world.use_in(context)
+        if excesses := project.excess(asked=grant.charge, user=context.user, used=used, used_by_user=own):
             verdict = Verdict((quota_refusal(project.name, grant, excesses),))
     return _with_decision(blank, template.pod, Decision(grant, verdict), context)
 

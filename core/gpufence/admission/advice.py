@@ -12,6 +12,7 @@ from gpufence.quantities import format_mib
 from gpufence.text import quoted
 
 _POD_KEYS = (names.MEMORY_ANNOTATION, names.THREADS_ANNOTATION, names.EXCLUSIVE_ANNOTATION)
+_RECORDS = (names.USER_ANNOTATION, names.CREATOR_ANNOTATION)
 _CONTAINER_PREFIXES = (names.CONTAINER_MEMORY_PREFIX, names.CONTAINER_THREADS_PREFIX)
 _LOOKS_LIKE_OURS = re.compile(r"gpu[-_.]?fen", re.I)
 
@@ -22,7 +23,7 @@ def is_request_key(key: str) -> bool:
 
 def spelling_warnings(body: Json) -> Iterator[str]:
     for key in annotations_of(body):
-        if _LOOKS_LIKE_OURS.search(key) and not is_request_key(key) and key != names.USER_ANNOTATION:
+        if _LOOKS_LIKE_OURS.search(key) and not is_request_key(key) and key not in _RECORDS:
             known = [*_POD_KEYS, names.USER_ANNOTATION]
             if key.partition("/")[0].count(".") > 1:
                 known = [prefix + key.rpartition("/")[2] for prefix in _CONTAINER_PREFIXES]

@@ -25,6 +25,7 @@ class Context(NamedTuple):
     settings: Settings
     nodes: Collection[KnownNode] | None = None
     """None where the cluster's nodes are not known."""
+    user: str | None = None
 
     @property
     def audit(self) -> bool:
@@ -49,7 +50,7 @@ def decide(pod: Json, context: Context) -> Decision:
     refusals = [in_project(problem, context) for problem in ask.problems]
     if ask.containers and policy is not None:
         refusals.extend(ceiling_refusals(grant, policy))
-        if not refusals and (excesses := policy.project.quota.excess(asked=grant.charge)):
+        if not refusals and (excesses := policy.project.excess(asked=grant.charge, user=context.user)):
             refusals.append(never_fits_refusal(policy.project.name, grant, excesses))
     elif ask.containers and context.settings.unassigned_namespaces == "Deny":
         refusals.append(_no_project(context.namespace, grant))

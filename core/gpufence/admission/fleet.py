@@ -8,6 +8,7 @@ from gpufence import names
 from gpufence.admission.asks import labels_of
 from gpufence.admission.grants import Grant
 from gpufence.admission.placement import NOT_FAILED, REQUIRED, Placement, node_affinity_of
+from gpufence.inventory import Inventory
 from gpufence.names import Json
 from gpufence.quantities import format_mib, parse_count
 from gpufence.settings import Settings
@@ -18,6 +19,8 @@ class KnownNode(NamedTuple):
     labels: Mapping[str, str]
     units: Mapping[str, int]
     """Allocatable, by GPU resource."""
+    free: Mapping[str, int]
+    """Less those that its inventory lists as given out."""
 
     @property
     def share_mib(self) -> int | None:
@@ -31,10 +34,21 @@ class _Test(NamedTuple):
     """Given the nodes that passed the tests before it."""
 
 
-def known_node(node: Json, settings: Settings) -> KnownNode:
+def known_node(node: Json, settings: Settings, inventory: Inventory | None = None) -> KnownNode:
     allocatable = (node.get("status") or {}).get("allocatable") or {}
     units = {name: parse_count(text) for name, text in allocatable.items() if settings.unit_mib(name) is not None}
-    return KnownNode(node["metadata"]["name"], labels_of(node), units)
+    free = Counter(units)
+    shareable = max(settings.shareable_resources, key=free.__getitem__, default="")
+    for gpu in inventory.gpus if inventory else ():
+        resources = {mig.uuid: f"nvidia.com/mig-{mig.profile}" for mig in gpu.mig_devices}
+        for holder in gpu.containers:
+            resource = resources.get(holder.mig_uuid or "", "")
+            free[resource if resource in units else shareable] -= 1 if holder.units is None else holder.units
+    return KnownNode(node["metadata"]["name"], labels_of(node), units, {name: max(0, free[name]) for name in units})
+
+
+def suits(node: KnownNode, placement: Placement) -> bool:
+    return all(_holds(each, node.labels) for each in (NOT_FAILED, placement.sharing) if each)
 
 
 def nowhere_warnings(pod: Json, grant: Grant, placement: Placement, nodes: Collection[KnownNode]) -> Iterator[str]:

@@ -14,9 +14,9 @@ from gpufence.text import quoted
 _LIMIT_VARIABLES = (names.MEMORY_VARIABLE, names.THREADS_VARIABLE)
 
 
-def build_patch(pod: Json, grant: Grant, context: Context, *, user: str | None) -> list[Json]:
+def build_patch(pod: Json, grant: Grant, context: Context) -> list[Json]:
     """For a pod that is admitted: one with no refusals, or any in Audit."""
-    patch = list(_identity_operations(pod, grant, context, user=user))
+    patch = list(_identity_operations(pod, grant, context))
     if context.audit:
         return patch
     for path, container, granted in _gpu_containers(pod, grant):
@@ -38,13 +38,13 @@ def wanted_variables(container: ContainerGrant, grant: Grant, context: Context) 
     return wanted | dict.fromkeys(PLUGIN_VARIABLES)
 
 
-def tampering_refusals(pod: Json, grant: Grant, context: Context, *, user: str | None) -> Iterator[Refusal]:
+def tampering_refusals(pod: Json, grant: Grant, context: Context) -> Iterator[Refusal]:
     """For the final pod: what mutation would still have to change, of the things that bound or charge it."""
     if context.audit:
         return
     wrong = [
         operation["path"].replace("~1", "/")
-        for operation in _identity_operations(pod, grant, context, user=user)
+        for operation in _identity_operations(pod, grant, context)
         # A namespace may have moved since mutation. The label's value decides nothing.
         if not (operation["op"] == "replace" and operation["path"].startswith("/metadata/labels"))
     ]
@@ -69,12 +69,12 @@ def _gpu_containers(pod: Json, grant: Grant) -> Iterator[tuple[str, Json, Contai
             yield f"/spec/{field}/{index}", container, own
 
 
-def _identity_operations(pod: Json, grant: Grant, context: Context, *, user: str | None) -> Iterator[Json]:
+def _identity_operations(pod: Json, grant: Grant, context: Context) -> Iterator[Json]:
     metered = bool(grant.containers) and context.policy is not None
     metadata = pod.get("metadata") or {}
     for section, key, value in (
         ("labels", names.PROJECT_LABEL, context.project_name if metered else None),
-        ("annotations", names.USER_ANNOTATION, user if metered else None),
+        ("annotations", names.USER_ANNOTATION, context.user if metered else None),
     ):
         yield from key_operations(f"/metadata/{section}", metadata.get(section), key, value)
 

@@ -33,13 +33,21 @@ class Placement(NamedTuple):
 
 def placement_of(grant: Grant, project: Project) -> Placement:
     if grant.exclusive:
-        also_mig = any(units.size_mib for container in grant.containers for units in container.ask.units)
-        shared = ("mps", "time-slicing") if also_mig else ("mps", "time-slicing", "mig")
-        return Placement(_expression(names.SHARING_LABEL, "NotIn", *shared))
-    if not grant.capped:
-        return Placement()
+        return exclusive_placement(
+            also_mig=any(units.size_mib for each in grant.containers for units in each.ask.units)
+        )
+    if grant.capped:
+        return capped_placement(project, max(container.memory_mib for container in grant.containers))
+    return Placement()
+
+
+def exclusive_placement(*, also_mig: bool = False) -> Placement:
+    shared = ("mps", "time-slicing") if also_mig else ("mps", "time-slicing", "mig")
+    return Placement(_expression(names.SHARING_LABEL, "NotIn", *shared))
+
+
+def capped_placement(project: Project, memory_mib: int = 0) -> Placement:
     run_on = project.spec.capped_pods_run_on
-    memory_mib = max(container.memory_mib for container in grant.containers)
     return Placement(_SHARING_OF_CAPPED.get(run_on), memory_mib, prefers_mps=run_on == "Shared")
 
 

@@ -1,5 +1,7 @@
 """Saying why a pod does not fit its project's quota, and what would."""
 
+import shlex
+
 from gpufence import names
 from gpufence.admission.grants import Grant
 from gpufence.admission.mig import smaller_profile_advice
@@ -10,13 +12,15 @@ from gpufence.usage import Excess
 
 
 def quota_refusal(project: str, grant: Grant, excesses: list[Excess]) -> Refusal:
-    advice = [_advice(grant, excess) for excess in excesses]
+    advice, user = [_advice(grant, excess) for excess in excesses], excesses[0].user
+    waiting = "End one of these pods" if user else "Wait for one of the project's GPU pods to end"
     # A smaller ask helps only if every amount has some room left.
-    fix = "; ".join(filter(None, advice)) if all(advice) else "Wait for one of the project's GPU pods to end"
+    fix = "; ".join(filter(None, advice)) if all(advice) else waiting
+    command = f"gpufence pods --project {project}" + (f" --user {shlex.quote(user)}" if user else "")
     return Refusal(
-        "QuotaExceeded",
-        f'GPU quota of project "{project}" exceeded: {"; ".join(map(str, excesses))}.\n'
-        f"{fix}, or see who holds it: gpufence pods --project {project}\n{_containers(grant)}",
+        "UserQuotaExceeded" if user else "QuotaExceeded",
+        f"GPU quota of {quota_owner(project, excesses)} exceeded: {'; '.join(map(str, excesses))}.\n"
+        f"{fix}, or see who holds it: {command}\n{_containers(grant)}",
     )
 
 
@@ -25,10 +29,14 @@ def never_fits_refusal(project: str, grant: Grant, excesses: list[Excess]) -> Re
     amounts = "; ".join(str(excess).replace("in use 0 of", "the whole quota is") for excess in excesses)
     fix = "; ".join(filter(None, (_advice(grant, excess) for excess in excesses))) or "Ask for less"
     return Refusal(
-        "QuotaExceeded",
-        f'GPU quota of project "{project}" exceeded: {amounts}.\n'
+        "UserQuotaExceeded" if excesses[0].user else "QuotaExceeded",
+        f"GPU quota of {quota_owner(project, excesses)} exceeded: {amounts}.\n"
         f"{fix}, or have the quota raised.\n{_containers(grant)}",
     )
+
+
+def quota_owner(project: str, excesses: list[Excess]) -> str:
+    return (f"user {quoted(user)} in " if (user := excesses[0].user) else "") + f'project "{project}"'
 
 
 def _containers(grant: Grant) -> str:

@@ -1,20 +1,23 @@
 """Judging a built-in workload by its pod template, so that its author hears now what its controller would later."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from gpufence.admission import advice
 from gpufence.admission.asks import annotations_of, read_ask
 from gpufence.admission.decision import Context, Decision, decide
 from gpufence.admission.grants import resolve
+from gpufence.admission.quota import quota_owner
 from gpufence.admission.verdict import Verdict
 from gpufence.names import Json
 from gpufence.policy import Policy
 from gpufence.text import counted, quoted
-from gpufence.usage import NOTHING, Usage
+from gpufence.usage import NOTHING, Excess, Usage
 
 _TEMPLATE = ("spec", "template")
 TEMPLATE_PATHS: dict[tuple[str, str], tuple[str, ...]] = {
+    ("", "ReplicationController"): _TEMPLATE,
     ("apps", "Deployment"): _TEMPLATE,
     ("apps", "StatefulSet"): _TEMPLATE,
     ("apps", "DaemonSet"): _TEMPLATE,
@@ -36,7 +39,9 @@ def template_of(workload: Json) -> Json:
     return part
 
 
-def decide_workload(workload: Json, context: Context, *, used: Usage, old: Json | None = None) -> Decision:
+def decide_workload(
+    workload: Json, context: Context, *, used: Usage, used_by_user: Usage = NOTHING, old: Json | None = None
+) -> Decision:
     template = template_of(workload)
     grant, verdict = decide(template, context)
     owners = (workload.get("metadata") or {}).get("ownerReferences") or ()
@@ -52,7 +57,11 @@ def decide_workload(workload: Json, context: Context, *, used: Usage, old: Json 
     grows = old is None or not same_ask or _replicas(workload) > _replicas(old)
     if grows and context.policy is not None and not verdict.refusals:
         held = NOTHING if old is None else _held_by(old, context, context.policy)
-        warnings.extend(_fit_warnings(workload, grant.charge, context.policy, used=used.beyond(held)))
+        project = context.policy.project
+        excess = partial(
+            project.excess, user=context.user, used=used.beyond(held), used_by_user=used_by_user.beyond(held)
+        )
+        warnings.extend(_fit_warnings(workload, project.name, lambda pods: excess(asked=grant.charge.times(pods))))
     return Decision(grant, Verdict(verdict.refusals, (*verdict.warnings, *warnings)))
 
 
@@ -105,15 +114,15 @@ def _held_by(workload: Json, context: Context, policy: Policy) -> Usage:
     return charge.times(len(running) if isinstance(running, list) else running)
 
 
-def _fit_warnings(workload: Json, charge: Usage, policy: Policy, *, used: Usage) -> Iterator[str]:
-    project, replicas = policy.project, _replicas(workload)
+def _fit_warnings(workload: Json, project: str, excess_of: Callable[[int], list[Excess]]) -> Iterator[str]:
+    replicas = _replicas(workload)
     surge = _surge(workload, replicas)
-    if excesses := project.quota.excess(asked=charge.times(replicas), used=used):
+    if excesses := excess_of(replicas):
         pods, outcome = counted(replicas, "pod"), "Some will be refused until quota is free."
-    elif excesses := project.quota.excess(asked=charge.times(replicas + surge), used=used):
+    elif excesses := excess_of(replicas + surge):
         pods = f"{counted(replicas, 'pod')} and a rollout surge of {surge}"
         outcome = "A rollout may stall: set maxSurge to 0 and maxUnavailable to 1."
     else:
         return
     amounts = "; ".join(map(str, excesses))
-    yield f'{pods} would not fit the free GPU quota of project "{project.name}": {amounts}. {outcome}'
+    yield f"{pods} would not fit the free GPU quota of {quota_owner(project, excesses)}: {amounts}. {outcome}"

@@ -1,9 +1,10 @@
 """Requests to the API server. The official client finds the credentials; its generated models are never loaded."""
 
 import os
+import re
 import ssl
 import urllib.request
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,8 @@ class Api:
         self._session = session
         self.namespace = namespace
         """That of the kubeconfig context, or of the pod."""
+        self.page_size = _PAGE_SIZE
+        self.on_warning: Callable[[str], None] = lambda warning: None
 
     async def credentials(self) -> Credentials:
         configuration = self._configuration
@@ -85,9 +88,13 @@ class Api:
             document: Json = orjson.loads(await response.read())
             return document
 
+    async def text(self, path: str) -> str:
+        async with self._open("GET", path, None, None, "application/json", _REQUEST_SECONDS) as response:
+            return await response.text(errors="replace")
+
     async def pages(self, path: str, params: Params | None = None) -> AsyncIterator[Json]:
         """A consistent list, a page at a time so that a large one is never in memory whole."""
-        query = {**(params or {}), "limit": str(_PAGE_SIZE)}
+        query = {**(params or {}), "limit": str(self.page_size)}
         while True:
             page = await self.get(path, query)
             yield page
@@ -136,6 +143,8 @@ class Api:
                 server_hostname=configuration.tls_server_name,
                 timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
             ) as response:
+                for warning in response.headers.getall("Warning", ()):
+                    self.on_warning(re.sub(r"\\(.)", r"\1", warning.partition(' "')[2].removesuffix('"')))
                 if response.status >= 400:
                     is_status = response.content_type == "application/json"
                     message = (await response.json()).get("message") if is_status else await response.text()

@@ -78,12 +78,13 @@ class Accountant:
             stamp=Stamp(*self._epoch, self.pods.version),
             resettable=self._resettable,
             expired=self._expiry.expired,
+            now=time.time(),
         )
         try:
             ledger = recount(
                 stored.ledger,
                 view,
-                generation=stored.project.generation,
+                project=stored.project,
                 owned=owned,
                 others=self._policies.ledgers(besides=name),
                 limits_of=self._policies.limits_of,
@@ -114,7 +115,7 @@ class Accountant:
             self.schedule(self._awaiting_handover.pop(), delay=0)
 
     def _pod_changed(self, old: PodRecord | None, new: PodRecord | None) -> None:
-        self._census.observe(old, new, now=time.monotonic())
+        self._census.observe(old, new, now=time.time(), version=self.pods.version if self.counting.is_set() else 0)
         pod = old or new
         if self.counting.is_set() and pod and (owner := self._policies.assignments.owner_of(pod.namespace)):
             self.schedule(owner, delay=_UNHURRIED_SECONDS if old is None else 0)
@@ -147,7 +148,10 @@ class Accountant:
         await self.counting.wait()
         while True:
             await asyncio.sleep(READS_APART_SECONDS)
-            self._census.forget_old(now=time.monotonic())
+            self._census.forget_old(now=time.time())
+            for name, stored in self._policies.projects.items():
+                if stored.ledger and stored.ledger.holds:
+                    self._make_due(name)
             open_by_project = {
                 name: stored.ledger.reservations for name, stored in self._policies.projects.items() if stored.ledger
             }

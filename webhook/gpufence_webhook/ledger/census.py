@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpufence.admission.asks import PodAsk, read_ask
+from gpufence import names
+from gpufence.admission.asks import PodAsk, annotations_of, read_ask
 from gpufence.admission.grants import resolve, was_mutated
 from gpufence.names import Json
 from gpufence.policy import NO_LIMITS, Limits
 from gpufence.settings import Settings
 from gpufence.usage import NOTHING, Usage
+from gpufence_webhook.ledger.holds import Change
 from gpufence_webhook.ledger.state import Reservation
 
 LimitsOf = Callable[[str], Limits]
@@ -24,6 +26,7 @@ class Shape(NamedTuple):
 
     ask: PodAsk
     mutated: bool
+    user: str
 
     def charge(self, limits: Limits) -> Usage:
         """A mutated pod carries its grant. Any other is charged what it would be granted now."""
@@ -41,6 +44,14 @@ class PodRecord(NamedTuple):
 class Tally(NamedTuple):
     used: Usage
     uncapped_pods: int
+    users: dict[str, Usage]
+
+
+class _Event(NamedTuple):
+    version: int
+    at: float
+    shape: Shape
+    ended: bool
 
 
 @lru_cache(maxsize=4096)
@@ -52,11 +63,12 @@ def pod_record(pod: Json, settings: Settings) -> PodRecord | None:
     metadata = pod["metadata"]
     if metadata["namespace"] in settings.exempt or not (ask := read_ask(pod, settings)).containers:
         return None
+    user = annotations_of(pod).get(names.USER_ANNOTATION, "")
     return PodRecord(
         uid=metadata["uid"],
         namespace=sys.intern(metadata["namespace"]),
         name=metadata["name"],
-        shape=_shared(Shape(ask._replace(problems=()), was_mutated(pod, ask))),
+        shape=_shared(Shape(ask._replace(problems=()), was_mutated(pod, ask), user)),
         ended=(pod.get("status") or {}).get("phase") in ("Succeeded", "Failed"),
     )
 
@@ -66,8 +78,14 @@ class Census:
         self._pods: dict[tuple[str, str], PodRecord] = {}
         self._live: defaultdict[str, Counter[Shape]] = defaultdict(Counter)
         self._gone_at: dict[str, float] = {}
+        self._events: defaultdict[str, list[_Event]] = defaultdict(list)
 
-    def observe(self, old: PodRecord | None, new: PodRecord | None, *, now: float) -> None:
+    def observe(self, old: PodRecord | None, new: PodRecord | None, *, now: float, version: int = 0) -> None:
+        """Without a version, as in a first list, the pod is counted but its beginning or end is no news."""
+        live = [pod for pod in (old, new) if pod and not pod.ended]
+        if version and not (len(live) == 2 and live[0].uid == live[1].uid):
+            for pod in live:
+                self._events[pod.namespace].append(_Event(version, now, pod.shape, ended=pod is old))
         if old is not None:
             del self._pods[old.namespace, old.name]
             if not old.ended:
@@ -82,23 +100,38 @@ class Census:
 
     def forget_old(self, *, now: float) -> None:
         self._gone_at = {uid: at for uid, at in self._gone_at.items() if now - at < _TOMBSTONE_SECONDS}
+        for events in self._events.values():
+            events[:] = (event for event in events if now - event.at < _TOMBSTONE_SECONDS)
+
+    def changes(self, namespaces: Iterable[str], limits_of: LimitsOf, *, after: int) -> list[Change]:
+        """The beginnings and ends since a resourceVersion, in order."""
+        events = [(event, name) for name in namespaces for event in self._events.get(name, ()) if event.version > after]
+        events.sort(key=lambda pair: (pair[0].version, not pair[0].ended))
+        return [
+            Change(event.shape.user, event.shape.charge(limits_of(name)), event.at if event.ended else None)
+            for event, name in events
+        ]
 
     def has_seen(self, reservation: Reservation) -> bool:
         pod = self._pods.get((reservation.namespace, reservation.name))
         return (pod is not None and pod.uid == reservation.uid) or reservation.uid in self._gone_at
 
-    def namesake_charge(self, reservation: Reservation, limits_of: LimitsOf) -> Usage:
+    def with_namesake(self, reservation: Reservation, limits_of: LimitsOf) -> Reservation:
         pod = self._pods.get((reservation.namespace, reservation.name))
-        return NOTHING if pod is None or pod.ended else pod.shape.charge(limits_of(pod.namespace))
+        if pod is None or pod.ended:
+            return reservation._replace(overlap=NOTHING, overlap_user="")
+        return reservation._replace(overlap=pod.shape.charge(limits_of(pod.namespace)), overlap_user=pod.shape.user)
 
     def tally(self, namespaces: Iterable[str], limits_of: LimitsOf) -> Tally:
-        used, uncapped = NOTHING, 0
+        used, uncapped, users = NOTHING, 0, dict[str, Usage]()
         for namespace in filter(self._live.__contains__, namespaces):
             limits = limits_of(namespace)
             for shape, pods in self._live[namespace].items():
-                used = used.plus(shape.charge(limits).times(pods))
+                charge = shape.charge(limits).times(pods)
+                used = used.plus(charge)
+                users[shape.user] = users.get(shape.user, NOTHING).plus(charge)
                 uncapped += 0 if shape.mutated else pods
-        return Tally(used, uncapped)
+        return Tally(used, uncapped, users)
 
     def _uncount(self, pod: PodRecord) -> None:
         shapes = self._live[pod.namespace]

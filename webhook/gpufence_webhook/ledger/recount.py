@@ -3,7 +3,9 @@
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 
+from gpufence.policy import Project
 from gpufence_webhook.ledger.census import Census, LimitsOf
+from gpufence_webhook.ledger.holds import Hold, updated_holds
 from gpufence_webhook.ledger.state import Ledger, Reservation, Stamp
 
 
@@ -18,6 +20,7 @@ class View:
     resettable: Container[Stamp]
     """Stamps that were read before the last list of pods began, so that no real history can be ahead of it."""
     expired: Container[str]
+    now: float
 
     def is_behind(self, ledger: Ledger) -> bool:
         theirs, ours = ledger.stamp, self.stamp
@@ -29,7 +32,7 @@ def recount(
     ledger: Ledger | None,
     view: View,
     *,
-    generation: int,
+    project: Project,
     owned: frozenset[str],
     others: Iterable[Ledger],
     limits_of: LimitsOf,
@@ -43,15 +46,22 @@ def recount(
         owned -= still_held
         reservations |= {reservation.uid: reservation for reservation in inherited}
 
+    holds: tuple[Hold, ...] = ()
+    if ledger and project.spec.hold_after_stop:
+        changes = view.census.changes(owned, limits_of, after=ledger.stamp.mark)
+        holds = updated_holds(ledger.holds, changes, ended_after=view.now - project.spec.hold_after_stop)
+
     tally = view.census.tally(owned, limits_of)
     counted = Ledger(
         stamp=view.stamp,
-        generation=generation,
+        generation=project.generation,
         namespaces=owned,
         used=tally.used,
         uncapped_pods=tally.uncapped_pods,
+        users=tally.users if any(project.user_quota) else {},
+        holds=holds,
         reservations=tuple(
-            reservation._replace(overlap=view.census.namesake_charge(reservation, limits_of))
+            view.census.with_namesake(reservation, limits_of)
             for reservation in reservations.values()
             if not view.census.has_seen(reservation) and reservation.uid not in view.expired
         ),

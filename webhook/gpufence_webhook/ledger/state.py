@@ -1,12 +1,15 @@
 """The ledger as a value, and reserving from it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import orjson
 
+from gpufence.admission.decision import Context
 from gpufence.policy import Project
 from gpufence.usage import NOTHING, Excess, Usage
+from gpufence_webhook.ledger.holds import Hold, held_by_user
 
 _FORMAT = 1
 
@@ -24,8 +27,10 @@ class Reservation(NamedTuple):
     namespace: str
     name: str
     charge: Usage
+    user: str = ""
     overlap: Usage = NOTHING
     """The charge of a live pod of the same name, which is in the sum already."""
+    overlap_user: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +41,9 @@ class Ledger:
     used: Usage
     uncapped_pods: int
     reservations: tuple[Reservation, ...]
+    users: Mapping[str, Usage]
+    """Each user's part of the sum. Empty in a project without perUser."""
+    holds: tuple[Hold, ...]
 
     def is_current(self, project: Project, *, namespaces: frozenset[str], lease_uid: str) -> bool:
         # Uninstalling deletes the Lease, so a sum from an earlier installation is never trusted. A new term of the
@@ -52,6 +60,8 @@ class Ledger:
             "used": self.used,
             "uncapped": self.uncapped_pods,
             "reservations": self.reservations,
+            "users": self.users,
+            "holds": self.holds,
         }
         return orjson.dumps(document, default=tuple).decode()
 
@@ -69,11 +79,13 @@ class Ledger:
                 used=Usage(*document["used"]),
                 uncapped_pods=document["uncapped"],
                 reservations=tuple(
-                    Reservation(uid, namespace, name, Usage(*charge), Usage(*overlap))
-                    for uid, namespace, name, charge, overlap in document["reservations"]
+                    Reservation(uid, namespace, name, Usage(*charge), user, Usage(*overlap), overlap_user)
+                    for uid, namespace, name, charge, user, overlap, overlap_user in document["reservations"]
                 ),
+                users={user: Usage(*used) for user, used in document["users"].items()},
+                holds=tuple(Hold(user, Usage(*charge), since) for user, charge, since in document["holds"]),
             )
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             return None
 
 
@@ -82,10 +94,14 @@ class Batch:
 
     def __init__(self, ledger: Ledger, project: Project) -> None:
         self._ledger = ledger
-        self._quota = project.quota
+        self._project = project
         self._reservations = {reservation.uid: reservation for reservation in ledger.reservations}
-        self._counted: dict[tuple[str, str], Usage] = {}
+        self._counted: dict[tuple[str, ...], Usage] = {}
+        self._users = dict(ledger.users)
+        self._held = held_by_user(ledger.holds)
         self.total = ledger.used
+        for held in self._held.values():
+            self.total = self.total.plus(held)
         for reservation in ledger.reservations:
             # One for a namespace that has left stays only until the new project has copied it.
             if reservation.namespace in ledger.namespaces:
@@ -94,8 +110,17 @@ class Batch:
     def __len__(self) -> int:
         return len(self._reservations)
 
+    def used_as_seen_by(self, user: str) -> Usage:
+        """What is held for a user is free to that user."""
+        return self.total.beyond(self._held.get(user, NOTHING))
+
+    def used_by(self, user: str) -> Usage:
+        return self._users.get(user, NOTHING)
+
     def excess(self, reservation: Reservation) -> list[Excess]:
-        return self._quota.excess(asked=reservation.charge.beyond(self._counted_for(reservation)), used=self.total)
+        user, (for_project, for_user) = reservation.user, self._uncounted(reservation)
+        own = self._project.user_excess(user, asked=for_user, used=self.used_by(user))
+        return own or self._project.quota.excess(asked=for_project, used=self.used_as_seen_by(user))
 
     def add(self, reservation: Reservation) -> None:
         self._reservations.setdefault(reservation.uid, reservation)
@@ -106,11 +131,29 @@ class Batch:
             return self._ledger
         return replace(self._ledger, reservations=tuple(self._reservations.values()))
 
-    def _counted_for(self, reservation: Reservation) -> Usage:
-        return self._counted.get((reservation.namespace, reservation.name), reservation.overlap)
+    def _uncounted(self, reservation: Reservation) -> tuple[Usage, Usage]:
+        """For the project, and for the user. One name counts once, at its largest."""
+        _, namespace, name, charge, user, overlap, overlap_user = reservation
+        for_project = self._counted.get((namespace, name), NOTHING).largest(overlap)
+        for_user = self._counted.get((namespace, name, user), NOTHING).largest(
+            overlap if overlap_user == user else NOTHING
+        )
+        return charge.beyond(for_project), charge.beyond(for_user)
 
     def _count(self, reservation: Reservation) -> None:
-        counted = self._counted_for(reservation)
-        extra = reservation.charge.beyond(counted)
-        self.total = self.total.plus(extra)
-        self._counted[reservation.namespace, reservation.name] = counted.plus(extra)
+        _, namespace, name, charge, user, *_ = reservation
+        for_project, for_user = self._uncounted(reservation)
+        held = self._held.get(user, NOTHING)
+        self.total = self.total.plus(for_project.beyond(held))
+        self._held[user] = held.beyond(for_project)
+        self._users[user] = self.used_by(user).plus(for_user)
+        for key in ((namespace, name), (namespace, name, user)):
+            self._counted[key] = self._counted.get(key, NOTHING).largest(charge)
+
+
+def use_in(context: Context, ledger: Ledger | None) -> tuple[Usage, Usage]:
+    """What stands in the way of a context's user: in the project, and of the user's own."""
+    if ledger is None or context.policy is None:
+        return NOTHING, NOTHING
+    batch, user = Batch(ledger, context.policy.project), context.user or ""
+    return batch.used_as_seen_by(user), batch.used_by(user)

@@ -1,10 +1,12 @@
 """A GPUProject's status: the ledger, and the same for people."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
 
-from gpufence.kube.conditions import condition
+from gpufence.kube.conditions import condition, timestamp
 from gpufence.names import Json
 from gpufence.text import counted
+from gpufence_webhook.ledger.holds import held_by_user
 from gpufence_webhook.ledger.state import Ledger
 from gpufence_webhook.policies import StoredProject
 
@@ -35,4 +37,14 @@ def project_status(stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, 
         "uncappedPods": ledger.uncapped_pods,
         "conditions": [each | {"observedGeneration": ledger.generation} for each in conditions],
         "ledger": ledger.encode(),
-    }
+    } | ({"holds": list(_holds(ledger, stored.project.spec.hold_after_stop))} if ledger.holds else {})
+
+
+def _holds(ledger: Ledger, seconds: int) -> Iterator[Json]:
+    latest = {hold.user: hold.since for hold in ledger.holds}
+    for user, held in sorted(held_by_user(ledger.holds).items()):
+        yield {
+            "user": user,
+            "held": held.to_json(),
+            "until": timestamp(datetime.fromtimestamp(latest[user] + seconds, UTC)),
+        }

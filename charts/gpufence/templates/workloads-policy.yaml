@@ -1,0 +1,56 @@
+{{- $creator := "gpufence.dev/creator" -}}
+# The webhook records each GPU workload's creator, but fails open. This keeps the record honest while it is down.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpufence-creator
+  labels:
+    {{- include "gpufence.labels" (list . "webhook") | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    {{- include "gpufence.namespaceSelector" . | nindent 4 }}
+    resourceRules:
+      {{- include "gpufence.workloadResources" . | nindent 6 }}
+  matchConditions:
+    - name: not-a-controller
+      expression: >-
+        !request.userInfo.username.matches(
+          '^system:(kube-controller-manager|serviceaccount:kube-system:(deployment|cronjob)-controller)$')
+  variables:
+    - name: trusted
+      expression: {{ printf "dyn(%s)" (toJson .Values.trustedCreators) | quote }}
+    - name: after
+      expression: dyn(object)
+    - name: before
+      expression: "oldObject == null ? dyn({}) : dyn(oldObject)"
+    - name: creator
+      expression: variables.after.metadata.?annotations[?'{{ $creator }}']
+    - name: named
+      expression: >-
+        [variables.before, variables.after].map(w,
+          [w, w.?spec.?template.orValue({}), w.?spec.?jobTemplate.orValue({}),
+            w.?spec.?jobTemplate.?spec.?template.orValue({})]
+          .map(part, part.?metadata.?annotations[?'gpufence.dev/user'].orValue('')))
+  validations:
+    - expression: >-
+        variables.creator.orValue(request.userInfo.username) == request.userInfo.username
+        || (variables.creator == variables.before.?metadata.?annotations[?'{{ $creator }}']
+          && (variables.named[0] == variables.named[1] || request.userInfo.username in variables.trusted
+            || !(variables.creator.value() in variables.trusted)))
+      message: "the annotation {{ $creator }} records who created this workload, and cannot name someone else: remove it"
+      reason: Forbidden
+    - expression: >-
+        !variables.after.spec.?jobTemplate.?metadata.?annotations[?'{{ $creator }}'].hasValue()
+      message: "the annotation {{ $creator }} is gpufence's to write: remove it from the jobTemplate"
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpufence-creator
+  labels:
+    {{- include "gpufence.labels" (list . "webhook") | nindent 4 }}
+spec:
+  policyName: gpufence-creator
+  validationActions: {{ ternary "[Warn, Audit]" "[Deny]" (eq .Values.mode "Audit") }}

@@ -1,0 +1,1 @@
+"""`gpufence doctor`: is the installation sound?"""

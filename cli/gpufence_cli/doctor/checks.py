@@ -1,0 +1,213 @@
+"""The checks on what a cluster holds. Pure: each yields one line per problem."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from gpufence import names
+from gpufence.admission.asks import containers_of, read_ask
+from gpufence.admission.decision import decide
+from gpufence.admission.fleet import KnownNode, suits
+from gpufence.admission.placement import capped_placement
+from gpufence.inventory import Inventory
+from gpufence.names import Json
+from gpufence.quantities import format_mib
+from gpufence.text import counted
+from gpufence.usage import Usage
+from gpufence_cli.rendering import format_amounts
+from gpufence_cli.world import World
+from gpufence_webhook.ledger.census import Census, pod_record
+
+Status = Literal["ok", "warning", "failed", "skipped"]
+
+
+class Outcome(NamedTuple):
+    check: str
+    status: Status
+    details: list[str]
+    fix: str = ""
+
+
+@dataclass(frozen=True)
+class Facts:
+    world: World
+    pods: list[Json]
+    """The live ones outside exempt namespaces."""
+
+    @cached_property
+    def nodes(self) -> list[KnownNode]:
+        return self.world.nodes or []
+
+    @cached_property
+    def mps_nodes(self) -> set[str]:
+        return {node.name for node in self.nodes if node.labels.get(names.SHARING_LABEL) == "mps"}
+
+    def gpu_containers_on_mps(self) -> Iterator[tuple[Json, Json]]:
+        for pod in self.pods:
+            if pod["spec"].get("nodeName") in self.mps_nodes:
+                asking = {each.name for each in read_ask(pod, self.world.settings).containers}
+                yield from ((pod, each) for _, _, each in containers_of(pod) if each["name"] in asking)
+
+
+class Check(NamedTuple):
+    title: str
+    problems: Callable[[Facts], Iterator[str]]
+    severity: Status
+    fix: str
+
+    def run(self, facts: Facts) -> Outcome:
+        problems = list(self.problems(facts))
+        return Outcome(self.title, self.severity, problems, self.fix) if problems else Outcome(self.title, "ok", [])
+
+
+def _name(pod: Json) -> str:
+    return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
+
+
+def _missing_agents(facts: Facts) -> Iterator[str]:
+    gpu_nodes = {node.name for node in facts.nodes}
+    for node in facts.world.node_bodies or ():
+        name, inventory = node["metadata"]["name"], Inventory.if_readable(node)
+        if inventory is None and name in gpu_nodes:
+            yield f"{name} has no agent"
+        elif inventory and (why := inventory.staleness(node)):
+            yield f"{name} is stale: {why}"
+        elif inventory and inventory.fault:
+            yield f"{name}: {' '.join(inventory.notes or inventory.fault.reasons)}"
+
+
+def _unhealthy_gpus(facts: Facts) -> Iterator[str]:
+    for node in facts.world.node_bodies or ():
+        inventory = Inventory.if_readable(node)
+        for gpu in inventory.gpus if inventory and not inventory.staleness(node) else ():
+            if gpu.health.status != "healthy":
+                yield f"{node['metadata']['name']}: {gpu.uuid} is {gpu.health.status} ({', '.join(gpu.health.reasons)})"
+
+
+def _no_mps(facts: Facts) -> Iterator[str]:
+    if not facts.mps_nodes:
+        yield "no node runs MPS, so memory and thread limits hold nowhere"
+
+
+def _oversized_defaults(facts: Facts) -> Iterator[str]:
+    shareable = [node for node in facts.nodes if any(map(node.units.get, facts.world.settings.shareable_resources))]
+    largest: dict[str, int | None] = {}
+    for namespace in sorted(facts.world.labels):
+        if (policy := facts.world.context(namespace).policy) is None:
+            continue
+        if (run_on := policy.project.spec.capped_pods_run_on) not in largest:
+            sizes = [node.share_mib or 0 for node in shareable if suits(node, capped_placement(policy.project))]
+            largest[run_on] = max(sizes) if sizes and all(sizes) else None
+        if (most := largest[run_on]) and (default := policy.limits.default_memory_mib) > most:
+            yield f"{namespace} defaults to {format_mib(default)}, and the largest share is {format_mib(most)}"
+
+
+def _unassigned_namespaces(facts: Facts) -> Iterator[str]:
+    counts: defaultdict[str, int] = defaultdict(int)
+    for pod in facts.pods:
+        namespace = pod["metadata"]["namespace"]
+        if facts.world.context(namespace).policy is None and read_ask(pod, facts.world.settings).containers:
+            counts[namespace] += 1
+    yield from (f"{namespace} has {counted(count, 'GPU pod')}" for namespace, count in sorted(counts.items()))
+
+
+def _would_be_refused(facts: Facts) -> Iterator[str]:
+    for pod in facts.pods:
+        for refusal in decide(pod, facts.world.context(pod["metadata"]["namespace"])).verdict.refusals[:1]:
+            if refusal.reason != "NoProject":
+                yield f"{_name(pod)}: {refusal.message.splitlines()[0]}"
+    for name, body in facts.world.bodies.items():
+        used = Usage.from_json(body.get("status", {}).get("used", {}))
+        if excesses := facts.world.projects[name].quota.excess(asked=used):
+            yield f"project {name} is over its quota of {', '.join(excess.field for excess in excesses)}"
+
+
+def _mixed_uids(facts: Facts) -> Iterator[str]:
+    by_node: defaultdict[str, dict[object, str]] = defaultdict(dict)
+    for pod, container in facts.gpu_containers_on_mps():
+        contexts = (each.get("securityContext") or {} for each in (container, pod["spec"]))
+        uid = next((each["runAsUser"] for each in contexts if "runAsUser" in each), "that of its image")
+        by_node[pod["spec"]["nodeName"]].setdefault(uid, _name(pod))
+    for node, clients in sorted(by_node.items()):
+        if len(clients) > 1:
+            yield f"{node}: {'; '.join(f'{pod} has UID {uid}' for uid, pod in clients.items())}"
+
+
+def _own_shared_memory(facts: Facts) -> Iterator[str]:
+    for pod, container in facts.gpu_containers_on_mps():
+        if any(mount["mountPath"].rstrip("/") == "/dev/shm" for mount in container.get("volumeMounts", ())):
+            yield f"{_name(pod)}, container {container['name']}"
+
+
+def _ledger_drift(facts: Facts) -> Iterator[str]:
+    world, census, owned = facts.world, Census(), defaultdict(list)
+    for pod in facts.pods:
+        census.observe(None, pod_record(pod, world.settings), now=0)
+    policies = {namespace: policy for namespace in world.labels if (policy := world.context(namespace).policy)}
+    for namespace, policy in policies.items():
+        owned[policy.project.name].append(namespace)
+    for name, body in world.bodies.items():
+        counted_now = census.tally(owned[name], lambda namespace: policies[namespace].limits).used.to_json()
+        if (stated := body.get("status", {}).get("used", {})) != counted_now:
+            shown, actual = (format_amounts(each) or "nothing" for each in (stated, counted_now))
+            yield f"project {name} shows {shown}, and its pods add up to {actual}"
+
+
+LEDGER = Check(
+    "Ledgers agree with a recount",
+    _ledger_drift,
+    "failed",
+    "Pods that come and go can cause this. If it stays, restart the webhook's pods, which recounts.",
+)
+CHECKS = (
+    Check(
+        "GPU nodes have a live agent",
+        _missing_agents,
+        "failed",
+        "See the agent's pod there. Without one, give the node a label from the chart's agent.gpuNodeLabels.",
+    ),
+    Check(
+        "GPUs are healthy",
+        _unhealthy_gpus,
+        "warning",
+        "Look at the node with nvidia-smi. A failed GPU keeps GPU pods off it until a reset or reboot.",
+    ),
+    Check(
+        "Some node runs MPS",
+        _no_mps,
+        "warning",
+        "Turn on MPS sharing in NVIDIA's device plugin: see deploy/mps-device-plugin-config.yaml.",
+    ),
+    Check(
+        "Defaults fit a node's share",
+        _oversized_defaults,
+        "failed",
+        "Lower defaults.memory in that namespace's MPSConfig, or share GPUs fewer ways.",
+    ),
+    Check(
+        "Namespaces with GPU pods have a project",
+        _unassigned_namespaces,
+        "warning",
+        "Add each to a GPUProject, or to the chart's exemptNamespaces.",
+    ),
+    Check(
+        "Enforce would admit the running pods",
+        _would_be_refused,
+        "warning",
+        "Change these pods or raise the limits, before they are next created.",
+    ),
+    Check(
+        "MPS clients on one node share a UID",
+        _mixed_uids,
+        "warning",
+        "An MPS server serves one UID at a time, and the others wait. Give them one runAsUser.",
+    ),
+    Check(
+        "MPS clients keep the device plugin's /dev/shm",
+        _own_shared_memory,
+        "warning",
+        "Remove that mount: MPS clients must share /dev/shm with the daemon.",
+    ),
+)

@@ -1,0 +1,60 @@
+"""Gather, check, print."""
+
+import asyncio
+
+from gpufence.errors import UnhealthyError
+from gpufence.inventory import Inventory
+from gpufence.kube.client import Api
+from gpufence_cli.cluster import LIVE_PODS, VIEWER_HINT, require
+from gpufence_cli.doctor.checks import CHECKS, LEDGER, Facts, Outcome
+from gpufence_cli.doctor.probes import probe_nodes
+from gpufence_cli.doctor.webhook import check_webhook
+from gpufence_cli.failures import REFUSED, complain
+from gpufence_cli.options import Format
+from gpufence_cli.rendering import print_document, say
+from gpufence_cli.world import read_world
+
+_COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
+_MOST_DETAILS_SHOWN = 8
+_SETTLE_SECONDS = 1.0
+
+
+async def run_doctor(api: Api, *, probe: bool, output: Format) -> int:
+    facts = await _gather(api)
+    ledger = LEDGER.run(facts)
+    if ledger.status != "ok":
+        # Pods and ledgers are read at different moments, so only a difference that stays the same counts.
+        await asyncio.sleep(_SETTLE_SECONDS)
+        lasting = [line for line in LEDGER.run(await _gather(api)).details if line in ledger.details]
+        ledger = ledger._replace(details=lasting) if lasting else Outcome(ledger.check, "ok", [])
+    outcomes = [*await check_webhook(api, facts.world.settings), *(check.run(facts) for check in CHECKS), ledger]
+    if probe:
+        outcomes += await probe_nodes(api, sorted(facts.mps_nodes), own_namespace=facts.world.settings.namespace)
+
+    simulated = any(each and each.simulated for each in map(Inventory.if_readable, facts.world.node_bodies or ()))
+    if output == "table":
+        _print(outcomes)
+        if simulated:
+            complain("some of these GPUs are simulated", prefix="note")
+    else:
+        print_document({"checks": [outcome._asdict() for outcome in outcomes], "simulated": simulated}, output)
+    return REFUSED if any(outcome.status == "failed" for outcome in outcomes) else 0
+
+
+async def _gather(api: Api) -> Facts:
+    pods = await require(api.items("/api/v1/pods", LIVE_PODS), "pods in every namespace")
+    world = await read_world(api, namespaces=None)
+    if world.answers or world.node_bodies is None:
+        raise UnhealthyError(f"you may not list GPUProjects and Nodes. {VIEWER_HINT}")
+    return Facts(world, [pod for pod in pods if pod["metadata"]["namespace"] not in world.settings.exempt])
+
+
+def _print(outcomes: list[Outcome]) -> None:
+    for outcome in outcomes:
+        say(f"{outcome.status:<8}{outcome.check}", colour=_COLOURS[outcome.status])
+        for line in outcome.details[:_MOST_DETAILS_SHOWN]:
+            say(f"          {line}")
+        if (more := len(outcome.details) - _MOST_DETAILS_SHOWN) > 0:
+            say(f"          and {more} more, which -o json lists")
+        if outcome.fix:
+            say(f"          Fix: {outcome.fix}")

@@ -1,0 +1,121 @@
+"""`gpufence run --guided`: a few questions in place of flags. They go to standard error, and results do not."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import typer
+
+from gpufence.errors import InputError, UnhealthyError
+from gpufence.policy import Policy
+from gpufence.quantities import MIN_CONTAINER_MIB, QuantityError, format_mib, parse_memory_mib, parse_percentage
+from gpufence.standing import Standing
+from gpufence.text import counted, printable
+from gpufence_cli.cluster import on_cluster
+from gpufence_cli.options import Target, dns_name
+from gpufence_cli.run import MIG_PREFIX, Request
+from gpufence_cli.views.available import find_standing
+from gpufence_cli.views.offers import Bound, Offer, offers
+
+_MOST_COUNTS_OFFERED = 8
+_FIRST_MEMORY_MIB = 4096
+_FIRST_THREADS = 25
+
+
+def tell(line: str = "") -> None:
+    typer.echo(printable(line), err=True)
+
+
+def ask_for(request: Request, target: Target, *, dry_run: bool) -> Request:
+    if request != Request(name=request.name, image=request.image, command=request.command):
+        raise InputError("--guided asks about the GPU itself: leave out the flags that describe it")
+    standing, policy, _ = on_cluster(target, find_standing)
+    request = _ask_about_gpus(request, standing, policy)
+    name = request.name or typer.prompt("A name for the pod", value_proc=dns_name, err=True)
+    request = replace(request, name=name, image=request.image or typer.prompt("Its image", err=True).strip())
+    tell()
+    tell("The same, without the questions:")
+    tell(f"  {request.command_line(standing.namespace)}")
+    if not dry_run:
+        typer.confirm("Create it?", default=True, abort=True, err=True)
+    return request
+
+
+def _ask_about_gpus(request: Request, standing: Standing, policy: Policy) -> Request:
+    found = offers(standing, policy)
+    possible = [offer for offer in found if offer.allowed.most]
+    if not possible:
+        raise UnhealthyError(f"you can start no GPU pod now: limited by {found[0].allowed.why}")
+    tell(f"Starting a GPU pod for {standing.user} in namespace {standing.namespace} (project {standing.project}).")
+    for offer in found:
+        if not offer.allowed.most:
+            tell(f"Not offered: {offer.kind}, limited by {offer.allowed.why}.")
+    first_free = next((index for index, offer in enumerate(possible) if offer.now.most), 0)
+    offer = possible[_choose("Which kind of GPU?", list(map(_explain_kind, possible)), default=first_free)]
+
+    counts = range(1, min(offer.allowed.most, _MOST_COUNTS_OFFERED) + 1)
+    question = f"How many? (at most {offer.allowed.most}: {offer.allowed.why})"
+    request = replace(request, gpus=counts[_choose(question, [_explain_count(offer, n) for n in counts], default=0)])
+    if offer.kind == "whole":
+        return replace(request, resource=offer.resource, exclusive=True)
+    if offer.kind != "share":
+        is_mig = offer.resource.startswith(MIG_PREFIX)
+        return (
+            replace(request, mig=offer.resource.removeprefix(MIG_PREFIX))
+            if is_mig
+            else replace(request, resource=offer.resource)
+        )
+
+    limits = policy.limits
+    first = limits.default_memory_mib or _FIRST_MEMORY_MIB
+    memory = _amount(
+        "GPU memory", parse_memory_mib, format_mib, first=first, least=MIN_CONTAINER_MIB, bound=offer.memory_mib
+    )
+    threads = None
+    if offer.threads:
+        bound, first = min(offer.threads, Bound(100, "one GPU")), limits.default_threads or _FIRST_THREADS
+        threads = _amount("Percentage of its threads", parse_percentage, str, first=first, least=1, bound=bound)
+    return replace(request, resource=offer.resource, memory=memory, threads=threads)
+
+
+def _explain_kind(offer: Offer) -> str:
+    what = {
+        "share": "A share of a GPU: capped memory and threads. For notebooks, inference and small jobs.",
+        "whole": "Whole GPUs: no limits and no neighbours. For large training runs.",
+    }.get(offer.kind, f"{offer.kind}: a slice of fixed size, isolated in hardware.")
+    return what + " None is free now, so the pod would wait." * (not offer.now.most)
+
+
+def _explain_count(offer: Offer, count: int) -> str:
+    units = counted(count, {"share": "share", "whole": "GPU"}.get(offer.kind, "instance"))
+    why = "(recommended): enough for most programs, and the soonest to start"
+    if count > 1:
+        why = "if your program is written for several" if offer.kind == "whole" else "for separate processes, one each"
+    return f"{units} {why}.{' Not free now, so the pod would wait.' * (count > offer.now.most)}"
+
+
+def _choose(question: str, choices: Sequence[str], *, default: int) -> int:
+    tell()
+    tell(question)
+    for number, choice in enumerate(choices, 1):
+        tell(f"  {number}) {choice}")
+    numbers = [str(number) for number in range(1, len(choices) + 1)]
+    while (answer := typer.prompt("Choose", default=numbers[default], err=True).strip()) not in numbers:
+        tell(f"Type a number from 1 to {len(choices)}.")
+    return numbers.index(answer)
+
+
+def _amount(
+    what: str, parse: Callable[[str], int], show: Callable[[int], str], *, first: int, least: int, bound: Bound | None
+) -> str:
+    tell()
+    ask = partial(typer.prompt, what + (f" (at most {show(bound.most)}: {bound.why})" if bound else ""), err=True)
+    while True:
+        try:
+            amount = parse(ask(default=show(min(first, bound.most) if bound else first)).strip())
+        except QuantityError as error:
+            tell(f"{error}.")
+            continue
+        if least <= amount <= (bound.most if bound else amount):
+            return show(amount)
+        tell(f"Ask for at least {show(least)}" + (f", and at most {show(bound.most)}." if bound else "."))

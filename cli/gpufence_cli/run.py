@@ -1,0 +1,105 @@
+"""`gpufence run`: one GPU pod, from flags."""
+
+import re
+import shlex
+from dataclasses import dataclass
+
+from gpufence import names
+from gpufence.admission.asks import variable_of
+from gpufence.errors import InputError
+from gpufence.kube.client import Api
+from gpufence.kube.errors import ApiError
+from gpufence.names import Json
+from gpufence.quantities import QuantityError, parse_memory_mib, parse_percentage
+from gpufence.text import quoted
+from gpufence_cli.failures import complain
+from gpufence_cli.options import Format
+from gpufence_cli.rendering import print_document, say
+
+GPU = "nvidia.com/gpu"
+MIG_PREFIX = "nvidia.com/mig-"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    name: str
+    image: str
+    command: tuple[str, ...] = ()
+    gpus: int = 1
+    mig: str | None = None
+    memory: str | None = None
+    threads: str | None = None
+    exclusive: bool = False
+    resource: str = GPU
+
+    def check(self) -> None:
+        if self.mig is not None and not re.fullmatch(r"(\d+c\.)?\d+g\.\d+gb[-.\w]*", self.mig):
+            raise InputError(f"--mig: {quoted(self.mig)} is not a MIG profile: write one such as 1g.10gb")
+        capped = self.memory is not None or self.threads is not None
+        if sum((self.mig is not None, self.exclusive, capped)) > 1:
+            raise InputError("choose one of --mig, --exclusive, or a share with --memory and --threads")
+        for flag, text, parse in (
+            ("--memory", self.memory, parse_memory_mib),
+            ("--threads", self.threads, parse_percentage),
+        ):
+            try:
+                parse("0" if text is None else text)
+            except QuantityError as error:
+                raise InputError(f"{flag}: {error}") from error
+
+    def command_line(self, namespace: str) -> str:
+        flags = {
+            "--gpus": str(self.gpus) if self.gpus != 1 else None,
+            "--mig": self.mig,
+            "--memory": self.memory,
+            "--threads": self.threads,
+            "--resource": self.resource if self.resource != GPU else None,
+        }
+        words = ["gpufence", "run", self.name, "-n", namespace, "--image", self.image]
+        words += [word for flag, value in flags.items() if value is not None for word in (flag, value)]
+        return shlex.join([*words, *["--exclusive"] * self.exclusive, *(("--", *self.command) if self.command else ())])
+
+    def pod(self) -> Json:
+        stated = {
+            names.MEMORY_ANNOTATION: self.memory,
+            names.THREADS_ANNOTATION: self.threads,
+            names.EXCLUSIVE_ANNOTATION: "true" if self.exclusive else None,
+        }
+        container = {
+            "name": "main",
+            "image": self.image,
+            # The kubelet would expand $(NAME) and halve $$.
+            "command": [word.replace("$", "$$") for word in self.command],
+            "resources": {"limits": {MIG_PREFIX + self.mig if self.mig else self.resource: str(self.gpus)}},
+        }
+        return {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {
+                "name": self.name,
+                "annotations": {key: value for key, value in stated.items() if value is not None},
+            },
+            "spec": {
+                "restartPolicy": "Never",
+                "containers": [container],
+                "tolerations": [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}],
+            },
+        }
+
+
+async def create_pod(api: Api, request: Request, *, dry_run: bool, output: Format) -> None:
+    api.on_warning = lambda warning: complain(warning, prefix="warning")
+    params = {"dryRun": "All"} if dry_run else {}
+    try:
+        pod = await api.request("POST", f"/api/v1/namespaces/{api.namespace}/pods", request.pod(), params=params)
+    except ApiError as error:
+        raise ApiError(error.status, str(error).rpartition('gpufence.dev" denied the request: ')[2]) from error
+    if output != "table":
+        print_document(pod | {"metadata": {k: v for k, v in pod["metadata"].items() if k != "managedFields"}}, output)
+        return
+    say(f"pod/{request.name} {'would be ' * dry_run}created in namespace {api.namespace}")
+    for name in (names.MEMORY_VARIABLE, names.THREADS_VARIABLE):
+        if entry := variable_of(pod["spec"]["containers"][0], name):
+            say(f"  {name}={entry['value']}")
+    if not dry_run:
+        say(f"Follow it: kubectl logs -f -n {api.namespace} {request.name}")

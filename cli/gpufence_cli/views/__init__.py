@@ -1,0 +1,1 @@
+"""Views of the cluster, derived from it when asked."""

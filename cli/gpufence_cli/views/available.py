@@ -1,0 +1,70 @@
+"""`gpufence available`: the largest thing that could start now."""
+
+from gpufence.errors import UnhealthyError
+from gpufence.kube.client import Api
+from gpufence.names import Json
+from gpufence.policy import Policy
+from gpufence.quantities import format_mib
+from gpufence.standing import Standing
+from gpufence.text import counted
+from gpufence_cli.failures import REFUSED, complain
+from gpufence_cli.options import Format
+from gpufence_cli.rendering import print_document, print_table, say
+from gpufence_cli.views.offers import Offer, offers
+from gpufence_cli.world import own_name, read_world
+
+
+async def find_standing(api: Api, user: str | None = None) -> tuple[Standing, Policy, bool]:
+    """The last value says whether projects are hidden from the caller."""
+    world, me = await read_world(api, namespaces=[api.namespace]), await own_name(api)
+    if world.answers and user not in (None, me):
+        raise UnhealthyError("you may not read GPUProjects, so you can ask only about yourself")
+    standing = world.standing(api.namespace, user or me)
+    if (policy := standing.context().policy) is None:
+        why = "is exempt from gpufence" if api.namespace in world.settings.exempt else "belongs to no GPUProject"
+        raise UnhealthyError(f"namespace {api.namespace} {why}: choose one of your project's with -n")
+    return standing, policy, bool(world.answers)
+
+
+async def show_available(api: Api, *, user: str | None, output: Format) -> int:
+    standing, policy, hidden = await find_standing(api, user)
+    found = offers(standing, policy)
+    if output == "table":
+        audit = ", in Audit, so nothing is refused" * standing.context().audit
+        say(f"For {standing.user} in namespace {standing.namespace} (project {standing.project}{audit}):")
+        print_table(("KIND", "LARGEST NOW", "LIMITED BY"), [row for offer in found for row in _rows(offer)])
+    else:
+        about = {"user": standing.user, "namespace": standing.namespace, "project": standing.project}
+        print_document(about | {"offers": list(map(_document, found))}, output)
+    if hidden:
+        complain("who holds the rest of the quota. The ClusterRole gpufence-viewer shows it.", prefix="hidden")
+    return 0 if any(offer.now.most for offer in found) else REFUSED
+
+
+def _rows(offer: Offer) -> list[list[str]]:
+    kind = offer.kind + f" ({offer.resource})" * offer.resource.endswith(".shared")
+    if not offer.now.most:
+        return [[kind, "none", offer.now.why]]
+    if offer.kind != "share":
+        return [[kind, counted(offer.now.most, "GPU" if offer.kind == "whole" else "instance"), offer.now.why]]
+    memory, threads = offer.memory_mib, offer.threads
+    return [
+        [kind, *((format_mib(memory.most), memory.why) if memory else ("any memory", "-"))],
+        [
+            "",
+            *(
+                (f"{min(threads.most, 100)}% of threads", threads.why if threads.most < 100 else "-")
+                if threads
+                else ("all threads", "-")
+            ),
+        ],
+    ]
+
+
+def _document(offer: Offer) -> Json:
+    document = {"kind": offer.kind, "resource": offer.resource, "gpus": offer.now.most, "gpusLimitedBy": offer.now.why}
+    if memory := offer.memory_mib:
+        document |= {"memory": format_mib(memory.most), "memoryLimitedBy": memory.why}
+    if threads := offer.threads:
+        document |= {"threadPercentage": min(threads.most, 100), "threadPercentageLimitedBy": threads.why}
+    return document

@@ -1,0 +1,156 @@
+"""`gpufence gpus`: each GPU and MIG device, and who holds it."""
+
+import asyncio
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+
+import typer
+
+from gpufence.admission.fleet import known_node
+from gpufence.errors import InputError
+from gpufence.inventory import Device, Gpu, Inventory
+from gpufence.kube.client import Api
+from gpufence.kube.conditions import timestamp
+from gpufence.kube.reflector import Reflector
+from gpufence.names import Json
+from gpufence.quantities import MIB, QuantityError, parse_memory_mib
+from gpufence.settings import Settings
+from gpufence_cli.cluster import if_allowed, installed_settings, require
+from gpufence_cli.failures import REFUSED, complain
+from gpufence_cli.options import Format
+from gpufence_cli.rendering import Cell, Coloured, bar, gib, print_document, print_table, short_uuid
+
+_HEADINGS = ("NODE", "GPU", "MODEL", "SHARING", "HEALTH", "USED", "ALLOCATED", "AVAILABLE", "HOLDERS")
+_COLOURS = {"healthy": "green", "warning": "yellow", "unknown": "yellow", "critical": "red", "failed": "red"}
+_MOST_HOLDERS_SHOWN = 3
+_REDRAW_SECONDS = (1, 30)
+_BOUND = {"fieldSelector": "spec.nodeName!="}
+
+
+async def show_gpus(api: Api, *, fits: str | None, watch: bool, output: Format) -> int:
+    try:
+        wanted = None if fits is None else parse_memory_mib(fits) * MIB
+    except QuantityError as error:
+        raise InputError(f"--fits: {error}") from error
+    nodes, settings = await require(api.items("/api/v1/nodes"), "Nodes"), await installed_settings(api)
+    pods = await if_allowed(api.items("/api/v1/pods", _BOUND))
+    if pods is None:
+        complain("you may not list pods, so holders are shown by their UIDs", prefix="hidden")
+    show = partial(_show, settings=settings, wanted=wanted, output=output)
+    if not watch:
+        return REFUSED if not show(nodes, dict(map(_pod_name, pods or ()))) and wanted is not None else 0
+
+    changed = asyncio.Event()
+    watched_nodes = Reflector(api, "/api/v1/nodes", convert=dict, on_change=lambda *_: changed.set())
+    watched_pods = Reflector(api, "/api/v1/pods", convert=_pod_name, params=_BOUND)
+    async with asyncio.TaskGroup() as tasks:
+        for reflector in (watched_nodes, watched_pods)[: 1 if pods is None else 2]:
+            tasks.create_task(reflector.run())
+            await reflector.synced.wait()
+        while True:
+            changed.clear()
+            if output == "table":
+                typer.echo("\033[H\033[2J" * sys.stdout.isatty() + timestamp())
+            elif output == "yaml":
+                typer.echo("---")
+            show(watched_nodes.records.values(), dict(watched_pods.records.values()))
+            await asyncio.sleep(_REDRAW_SECONDS[0])
+            # Data also goes stale when nothing changes.
+            await asyncio.wait([waiting := tasks.create_task(changed.wait())], timeout=_REDRAW_SECONDS[1])
+            waiting.cancel()
+
+
+def _pod_name(pod: Json) -> tuple[str, str]:
+    metadata = pod["metadata"]
+    return metadata["uid"], f"{metadata['namespace']}/{metadata['name']}"
+
+
+def _show(
+    nodes: Iterable[Json], pod_names: Mapping[str, str], *, settings: Settings, wanted: int | None, output: Format
+) -> bool:
+    entries = [
+        entry
+        for node in sorted(nodes, key=lambda node: node["metadata"]["name"])
+        for entry in _entries(node, pod_names, settings)
+    ]
+    if wanted is not None:
+        entries = [entry for entry in entries if entry.get("largestFitBytes", 0) >= wanted]
+    if output != "table":
+        print_document({"gpus": entries}, output)
+    elif not entries:
+        complain("no GPU node" if wanted is None else "no GPU has that much available to one unit", prefix="none")
+    else:
+        print_table(_HEADINGS, list(map(_row, entries)), right=(6, 7))
+    return bool(entries)
+
+
+def _entries(node: Json, pod_names: Mapping[str, str], settings: Settings) -> Iterator[Json]:
+    name, inventory = node["metadata"]["name"], Inventory.if_readable(node)
+    if inventory is None:
+        if known_node(node, settings).units:
+            yield {"node": name, "health": {"status": "unknown", "reasons": ["NoAgent"]}}
+        return
+    stale = inventory.staleness(node)
+    shared: Json = {"node": name, "sharing": inventory.sharing, "simulated": bool(inventory.simulated), "stale": stale}
+    if not inventory.gpus:
+        yield shared | {
+            "health": (
+                inventory.fault.model_dump(include={"status", "reasons"})
+                if inventory.fault and not stale
+                else {"status": "unknown", "reasons": ["NoGpus"]}
+            )
+        }
+    for gpu in inventory.gpus:
+        health = (
+            {"status": "unknown", "reasons": ["Stale"]}
+            if stale
+            else gpu.health.model_dump(mode="json", by_alias=True, exclude_none=True)
+        )
+        for device in (gpu, *gpu.mig_devices):
+            mig_uuid = None if device is gpu else device.uuid
+            holders = [
+                {
+                    "pod": pod_names.get(each.pod_uid, each.pod_uid),
+                    "container": each.name,
+                    "grantedBytes": each.granted_bytes,
+                    "usedBytes": each.used_bytes,
+                }
+                for each in gpu.containers
+                if each.mig_uuid == mig_uuid
+            ]
+            yield shared | {
+                "uuid": device.uuid,
+                "parentUuid": mig_uuid and gpu.uuid,
+                "model": getattr(device, "profile", gpu.model),
+                "health": health,
+                "memory": device.memory.model_dump(by_alias=True, exclude_none=True),
+                "largestFitBytes": 0 if stale else _largest_fit(device, gpu, inventory),
+                "holders": holders,
+            }
+
+
+def _largest_fit(device: Device, gpu: Gpu, inventory: Inventory) -> int:
+    if gpu.health.status in ("failed", "unknown") or (device is gpu and gpu.mig_devices):
+        return 0
+    available = device.memory.available_bytes or 0
+    return min(available, inventory.share_bytes or available)
+
+
+def _row(entry: Json) -> list[Cell]:
+    health, memory = entry["health"], entry.get("memory", {})
+    reasons = f"stale: {entry['stale']}" if entry.get("stale") else ", ".join(health["reasons"])
+    pods = list(dict.fromkeys(holder["pod"] for holder in entry.get("holders", ())))
+    more = f" and {len(pods) - _MOST_HOLDERS_SHOWN} more" * (len(pods) > _MOST_HOLDERS_SHOWN)
+    used, total = memory.get("usedBytes"), memory.get("totalBytes")
+    return [
+        entry["node"],
+        "  " * bool(entry.get("parentUuid")) + short_uuid(entry.get("uuid", "-")),
+        (entry.get("model") or "-").removeprefix("NVIDIA "),
+        entry.get("sharing") or "-",
+        Coloured(health["status"] + f" ({reasons})" * bool(reasons), _COLOURS[health["status"]]),
+        "-" if used is None or not total else f"{bar(used, total)} {gib(used)}/{gib(total)}",
+        gib(memory.get("allocatedBytes")),
+        "-" if entry.get("stale") else gib(memory.get("availableBytes")),
+        ", ".join(pods[:_MOST_HOLDERS_SHOWN]) + more or "-",
+    ]

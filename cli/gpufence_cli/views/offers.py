@@ -1,0 +1,102 @@
+"""The largest pod of each kind that a user could start, and which limit binds. Pure."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from gpufence.admission.fleet import KnownNode, suits
+from gpufence.admission.placement import Placement, capped_placement, exclusive_placement
+from gpufence.policy import Policy
+from gpufence.quantities import MIN_CONTAINER_MIB, format_mib
+from gpufence.standing import Standing
+from gpufence.usage import FIELDS, Usage, format_amount
+
+_CEILING = "the ceiling per container"
+
+
+class Bound(NamedTuple):
+    most: int
+    why: str
+
+
+class Offer(NamedTuple):
+    kind: str
+    """share, whole, or a MIG profile."""
+    resource: str
+    allowed: Bound
+    """How many the limits allow."""
+    now: Bound
+    """How many could also start at once."""
+    memory_mib: Bound | None = None
+    threads: Bound | None = None
+
+
+def offers(standing: Standing, policy: Policy) -> list[Offer]:
+    return list(_Offers(standing, policy).all())
+
+
+class _Offers:
+    def __init__(self, standing: Standing, policy: Policy) -> None:
+        self._standing = standing
+        self._project, self._limits = policy
+
+    def all(self) -> Iterator[Offer]:
+        settings, nodes = self._standing.settings, self._standing.nodes or ()
+        offered = sorted({name for node in nodes for name, units in node.units.items() if units})
+        shareable = [name for name in offered if name in settings.shareable_resources]
+        for resource in shareable or settings.shareable_resources[:1]:
+            yield self._share(resource)
+            if not resource.endswith(".shared"):
+                yield self._offer("whole", resource, Usage(gpus=1, exclusive_gpus=1), exclusive_placement())
+        for resource in offered:
+            if size := settings.unit_mib(resource):
+                most = self._limits.max_memory_mib
+                too_large = [Bound(0, f"{_CEILING}, {format_mib(most)}")] if 0 < most < size else []
+                yield self._offer(
+                    resource.rpartition("/")[2], resource, Usage(gpus=1, memory_mib=size), Placement(), too_large
+                )
+
+    def _share(self, resource: str) -> Offer:
+        placement = capped_placement(self._project)
+        nodes = [node for node in self._nodes(resource, placement) if node.free[resource]]
+        sizes = [node.share_mib or 0 for node in nodes]
+        largest = [Bound(max(sizes), "the largest free share")] if sizes and all(sizes) else []
+        memory = _least([*self._ceiling(self._limits.max_memory_mib), *self._room("memory"), *largest])
+        threads = _least([*self._ceiling(self._limits.max_threads), *self._room("threadPercentage")])
+        least = Usage(gpus=1, memory_mib=MIN_CONTAINER_MIB, threads=1)
+        # NVIDIA's plugin fails a container that asks for more than one MPS share.
+        offer = self._offer("share", resource, least, placement, [Bound(1, "one share per container")])
+        return offer._replace(memory_mib=memory, threads=threads) if offer.allowed.most else offer
+
+    def _offer(self, kind: str, resource: str, unit: Usage, placement: Placement, more: Iterable[Bound] = ()) -> Offer:
+        bounds = [*more, *self._ceiling(self._limits.max_gpus)]
+        for field, cost in zip(FIELDS, unit, strict=True):
+            bounds += [room._replace(most=room.most // cost) for room in self._room(field) if cost]
+        bounds += [room for room in self._room("pods") if not room.most]
+        allowed = now = min(bounds, key=lambda bound: bound.most)
+        if self._standing.nodes is not None:
+            nodes = self._nodes(resource, placement)
+            free = Bound(
+                max((node.free[resource] for node in nodes), default=0),
+                "what is free on one node" if nodes else "no node has any",
+            )
+            now = allowed if allowed.most <= free.most else free
+        return Offer(kind, resource, allowed, now)
+
+    def _nodes(self, resource: str, placement: Placement) -> list[KnownNode]:
+        return [node for node in self._standing.nodes or () if node.units.get(resource) and suits(node, placement)]
+
+    def _ceiling(self, most: int) -> list[Bound]:
+        return [Bound(most, _CEILING)] if most else []
+
+    def _room(self, field: str) -> Iterator[Bound]:
+        index, standing = FIELDS.index(field), self._standing
+        quotas = [("the project's quota", self._project.quota, standing.used)]
+        quotas += [("the user's own limit", self._project.user_quota, standing.used_by_user)] * bool(standing.user)
+        for whose, quota, used in quotas:
+            if (limit := quota[index]) is not None:
+                in_use = f"{format_amount(field, used[index])} of {format_amount(field, limit)} in use"
+                yield Bound(max(0, limit - used[index]), f"{whose} of {field} ({in_use if limit else 'none allowed'})")
+
+
+def _least(bounds: list[Bound]) -> Bound | None:
+    return min(bounds, key=lambda bound: bound.most, default=None)

@@ -1,0 +1,154 @@
+"""`gpufence pods`: who holds what, granted against used."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from gpufence import names
+from gpufence.admission.asks import annotations_of, labels_of, read_ask
+from gpufence.admission.grants import resolve, was_mutated
+from gpufence.inventory import Inventory
+from gpufence.kube.client import Api
+from gpufence.names import Json
+from gpufence.policy import NO_LIMITS
+from gpufence.quantities import format_duration
+from gpufence_cli.cluster import LIVE_PODS, if_allowed
+from gpufence_cli.failures import complain
+from gpufence_cli.options import Format, Target
+from gpufence_cli.rendering import Cell, Coloured, format_amounts, gib, print_document, print_table, say, short_uuid
+from gpufence_cli.world import World, read_world
+
+_HEADINGS = ("NAMESPACE", "NAME", "PROJECT", "USER", "STATUS", "NODE", "GPUS", "SINCE", "GRANTED", "USED", "FINDINGS")
+
+
+@dataclass
+class _Measured:
+    uuids: list[str] = field(default_factory=list)
+    used: list[int | None] = field(default_factory=list)
+    granted: list[int | None] = field(default_factory=list)
+    idle_seconds: float = 0
+    findings: set[str] = field(default_factory=set)
+    simulated: bool = False
+    stale: bool = False
+
+
+async def show_pods(api: Api, target: Target, *, project: str | None, user: str | None, output: Format) -> None:
+    hidden = []
+    everywhere = target.all_namespaces or (bool(project or user) and not target.namespace)
+    listing = asyncio.ensure_future(if_allowed(api.items("/api/v1/pods", LIVE_PODS))) if everywhere else None
+    world = await read_world(api, namespaces=None if everywhere else [api.namespace])
+    pods = await listing if listing else None
+    if pods is None:
+        hidden += ["pods in other namespaces"] * everywhere
+        pods = await api.items(f"/api/v1/namespaces/{api.namespace}/pods", LIVE_PODS)
+    if world.node_bodies is None:
+        hidden.append("GPU UUIDs and measured use")
+    measured = await _from_events(api) if world.node_bodies is None else _from_nodes(world.node_bodies)
+
+    entries = [entry for pod in pods if (entry := _entry(pod, measured.get(pod["metadata"]["uid"]), world))]
+    entries = [each for each in entries if project in (None, each["project"]) and user in (None, each["user"])]
+    shown = {project} if project else world.bodies if everywhere else {world.context(api.namespace).project_name}
+    holds = [
+        {"project": name, **hold}
+        for name in sorted(shown)
+        for hold in world.bodies.get(name, {}).get("status", {}).get("holds", ())
+        if user in (None, hold["user"])
+    ]
+    if output == "table":
+        _print(entries, holds, where="" if everywhere and not hidden else f" in namespace {api.namespace}")
+    else:
+        print_document({"pods": entries, "holds": holds, "hidden": hidden}, output)
+    if hidden:
+        complain(f"{'; '.join(hidden)}. The ClusterRole gpufence-viewer shows them.", prefix="hidden")
+
+
+def _from_nodes(nodes: Iterable[Json]) -> dict[str, _Measured]:
+    measured: defaultdict[str, _Measured] = defaultdict(_Measured)
+    for node in nodes:
+        if (inventory := Inventory.if_readable(node)) is None:
+            continue
+        stale = bool(inventory.staleness(node))
+        for gpu in inventory.gpus:
+            for container in gpu.containers:
+                pod = measured[container.pod_uid]
+                pod.uuids.append(container.mig_uuid or gpu.uuid)
+                pod.used.append(None if stale else container.used_bytes)
+                pod.granted.append(container.granted_bytes)
+                pod.simulated, pod.stale = bool(inventory.simulated), stale
+                if container.idle_since and not stale:
+                    pod.idle_seconds = max(
+                        pod.idle_seconds, (inventory.observed_at - container.idle_since).total_seconds()
+                    )
+        for finding in () if stale else inventory.findings or ():
+            measured[finding.pod_uid].findings.add(finding.kind)
+    return measured
+
+
+async def _from_events(api: Api) -> dict[str, _Measured]:
+    """Findings of the last hour or so, for someone who may not read Nodes."""
+    events = await if_allowed(
+        api.items(f"/api/v1/namespaces/{api.namespace}/events", {"fieldSelector": "source=gpufence"})
+    )
+    measured: defaultdict[str, _Measured] = defaultdict(_Measured)
+    for event in events or ():
+        kind = "GpuGone" if event["reason"] == "GPUGone" else event["reason"].removeprefix("GPU")
+        measured[event["involvedObject"].get("uid", "")].findings.add(kind)
+    return measured
+
+
+def _entry(pod: Json, measured: _Measured | None, world: World) -> Json | None:
+    metadata, settings = pod["metadata"], world.settings
+    if metadata["namespace"] in settings.exempt or not ((ask := read_ask(pod, settings)).containers or measured):
+        return None
+    measured, policy = measured or _Measured(), world.context(metadata["namespace"]).policy
+    mutated = was_mutated(pod, ask)
+    charge = resolve(ask, policy.limits if policy and not mutated else NO_LIMITS).charge
+    idle = policy is not None and 0 < policy.project.spec.idle.after <= measured.idle_seconds
+    return {
+        "namespace": metadata["namespace"],
+        "name": metadata["name"],
+        "project": policy.project.name if policy else labels_of(pod).get(names.PROJECT_LABEL),
+        "user": annotations_of(pod).get(names.USER_ANNOTATION),
+        "status": "Terminating" if "deletionTimestamp" in metadata else pod["status"].get("phase"),
+        "node": pod["spec"].get("nodeName"),
+        "gpuUuids": list(dict.fromkeys(measured.uuids)),
+        "since": pod["status"].get("startTime") or metadata["creationTimestamp"],
+        "charge": charge.to_json(),
+        "uncapped": not mutated,
+        "grantedBytes": _total(measured.granted) or charge.memory_mib * 2**20 or None,
+        "usedBytes": _total(measured.used),
+        "findings": sorted(measured.findings | ({"Idle"} if idle else set())),
+        "stale": measured.stale,
+        "simulated": measured.simulated,
+    }
+
+
+def _total(amounts: list[int | None]) -> int | None:
+    return None if not amounts or None in amounts else sum(amount or 0 for amount in amounts)
+
+
+def _print(entries: list[Json], holds: list[Json], *, where: str) -> None:
+    if entries:
+        print_table(_HEADINGS, list(map(_row, entries)), right=(7, 8, 9))
+    else:
+        complain(f"no GPU pods{where}", prefix="none")
+    for hold in holds:
+        amounts = format_amounts(hold["held"] | {"pods": 0})
+        say(f"Project {hold['project']}: held for {hold['user']} until {hold['until']}: {amounts}")
+    if any(entry["simulated"] for entry in entries):
+        complain("some of these GPUs are simulated", prefix="note")
+
+
+def _row(entry: Json) -> list[Cell]:
+    age = datetime.now(UTC) - datetime.fromisoformat(entry["since"])
+    remarks = [*entry["findings"], *["Uncapped"] * entry["uncapped"]]
+    return [
+        *(entry[key] or "-" for key in ("namespace", "name", "project", "user", "status", "node")),
+        ",".join(map(short_uuid, entry["gpuUuids"])) or str(entry["charge"]["gpus"]),
+        format_duration(age.total_seconds()),
+        gib(entry["grantedBytes"]),
+        "stale" if entry["stale"] else gib(entry["usedBytes"]),
+        Coloured(",".join(remarks) or "-", "yellow" if remarks else None),
+    ]

@@ -1,0 +1,64 @@
+"""`gpufence projects`: use against quota."""
+
+from gpufence import names
+from gpufence.kube.client import Api
+from gpufence.names import Json
+from gpufence.policy import Project
+from gpufence.usage import FIELDS, Quota, Usage, format_amount
+from gpufence_cli.cluster import require
+from gpufence_cli.failures import complain
+from gpufence_cli.options import Format
+from gpufence_cli.rendering import Cell, Coloured, bar, print_document, print_table
+
+_HEADINGS = ("PROJECT", "MODE", "GPUS", "EXCLUSIVE", "MEMORY", "THREADS", "PODS", "NAMESPACES", "NOTES")
+_MOST_NAMESPACES_SHOWN = 3
+
+
+async def show_projects(api: Api, *, namespace: str | None, output: Format) -> None:
+    entries = list(map(_entry, await require(api.items(names.PROJECTS_PATH), "GPUProjects")))
+    entries = [entry for entry in entries if namespace is None or namespace in entry["namespaces"]]
+    if output != "table":
+        print_document({"projects": entries}, output)
+    elif entries:
+        print_table(_HEADINGS, list(map(_row, entries)))
+    else:
+        complain("no GPUProject" + f" has namespace {namespace}" * bool(namespace), prefix="none")
+
+
+def _entry(body: Json) -> Json:
+    project, status = Project.from_object(body), body.get("status", {})
+    troubles = (
+        each for each in status.get("conditions", ()) if (each["status"] == "True") != (each["type"] == "Ready")
+    )
+    counted = status.get("observedGeneration") == project.generation
+    return {
+        "name": project.name,
+        "mode": project.spec.mode,
+        "namespaces": status.get("namespaces", []),
+        "quota": project.quota.to_json(),
+        "used": status.get("used", {}),
+        "holds": status.get("holds", []),
+        "uncappedPods": status.get("uncappedPods", 0),
+        "problems": [each["reason"] for each in troubles] + ["NotCountedYet"] * (not counted),
+    }
+
+
+def _row(entry: Json) -> list[Cell]:
+    amounts = zip(FIELDS, Usage.from_json(entry["used"]), Quota.from_json(entry["quota"]), strict=True)
+    spaces, held = entry["namespaces"], sum(hold["held"]["gpus"] for hold in entry["holds"])
+    more = f" and {len(spaces) - _MOST_NAMESPACES_SHOWN} more" * (len(spaces) > _MOST_NAMESPACES_SHOWN)
+    counts = ((held, "held"), (entry["uncappedPods"], "uncapped"))
+    notes = [*entry["problems"], *(f"{count} {what}" for count, what in counts if count)]
+    return [
+        entry["name"],
+        entry["mode"],
+        *(_use(field, used, limit) for field, used, limit in amounts),
+        ",".join(spaces[:_MOST_NAMESPACES_SHOWN]) + more or "-",
+        Coloured(", ".join(notes) or "-", "yellow" if entry["problems"] else None),
+    ]
+
+
+def _use(field: str, used: int, limit: int | None) -> str:
+    if limit is None:
+        return format_amount(field, used)
+    return f"{bar(used, limit)} {format_amount(field, used)}/{format_amount(field, limit)}" if limit else f"{used}/0"

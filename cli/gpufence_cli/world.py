@@ -1,0 +1,127 @@
+"""The projects, configs, namespaces and nodes that a command judges by, as far as its user may see them."""
+
+import asyncio
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from gpufence import names
+from gpufence.admission.asks import labels_of
+from gpufence.admission.decision import Context
+from gpufence.admission.fleet import KnownNode, known_node
+from gpufence.inventory import Inventory
+from gpufence.kube.client import Api
+from gpufence.kube.errors import ApiError
+from gpufence.names import Json
+from gpufence.ownership import Ownership
+from gpufence.policy import Policy, Project, policy_for
+from gpufence.resources import ConfigSpec
+from gpufence.settings import Settings
+from gpufence.standing import ANSWER_PREFIX, Standing, query_pod, standing_in
+from gpufence.usage import NOTHING, Usage
+from gpufence_cli.cluster import if_allowed, installed_settings
+from gpufence_webhook.ledger.state import Ledger, use_in
+
+
+@dataclass(kw_only=True)
+class World:
+    settings: Settings
+    default_namespace: str
+    projects: dict[str, Project] = field(default_factory=dict)
+    bodies: dict[str, Json] = field(default_factory=dict)
+    """The projects as they are stored."""
+    configs: dict[str, ConfigSpec] = field(default_factory=dict)
+    labels: dict[str, dict[str, str]] = field(default_factory=dict)
+    node_bodies: list[Json] | None = None
+    answers: dict[str, Standing | None] = field(default_factory=dict)
+    """By namespace, from the webhook, for a user who may not read projects."""
+    _ownership: Ownership | None = None
+    _policies: dict[str, Policy | None] = field(default_factory=dict)
+    _nodes: list[KnownNode] | None = None
+
+    @property
+    def nodes(self) -> list[KnownNode] | None:
+        if self._nodes is None and self.node_bodies is not None:
+            known = (known_node(node, self.settings, Inventory.if_readable(node)) for node in self.node_bodies)
+            self._nodes = [node for node in known if node.units]
+        return self._nodes
+
+    def context(self, namespace: str) -> Context:
+        if answer := self.answers.get(namespace):
+            return answer.context()
+        if namespace not in self._policies:
+            self._ownership = self._ownership or Ownership(self.projects.values(), exempt=self.settings.exempt)
+            labels = {**self.labels.get(namespace, {}), "kubernetes.io/metadata.name": namespace}
+            owner = self._ownership.owner(namespace, labels)
+            self._policies[namespace] = policy_for(owner, self.configs.get(namespace)) if owner else None
+        return Context(namespace, self._policies[namespace], self.settings)
+
+    def use_in(self, context: Context) -> tuple[Usage, Usage]:
+        """In the project, and by the context's user."""
+        if answer := self.answers.get(context.namespace):
+            return answer.used, answer.used_by_user
+        status = self.bodies.get(context.project_name, {}).get("status") or {}
+        if ledger := Ledger.decode(status.get("ledger", "")):
+            return use_in(context, ledger)
+        return Usage.from_json(status.get("used") or {}), NOTHING
+
+    def standing(self, namespace: str, user: str) -> Standing:
+        if self.answers:
+            if answer := self.answers[namespace]:
+                return answer
+            raise ApiError(
+                403,
+                f"you may not read GPUProjects, and gpufence gave no answer in namespace {namespace}: "
+                "choose a namespace in which you may create pods, with -n",
+            )
+        context = self.context(namespace)._replace(user=user, nodes=self.nodes)
+        used, own = self.use_in(context)
+        return standing_in(context, self.bodies.get(context.project_name), used=used, used_by_user=own)
+
+    def changed(self) -> None:
+        """Call after adding a project, config or namespace."""
+        self._ownership = None
+        self._policies.clear()
+
+
+async def own_name(api: Api) -> str:
+    review = await api.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {})
+    return str(review["status"]["userInfo"]["username"])
+
+
+async def ask_webhook(api: Api, namespace: str) -> Standing | None:
+    """None if the dry run went through, or was refused by something else."""
+    try:
+        await api.request(
+            "POST", f"/api/v1/namespaces/{namespace}/pods", query_pod(namespace), params={"dryRun": "All"}
+        )
+    except ApiError as error:
+        if ANSWER_PREFIX in str(error):
+            return Standing.model_validate_json(str(error).partition(ANSWER_PREFIX)[2])
+        if error.status not in (403, 404):
+            raise
+    return None
+
+
+async def read_world(api: Api, *, namespaces: Collection[str] | None) -> World:
+    """None means every namespace."""
+    projects, settings, nodes = await asyncio.gather(
+        if_allowed(api.items(names.PROJECTS_PATH)), installed_settings(api), if_allowed(api.items("/api/v1/nodes"))
+    )
+    world = World(settings=settings, default_namespace=api.namespace, node_bodies=nodes)
+    if projects is None:
+        world.answers = {name: await ask_webhook(api, name) for name in namespaces or [api.namespace]}
+        world.settings = next((answer.settings for answer in world.answers.values() if answer), settings)
+        return world
+
+    world.bodies = {body["metadata"]["name"]: body for body in projects}
+    world.projects = {name: Project.from_object(body) for name, body in world.bodies.items()}
+    if namespaces is None:
+        spaces, configs = await asyncio.gather(api.items("/api/v1/namespaces"), api.items(names.CONFIGS_PATH))
+    else:
+        spaces = [body for name in namespaces if (body := await api.find(f"/api/v1/namespaces/{name}"))]
+        configs = [body for name in namespaces if (body := await api.find(names.config_path(name)))]
+    world.labels = {body["metadata"]["name"]: labels_of(body) for body in spaces}
+    world.configs = {
+        body["metadata"]["namespace"]: ConfigSpec.model_validate(body.get("spec") or {}) for body in configs
+    }
+    return world

@@ -1,0 +1,43 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from devtools.paths import GPUFENCE
+from tests.builders import MEMORY, THREADS
+
+SOUND = {"FAKE_MPS": "1", "FAKE_LIMIT_MIB": "7900", MEMORY: "0=8192M", THREADS: "25"}
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cuda")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", Path(__file__).with_name("fake_cuda.c")], check=True
+    )
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "code", "words"),
+    [
+        (
+            {},
+            0,
+            "Multiprocessors: 32, at a thread percentage of 25\n2Gi, under the cap of 8Gi: allocated\n8256Mi, over",
+        ),
+        ({"FAKE_MPS": "-1"}, 0, "this driver cannot say"),
+        ({"FAKE_MPS": "0", "FAKE_LIMIT_MIB": "80000"}, 1, "MPS is not in effect"),
+        ({"FAKE_LIMIT_MIB": "80000"}, 1, "is over the cap, and was allocated"),
+        ({"FAKE_LIMIT_MIB": "100"}, 1, "is under the cap, and could not be allocated"),
+        ({MEMORY: ""}, 1, "no cap to test"),
+        ({MEMORY: "8Gi"}, 2, "is not an MPS memory limit"),
+        ({"FAKE_INIT": "805"}, 1, "cuInit failed: CUDA_ERROR_MPS_CONNECTION_FAILED"),
+    ],
+)
+def test_the_probe_says_whether_the_cap_holds(library, changes, code, words):
+    done = subprocess.run(
+        [GPUFENCE, "probe"], env=os.environ | library | SOUND | changes, capture_output=True, text=True
+    )
+    assert (done.returncode, words in done.stdout + done.stderr) == (code, True), done
