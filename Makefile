@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo demo-down test e2e kind bench lint generate clean
+.PHONY: demo demo-down test test-oldest e2e kind bench lint generate clean
 
 demo: $(READY)
 	@$(BIN)/python -m devtools.demo up $(if $(filter-out 0,$(KEEP)),--keep)
@@ -14,6 +14,10 @@ demo-down: $(READY)
 # More workers than cores: the integration tests mostly wait.
 test: $(READY)
 	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
+
+# The same, on the oldest Kubernetes that gpufence supports.
+test-oldest: $(READY)
+	KUBERNETES_VERSION=1.30.3 $(BIN)/pytest -n 4 --dist loadfile tests/integration $(ARGS)
 
 bench: $(READY)
 	@$(BIN)/python -m devtools.bench $(ARGS)

@@ -20,7 +20,6 @@ from typing import NamedTuple
 from devtools.paths import CACHE
 
 KUBERNETES_VERSION = os.environ.get("KUBERNETES_VERSION", "1.34.3")
-OLDEST_KUBERNETES_VERSION = "1.30.3"
 HELM_VERSIONS = ("4.2.0", "3.19.0")
 _ARCH = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from gpufence_agent.gpus.readings import GpuReading, MemoryReading, ProcessReading, Sample
-from gpufence_agent.kubelet.pod_resources import Allocations, ContainerKey
+from gpufence_agent.kubelet.allocations import Allocations, ContainerKey
 from gpufence_agent.kubelet.pods import LocalContainer, LocalPod
 from gpufence_agent.kubelet.processes import ProcessOwner
 from gpufence_agent.snapshot import NodeFacts, take_snapshot

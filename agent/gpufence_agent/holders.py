@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gpufence.inventory import Memory
 from gpufence_agent.gpus.readings import GpuReading, MemoryReading, MigReading, ProcessReading
-from gpufence_agent.kubelet.pod_resources import Allocations, ContainerKey
+from gpufence_agent.kubelet.allocations import Allocations, ContainerKey
 from gpufence_agent.kubelet.pods import LocalContainer, LocalPod
 from gpufence_agent.kubelet.processes import ProcessOwner
 from gpufence_agent.sharing import NodeSharing, device_uuid

@@ -13,7 +13,8 @@ from gpufence.settings import Settings
 from gpufence_agent import health
 from gpufence_agent.findings import Findings
 from gpufence_agent.gpus.readings import Gpus, GpusHungError, GpusUnavailableError
-from gpufence_agent.kubelet.pod_resources import Allocations, KubeletUnavailableError, read_allocations
+from gpufence_agent.kubelet.allocations import Allocations
+from gpufence_agent.kubelet.pod_resources import KubeletUnavailableError, read_allocations
 from gpufence_agent.kubelet.pods import LocalPod
 from gpufence_agent.kubelet.processes import find_owners
 from gpufence_agent.snapshot import NodeFacts, Snapshot, fault_snapshot, process_ids, take_snapshot

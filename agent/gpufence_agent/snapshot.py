@@ -8,7 +8,7 @@ from gpufence.inventory import Container, Gpu, Health, Inventory, Memory, MigDev
 from gpufence_agent import health
 from gpufence_agent.gpus.readings import GpuReading, Sample
 from gpufence_agent.holders import Holder, Join, device_memory
-from gpufence_agent.kubelet.pod_resources import Allocations
+from gpufence_agent.kubelet.allocations import Allocations
 from gpufence_agent.kubelet.pods import LocalPod
 from gpufence_agent.kubelet.processes import ProcessOwner
 from gpufence_agent.sharing import detect_sharing, most_per_unit

@@ -150,6 +150,20 @@ agent:
     - {operator: Exists, effect: NoSchedule}
   podAnnotations: {}
 
+pipelines:
+  # The GPUPipeline controller and its HTTP API. Off, because it needs the right to scale any workload.
+  enabled: false
+  port: 9443
+  metricsPort: 9402
+  resources:
+    requests: {cpu: 20m, memory: 128Mi}
+    limits: {memory: 384Mi}
+  priorityClassName: ""
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+
 cleanup:
   # After uninstalling, a Job takes the agents' labels off the Nodes. A stale `failed` would keep pods off its node.
   enabled: true

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from gpufence_cli import options, people, services
+from gpufence_cli import options, people, pipelines, services
 from gpufence_cli.failures import ExplainingGroup
 
 app = typer.Typer(
@@ -96,6 +96,9 @@ def probe(output: options.Output = "table") -> None:
     raise typer.Exit(print_report(run_probe(), output))
 
 
-app.command()(services.webhook)
+app.add_typer(pipelines.app, name="pipeline")
+app.command("webhook", help="Serve admission, and keep the quota ledger.")(
+    services.server_command("gpufence_webhook.operator", "run_webhook")
+)
 app.command()(services.agent)
 app.command()(services.cleanup)

@@ -1,6 +1,8 @@
 """The commands that the chart runs."""
 
+import importlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -29,27 +31,31 @@ OwnNamespace = Annotated[
 TLS_FOLDER = Path("/etc/gpufence/tls")
 
 
-def webhook(
-    host: Host = None,
-    port: Port = 9443,
-    tls_cert: TlsCert = TLS_FOLDER / "tls.crt",
-    tls_key: TlsKey = TLS_FOLDER / "tls.key",
-    metrics_port: MetricsPort = 9402,
-    namespace: OwnNamespace = None,
-    kubeconfig: options.Kubeconfig = None,
-    context: options.Context = None,
-) -> None:
-    """Serve admission, and keep the quota ledger."""
-    import uvloop
+def server_command(module: str, function: str) -> Callable[..., None]:
+    """The webhook and the pipeline controller take the same flags."""
 
-    from gpufence.https import ServerOptions
-    from gpufence.observability import configure_logging
-    from gpufence.settings import load_settings
-    from gpufence_webhook.operator import run_webhook
+    def serve(
+        host: Host = None,
+        port: Port = 9443,
+        tls_cert: TlsCert = TLS_FOLDER / "tls.crt",
+        tls_key: TlsKey = TLS_FOLDER / "tls.key",
+        metrics_port: MetricsPort = 9402,
+        namespace: OwnNamespace = None,
+        kubeconfig: options.Kubeconfig = None,
+        context: options.Context = None,
+    ) -> None:
+        import uvloop
 
-    configure_logging()
-    server = ServerOptions(host=host, port=port, tls_cert=tls_cert, tls_key=tls_key, metrics_port=metrics_port)
-    uvloop.run(run_webhook(server, load_settings(namespace), kubeconfig=kubeconfig, context=context))
+        from gpufence.https import ServerOptions
+        from gpufence.observability import configure_logging
+        from gpufence.settings import load_settings
+
+        configure_logging()
+        server = ServerOptions(host=host, port=port, tls_cert=tls_cert, tls_key=tls_key, metrics_port=metrics_port)
+        run = getattr(importlib.import_module(module), function)
+        uvloop.run(run(server, load_settings(namespace), kubeconfig=kubeconfig, context=context))
+
+    return serve
 
 
 def agent(

@@ -25,7 +25,11 @@ def _read_with(parse: Callable[[str], int]) -> BeforeValidator:
 def _checked(rule: str, message: str) -> WithJsonSchema:
     # Strings and integers both reach the rule, so that `25%` and `2048` get our message and not a type error.
     return WithJsonSchema(
-        {"x-kubernetes-int-or-string": True, "x-kubernetes-validations": [{"rule": rule, "message": message}]}
+        {
+            "x-kubernetes-int-or-string": True,
+            "maxLength": 32,
+            "x-kubernetes-validations": [{"rule": rule, "message": message}],
+        }
     )
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from gpufence import names
 from gpufence.names import Json
 from gpufence.resources import ConfigSpec, ProjectSpec
+from gpufence_pipelines.resource import PipelineSpec
 
 
 class Column(NamedTuple):
@@ -25,6 +26,7 @@ class Kind(NamedTuple):
     status: Json
     columns: list[Column]
     rules: tuple[Json, ...] = ()
+    switch: str = ".Values.crds.enabled"
 
     @property
     def plural(self) -> str:
@@ -140,6 +142,48 @@ KINDS = [
             },
         ),
     ),
+    Kind(
+        "GPUPipeline",
+        "gpupipe",
+        "Namespaced",
+        PipelineSpec,
+        _status(
+            "Ready, while the wanted phase's services are. Otherwise its reason is Preparing, or names the failure.",
+            phase=_field("string", "The phase that was reached last."),
+            memoryUsed=_field("string", "What the running services take of the budget."),
+            observedRequest=_field(
+                "string", "The last value of the annotation gpufence.dev/prepare that was acted on."
+            ),
+            transition=_object(
+                "The transition under way, which a restarted controller finishes.",
+                phase=_field("string", "The phase that it prepares."),
+                service=_field("string", "Or the one service that it ensures."),
+                force=_field("boolean", "Whether it may stop held services."),
+            ),
+            services=_field(
+                "array",
+                "Each service as it is now.",
+                items=_object(
+                    "One service.",
+                    name=_field("string", "Its name."),
+                    state=_field("string", "Missing, Stopped, Starting, WarmingUp, Ready or Stopping."),
+                    readyReplicas=_field("integer", "Its ready pods."),
+                    memory=_field("string", "What it takes of the budget when it runs."),
+                    heldBy=_field("array", "Who is using it.", items={"type": "string"}),
+                ),
+            ),
+        ),
+        [
+            _READY,
+            Column("Wanted", ".spec.phase"),
+            Column("Phase", ".status.phase"),
+            Column("Used", ".status.memoryUsed"),
+            Column("Budget", ".spec.memoryBudget"),
+            Column("Reason", '.status.conditions[?(@.type=="Ready")].reason'),
+            _AGE,
+        ],
+        switch="and .Values.crds.enabled .Values.pipelines.enabled",
+    ),
 ]
 
 
@@ -180,7 +224,7 @@ def template(kind: Kind) -> str:
     body = {"spec": {"group": names.GROUP, "scope": kind.scope, "names": crd_names, "versions": [version]}}
     return f"""\
 {{{{- /* Written by `make generate` from devtools/generate/crds.py. */ -}}}}
-{{{{- if .Values.crds.enabled -}}}}
+{{{{- if {kind.switch} -}}}}
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

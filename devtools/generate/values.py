@@ -50,7 +50,6 @@ class _Pods(_Section):
 
 
 class Server(_Pods):
-    replicas: Annotated[int, Field(ge=0)]
     port: Port
     affinity: Anything
 
@@ -59,7 +58,12 @@ class NetworkPolicy(_Section):
     api_server_cidrs: list[Name]
 
 
+class Pipelines(Server, Switch):
+    pass
+
+
 class Webhook(Server):
+    replicas: Annotated[int, Field(ge=0)]
     timeout_seconds: Annotated[int, Field(ge=2, le=30)]
     host_network: bool
     network_policy: NetworkPolicy
@@ -110,6 +114,7 @@ class Values(_Section):
     tls: Tls
     webhook: Webhook
     agent: Agent
+    pipelines: Pipelines
     cleanup: Switch
     # Helm adds these when the chart is a dependency of another.
     global_: Anything = Field({}, alias="global")

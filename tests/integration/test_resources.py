@@ -101,6 +101,7 @@ def test_kubectl_explains_and_lists_both_kinds(cluster, new_team):
     "values",
     [
         {},
+        {"pipelines": {"enabled": True}, "monitoring": {"dashboard": {"enabled": True}}, "trustedCreators": ["a'b"]},
         {"mode": "Audit", "webhook": {"hostNetwork": True, "networkPolicy": {"apiServerCidrs": ["10.0.0.0/28"]}}},
         {"agent": {"driverRoot": "/run/nvidia/driver", "privileged": True}, "image": {"pullSecrets": ["a", "b"]}},
         {"agent": {"migMonitoring": True, "nodeSelector": {"pool": "gpu"}, "runtimeClassName": "nvidia"}},

@@ -7,7 +7,7 @@ import pytest
 
 from gpufence import inventory as api
 from gpufence import names
-from gpufence_agent.kubelet.pod_resources import Allocations
+from gpufence_agent.kubelet.allocations import Allocations
 from gpufence_agent.kubelet.processes import parse_cgroup
 from gpufence_agent.node_patch import MOST_ANNOTATION_BYTES, encode_within_limit
 from gpufence_agent.pacing import Pacing

@@ -1,14 +1,14 @@
-"""Which devices the kubelet gave to which container."""
+"""Asking the kubelet's pod-resources API."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import grpc
 
 from gpufence.settings import Settings
 from gpufence_agent.kubelet import pod_resources_pb2 as messages
+from gpufence_agent.kubelet.allocations import Allocations, ContainerKey
 
 SERVICE = "v1.PodResourcesLister"
 _CALL_SECONDS = 3
@@ -17,19 +17,6 @@ _MOST_BYTES = 16 * 2**20
 
 class KubeletUnavailableError(Exception):
     pass
-
-
-class ContainerKey(NamedTuple):
-    namespace: str
-    pod: str
-    container: str
-
-
-class Allocations(NamedTuple):
-    """Device IDs of GPU resources, as the device plugin spells them."""
-
-    held: dict[ContainerKey, list[str]]
-    allocatable: list[str]
 
 
 async def read_allocations(socket: Path, settings: Settings) -> Allocations:

@@ -120,16 +120,14 @@ namespaceSelector:
       values: {{ concat (list "kube-system" .Release.Namespace) .Values.exemptNamespaces | uniq | toJson }}
 {{- end -}}
 
-{{/* Lets a component stand for election. Takes (list $ component lease). */}}
-{{- define "gpufence.leaseRole" -}}
+{{/* A component's rights in the release's own namespace. Takes (list $ component rules). */}}
+{{- define "gpufence.role" -}}
 {{- $who := initial . -}}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   {{- include "gpufence.metadata" $who | nindent 2 }}
-rules:
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ last . }}], verbs: [get, update]}
+rules: {{ toJson (last .) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

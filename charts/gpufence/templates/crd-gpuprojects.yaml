@@ -139,6 +139,7 @@ spec:
                     type: integer
                   memory:
                     description: GPU memory, such as 64Gi. Absent or 0 sets no limit.
+                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a quantity of at least 1Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or a
@@ -147,6 +148,7 @@ spec:
                         && !quantity(string(self)).isLessThan(quantity('1Mi')))
                   threadPercentage:
                     description: 'Thread percentages added up: 100 is one GPU''s worth. Absent or 0 sets no limit.'
+                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a whole number with no quotes or % sign, such as 25 or 400
@@ -159,6 +161,7 @@ spec:
                 properties:
                   memory:
                     description: GPU memory per GPU, such as 2Gi; at least 512Mi. Absent or 0 sets none.
+                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a quantity of at least 512Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or
@@ -167,6 +170,7 @@ spec:
                         && !quantity(string(self)).isLessThan(quantity('512Mi')))
                   threadPercentage:
                     description: Percentage of each GPU's threads, up to 100. Absent or 0 sets none.
+                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a whole number up to 100 with no quotes or % sign, such as 25
@@ -192,6 +196,7 @@ spec:
                     type: integer
                   memory:
                     description: GPU memory, such as 16Gi. Absent or 0 sets no limit.
+                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a quantity of at least 1Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or a
@@ -200,6 +205,7 @@ spec:
                         && !quantity(string(self)).isLessThan(quantity('1Mi')))
                   threadPercentage:
                     description: Thread percentages added up. Absent or 0 sets no limit.
+                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a whole number with no quotes or % sign, such as 25 or 400

@@ -28,7 +28,7 @@ metadata:
     {{- include "gpufence.labels" (list . "users") | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [namespaces, nodes, pods], verbs: [get, list, watch]}
-  - {apiGroups: [gpufence.dev], resources: [gpuprojects, mpsconfigs], verbs: [get, list, watch]}
+  - {apiGroups: [gpufence.dev], resources: [gpuprojects, mpsconfigs, gpupipelines], verbs: [get, list, watch]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [gpufence]

@@ -19,4 +19,7 @@ rules:
   - {apiGroups: [gpufence.dev], resources: [gpuprojects, mpsconfigs], verbs: [get, list, watch]}
   - {apiGroups: [gpufence.dev], resources: [gpuprojects/status, mpsconfigs/status], verbs: [update]}
 ---
-{{ include "gpufence.leaseRole" (list . "webhook" "gpufence-accountant") }}
+{{- $leases := dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") }}
+{{- $create := merge (dict "verbs" (list "create")) $leases }}
+{{- $keep := merge (dict "verbs" (list "get" "update") "resourceNames" (list "gpufence-accountant")) $leases }}
+{{ include "gpufence.role" (list . "webhook" (list $create $keep)) }}

@@ -1,0 +1,124 @@
+"""Reading a pipeline's services from the cluster, and scaling them."""
+
+import asyncio
+
+from gpufence import names
+from gpufence.admission.decision import Context
+from gpufence.inventory import Inventory
+from gpufence.kube.client import Api
+from gpufence.kube.reflector import Reflector
+from gpufence.names import Json
+from gpufence.policy import Project, policy_for
+from gpufence.resources import ConfigSpec
+from gpufence.settings import Settings
+from gpufence_pipelines.errors import InvalidService, NotFound
+from gpufence_pipelines.holds import Holds
+from gpufence_pipelines.observed import Observed, ObservedService
+from gpufence_pipelines.resource import Pipeline, Service, Target, pipelines_path
+
+_LIVE = "status.phase!=Succeeded,status.phase!=Failed"
+_OPERATORS = {
+    "In": "{key} in ({values})",
+    "NotIn": "{key} notin ({values})",
+    "Exists": "{key}",
+    "DoesNotExist": "!{key}",
+}
+
+
+class Cluster:
+    def __init__(self, api: Api, settings: Settings) -> None:
+        self.api = api
+        self._settings = settings
+        self.holds = Holds(api, namespace=settings.namespace)
+        self.project_namespaces = Reflector(
+            api, names.PROJECTS_PATH, convert=lambda body: body.get("status", {}).get("namespaces")
+        )
+
+    async def pipeline(self, namespace: str, name: str) -> Pipeline:
+        if (body := await self.api.find(f"{pipelines_path(namespace)}/{name}")) is None:
+            raise NotFound(f"namespace {namespace} has no GPUPipeline {name}")
+        return Pipeline.from_object(body)
+
+    async def observe(self, pipeline: Pipeline) -> Observed:
+        (context, status), holds = await asyncio.gather(self._context(pipeline.namespace), self.holds.on(pipeline))
+
+        async def observe(spec: Service) -> ObservedService:
+            workload = await self.api.find(_target_path(pipeline, spec.target))
+            pods = await self._pods_of(workload) if workload else []
+            own = [hold for hold in holds if hold.service == spec.name]
+            return ObservedService(spec=spec, context=context, workload=workload, pods=pods, holds=own)
+
+        services = {each.spec.name: each for each in await asyncio.gather(*map(observe, pipeline.spec.services))}
+        return Observed(pipeline=pipeline, context=context, project_status=status, services=services)
+
+    async def check_ownership(self, pipeline: Pipeline) -> None:
+        """A policy refuses a second owner, but two can be saved at once. The older one then has the target."""
+        own = {service.target: service.name for service in pipeline.spec.services}
+        for body in await self.api.items(pipelines_path(pipeline.namespace)):
+            for service in Pipeline.from_object(body).spec.services if _age(body) < _age(pipeline.body) else ():
+                if service.target in own:
+                    raise InvalidService(
+                        f"service {own[service.target]}: its target belongs to pipeline {body['metadata']['name']}"
+                    )
+
+    async def scale(self, pipeline: Pipeline, target: Target, replicas: int) -> None:
+        await self.api.patch(f"{_target_path(pipeline, target)}/scale", {"spec": {"replicas": replicas}})
+
+    async def gpus_of(self, observed: Observed) -> list[Json]:
+        """The GPUs that its pods are on. Other tenants appear only in the sums."""
+        owners = {pod["metadata"]["uid"]: name for name, service in observed.services.items() for pod in service.pods}
+        nodes = {pod["spec"].get("nodeName") for service in observed.services.values() for pod in service.pods}
+        gpus = []
+        for name in sorted(filter(None, nodes)):
+            node = await self.api.find(f"/api/v1/nodes/{name}")
+            if node is None or (inventory := Inventory.if_readable(node)) is None:
+                continue
+            stale = bool(inventory.staleness(node))
+            for gpu in inventory.gpus:
+                ours = (each for each in gpu.containers if each.pod_uid in owners)
+                if holders := [
+                    {"service": owners[e.pod_uid], "grantedBytes": e.granted_bytes, "usedBytes": e.used_bytes}
+                    for e in ours
+                ]:
+                    about = {"node": name, "uuid": gpu.uuid, "model": gpu.model, "simulated": bool(inventory.simulated)}
+                    readings = {
+                        "health": gpu.health.status,
+                        "temperatureCelsius": gpu.health.temperature_celsius,
+                        "memory": gpu.memory.model_dump(by_alias=True, exclude_none=True),
+                    }
+                    gpus.append(about | ({"health": "unknown"} if stale else readings) | {"holders": holders})
+        return gpus
+
+    async def _context(self, namespace: str) -> tuple[Context, Json]:
+        owner = next((name for name, owned in self.project_namespaces.records.items() if namespace in owned), None)
+        body = await self.api.find(f"{names.PROJECTS_PATH}/{owner}") if owner else None
+        if body is None:
+            return Context(namespace, None, self._settings), {}
+        config = await self.api.find(names.config_path(namespace)) or {}
+        policy = policy_for(Project.from_object(body), ConfigSpec.model_validate(config.get("spec") or {}))
+        return Context(namespace, policy, self._settings), body.get("status", {})
+
+    async def _pods_of(self, workload: Json) -> list[Json]:
+        selector = workload["spec"]["selector"]
+        terms = [f"{key}={value}" for key, value in selector.get("matchLabels", {}).items()]
+        for each in selector.get("matchExpressions", ()):
+            terms.append(_OPERATORS[each["operator"]].format(key=each["key"], values=",".join(each.get("values", ()))))
+        path = f"/api/v1/namespaces/{workload['metadata']['namespace']}/pods"
+        pods = await self.api.items(path, {"labelSelector": ",".join(terms), "fieldSelector": _LIVE})
+        return [pod for pod in pods if _descends_from(pod, workload)]
+
+
+def _descends_from(pod: Json, workload: Json) -> bool:
+    """Another workload's pods may match the same selector."""
+    metadata, name = pod["metadata"], workload["metadata"]["name"]
+    template_hash = metadata.get("labels", {}).get("pod-template-hash")
+    owner = ("ReplicaSet", f"{name}-{template_hash}") if workload["kind"] == "Deployment" else ("StatefulSet", name)
+    return any((each["kind"], each["name"]) == owner for each in metadata.get("ownerReferences", ()))
+
+
+def _target_path(pipeline: Pipeline, target: Target) -> str:
+    return f"/apis/apps/v1/namespaces/{pipeline.namespace}/{target.kind.lower()}s/{target.name}"
+
+
+def _age(body: Json) -> tuple[str, str]:
+    return body["metadata"]["creationTimestamp"], body["metadata"]["name"]

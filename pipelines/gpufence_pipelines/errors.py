@@ -1,0 +1,87 @@
+"""Failures, by the names that the HTTP API, the status and the Python client all use."""
+
+from collections.abc import Sequence
+
+from gpufence.names import Json
+
+
+class PipelineError(Exception):
+    http_status = 500
+    retryable = True
+
+    def __init__(self, message: str, *, blocking: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.blocking = list(blocking)
+        """The services that stand in the way."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def to_json(self) -> Json:
+        return {
+            "success": False,
+            "error": self.name,
+            "message": str(self),
+            "retryable": self.retryable,
+            "blocking": self.blocking,
+        }
+
+    @classmethod
+    def from_json(cls, document: Json) -> "PipelineError":
+        kind = next((each for each in cls.__subclasses__() if each.__name__ == document.get("error")), cls)
+        return kind(str(document.get("message")), blocking=document.get("blocking", ()))
+
+
+class InsufficientVRAM(PipelineError):
+    http_status = 409
+
+
+class ServiceStartTimeout(PipelineError):
+    http_status = 504
+
+
+class HealthCheckFailed(PipelineError):
+    http_status = 502
+
+
+class TargetNotFound(PipelineError):
+    http_status = 424
+
+
+class LockTimeout(PipelineError):
+    http_status = 423
+
+
+class ServiceInUse(PipelineError):
+    http_status = 409
+
+
+class Unavailable(PipelineError):
+    """The controller or the API server could not be reached, or the controller is stopping."""
+
+    http_status = 503
+
+
+class InvalidService(PipelineError):
+    """Its target is another pipeline's, its pods would be refused, or its size is not known."""
+
+    http_status, retryable = 422, False
+
+
+class NotFound(PipelineError):
+    """No such pipeline, phase, service or hold."""
+
+    http_status, retryable = 404, False
+
+
+class BadRequest(PipelineError):
+    http_status, retryable = 400, False
+
+
+class Unauthorized(PipelineError):
+    http_status, retryable = 401, False
+
+
+class Forbidden(PipelineError):
+    http_status, retryable = 403, False

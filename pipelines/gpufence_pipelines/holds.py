@@ -1,0 +1,98 @@
+"""A service in use is held by a Lease with a TTL.
+
+The Leases are in gpufence's own namespace, so that the controller needs no right over anyone else's.
+"""
+
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from gpufence import names
+from gpufence.admission.asks import labels_of
+from gpufence.kube.client import Api
+from gpufence.kube.conditions import timestamp
+from gpufence.kube.errors import ApiError
+from gpufence.names import Json
+from gpufence_pipelines.errors import NotFound, ServiceInUse
+from gpufence_pipelines.resource import Pipeline
+
+MOST_HOLDS = 256
+_PIPELINE_LABEL = f"{names.GROUP}/pipeline-uid"
+_SERVICE_LABEL = f"{names.GROUP}/service"
+
+
+class Hold(NamedTuple):
+    lease: Json
+
+    @property
+    def id(self) -> str:
+        return str(self.lease["metadata"]["name"])
+
+    @property
+    def service(self) -> str:
+        return labels_of(self.lease)[_SERVICE_LABEL]
+
+    @property
+    def holder(self) -> str:
+        return str(self.lease["spec"]["holderIdentity"])
+
+    @property
+    def expires_at(self) -> datetime:
+        spec = self.lease["spec"]
+        return datetime.fromisoformat(spec["renewTime"]) + timedelta(seconds=spec["leaseDurationSeconds"])
+
+    @property
+    def expired(self) -> bool:
+        return self.expires_at <= datetime.now(UTC)
+
+    def to_json(self) -> Json:
+        return {"id": self.id, "holder": self.holder, "expiresAt": timestamp(self.expires_at)}
+
+
+class Holds:
+    def __init__(self, api: Api, *, namespace: str) -> None:
+        self._api = api
+        self._path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+
+    async def on(self, pipeline: Pipeline) -> list[Hold]:
+        return [hold for hold in await self._list(f"{_PIPELINE_LABEL}={pipeline.uid}") if not hold.expired]
+
+    async def take(self, pipeline: Pipeline, service: str, *, holder: str, ttl_seconds: int) -> Hold:
+        if len(await self.on(pipeline)) >= MOST_HOLDS:
+            raise ServiceInUse(f"this pipeline has the most holds that it can have, {MOST_HOLDS}")
+        metadata = {
+            "name": f"hold-{secrets.token_hex(12)}",
+            "labels": {_PIPELINE_LABEL: pipeline.uid, _SERVICE_LABEL: service},
+        }
+        spec = {"holderIdentity": holder, "leaseDurationSeconds": ttl_seconds, "renewTime": _now()}
+        return Hold(await self._api.request("POST", self._path, {"metadata": metadata, "spec": spec}))
+
+    async def find(self, pipeline: Pipeline, hold_id: str, *, holder: str) -> Hold:
+        for hold in await self.on(pipeline):
+            if (hold.id, hold.holder) == (hold_id, holder):
+                return hold
+        raise NotFound("you have no such hold: it has expired, or its service was stopped by force")
+
+    async def renew(self, hold: Hold) -> Hold:
+        return Hold(await self._api.patch(f"{self._path}/{hold.id}", {"spec": {"renewTime": _now()}}))
+
+    async def release(self, holds: Iterable[Hold]) -> None:
+        for hold in holds:
+            try:
+                await self._api.request("DELETE", f"{self._path}/{hold.id}")
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+
+    async def sweep(self) -> None:
+        with suppress(ApiError):
+            await self.release(hold for hold in await self._list(_PIPELINE_LABEL) if hold.expired)
+
+    async def _list(self, selector: str) -> list[Hold]:
+        return list(map(Hold, await self._api.items(self._path, {"labelSelector": selector})))
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

@@ -1,0 +1,165 @@
+"""Wiring the controller together: kopf reports the pipelines, and the Lease holder acts on them."""
+
+import asyncio
+import socket
+from collections.abc import Coroutine
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import kopf
+import structlog
+from prometheus_client import CollectorRegistry
+
+from gpufence import names
+from gpufence.https import Certificate, ServerOptions, serve_https
+from gpufence.kube.client import Api, connect
+from gpufence.kube.errors import ApiError
+from gpufence.kube.lease import Election, Epoch
+from gpufence.kube.operator import run_operator
+from gpufence.observability import serve_probes
+from gpufence.settings import Settings
+from gpufence_pipelines.cluster import Cluster
+from gpufence_pipelines.conductor import Conductor
+from gpufence_pipelines.errors import LockTimeout, NotFound, Unavailable
+from gpufence_pipelines.resource import Pipeline
+from gpufence_pipelines.server import Result, Work, pipeline_app
+
+LEASE_NAME = "gpufence-pipelines"
+_REFRESH_SECONDS = 5.0
+_LEAST_PAUSE_SECONDS = 0.2
+_SWEEP_SECONDS = 30.0
+log = structlog.get_logger()
+
+
+async def run_controller(
+    options: ServerOptions, settings: Settings, *, kubeconfig: Path | None = None, context: str | None = None
+) -> None:
+    certificate = Certificate(options.tls_cert, options.tls_key)
+    async with connect(kubeconfig=kubeconfig, context=context) as api:
+        await _Controller(api, options, settings).run(certificate)
+
+
+class _Controller:
+    def __init__(self, api: Api, options: ServerOptions, settings: Settings) -> None:
+        self._api = api
+        self._options = options
+        self._cluster = Cluster(api, settings)
+        identity = f"{socket.gethostname()}_{options.host or ''}:{options.port}"
+        self._election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=identity)
+        self._conductor: Conductor | None = None
+        self._leading = asyncio.Event()
+        self._draining = asyncio.Event()
+        self._pipelines: dict[str, tuple[Pipeline, asyncio.Event]] = {}
+        self._term_tasks: set[asyncio.Task[Any]] = set()
+
+    async def run(self, certificate: Certificate) -> None:
+        options, registry, projects = self._options, kopf.OperatorRegistry(), self._cluster.project_namespaces
+
+        @kopf.on.event(names.GROUP, names.VERSION, "gpupipelines", registry=registry)
+        async def pipeline_changed(event: kopf.RawEvent, **_: Any) -> None:
+            self._note(Pipeline.from_object(dict(event["object"])))
+
+        def is_ready() -> bool:
+            return projects.synced.is_set() and not self._draining.is_set()
+
+        async with (
+            asyncio.TaskGroup() as tasks,
+            serve_https(pipeline_app(self._cluster, self._in_turn), options, certificate, draining=self._draining),
+            serve_probes(host=options.host, port=options.metrics_port, registry=CollectorRegistry(), is_ready=is_ready),
+        ):
+            following = tasks.create_task(projects.run())
+            tasks.create_task(self._stand_for_election())
+            await run_operator(self._api, registry, kopf.OperatorSettings(), draining=self._draining)
+            following.cancel()
+
+    def _note(self, pipeline: Pipeline) -> None:
+        """A deletion is no different: the pipeline's worker finds it gone."""
+        if pipeline.path in self._pipelines:
+            self._pipelines[pipeline.path][1].set()
+            return
+        self._pipelines[pipeline.path] = pipeline, asyncio.Event()
+        if self._conductor is not None:
+            self._spawn(self._follow(self._conductor, pipeline.path))
+
+    async def _stand_for_election(self) -> None:
+        async def stand() -> None:
+            await self._cluster.project_namespaces.synced.wait()
+            await self._election.run(self._lead)
+
+        async with asyncio.TaskGroup() as group:
+            standing = group.create_task(stand())
+            await self._draining.wait()
+            standing.cancel()
+
+    async def _lead(self, epoch: Epoch) -> None:
+        self._conductor = Conductor(self._cluster, leads=partial(self._election.leads, epoch))
+        self._leading.set()
+        try:
+            for path in self._pipelines:
+                self._spawn(self._follow(self._conductor, path))
+            while True:
+                await self._cluster.holds.sweep()
+                await asyncio.sleep(_SWEEP_SECONDS)
+        finally:
+            self._conductor = None
+            self._leading.clear()
+            for task in self._term_tasks:
+                task.cancel()
+
+    def _spawn(self, work: Coroutine[None, None, Result]) -> asyncio.Task[Result]:
+        task = asyncio.create_task(work)
+        self._term_tasks.add(task)
+        task.add_done_callback(self._term_tasks.discard)
+        return task
+
+    async def _follow(self, conductor: Conductor, path: str) -> None:
+        pipeline, changed = self._pipelines[path]
+        while True:
+            changed.clear()
+            try:
+                async with conductor.turn(pipeline, wait_seconds=None) as turn:
+                    await conductor.follow_spec(turn)
+            except NotFound:
+                if not changed.is_set():
+                    del self._pipelines[path]
+                    return
+            except ApiError as error:
+                log.warning("cannot follow a pipeline", pipeline=path, error=str(error))
+            except Exception:
+                # One pipeline's trouble must not end the others'.
+                log.exception("cannot follow a pipeline", pipeline=path)
+            await asyncio.sleep(_LEAST_PAUSE_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), _REFRESH_SECONDS)
+
+    async def _in_turn(self, pipeline: Pipeline, work: Work[Result], *, wait_seconds: float) -> Result:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._leading.wait(), 0 if self._draining.is_set() else wait_seconds)
+        if (conductor := self._conductor) is None:
+            raise (
+                Unavailable("the controller is stopping")
+                if self._draining.is_set()
+                else LockTimeout("another controller still holds the Lease")
+            )
+        begun = False
+
+        async def run() -> Result:
+            nonlocal begun
+            async with conductor.turn(pipeline, wait_seconds=wait_seconds) as turn:
+                begun = True
+                return await work(conductor, turn)
+
+        task = self._spawn(run())
+        # Nobody may be left to hear of its failure.
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        try:
+            await asyncio.wait([task])
+        finally:
+            # A caller that gave up while waiting for its turn must not have a phase prepared long afterwards.
+            if not begun:
+                task.cancel()
+        if task.cancelled():
+            raise Unavailable("the controller is stopping. Its successor will finish the transition")
+        return task.result()
