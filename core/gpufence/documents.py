@@ -1,6 +1,7 @@
 """Reading users' YAML and JSON files, with stated limits, and with a file and line for every complaint."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,13 @@ from gpufence.text import quoted
 MOST_BYTES = 16 * 2**20
 MOST_VALUES = 1_000_000
 MOST_DEPTH = 100
+
+_CAUSES = {
+    rb"^ *\t": "Indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}".encode(): "It has a no-break space, as text from a web page may: type an ordinary one",
+    rb"^```": "Remove the ``` lines around it",
+    rb"^\s*//": "Neither JSON nor YAML has // comments",
+}
 
 FieldPath = tuple[str | int, ...]
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -102,10 +110,18 @@ def read_stream(stream: BinaryIO, *, source: str) -> list[Document]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         begun = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise InputError(f"{source}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}{begun}") from error
+        line = mark.line + 1 if mark else 1
+        problem = f"{error.problem}{begun}{_likely_cause(data, line)}"
+        raise InputError(f"{source}:{line}: not valid YAML: {problem}") from error
     except yaml.reader.ReaderError as error:
         line = data[: error.position].count(b"\n") + 1
         raise InputError(f"{source}:{line}: not UTF-8 or UTF-16 text ({error.reason}): save it as UTF-8") from error
+
+
+def _likely_cause(data: bytes, line: int) -> str:
+    """For the faults that cannot be seen, or that come from pasting. The parser may notice one a line late."""
+    near = b"\n".join(data.splitlines()[max(0, line - 2) : line])
+    return next((f". {advice}" for sign, advice in _CAUSES.items() if re.search(sign, near, re.M)), "")
 
 
 def _json_document(data: bytes, source: str) -> Document:
@@ -192,6 +208,8 @@ def _explain(error: ErrorDetails) -> str:
             return "unknown field"
         case "missing":
             return "required"
+        case "string_type" if value is None:
+            return "is empty"
         case "string_type" if isinstance(value, bool | int | float):
             return f'must be a string: write "{json.dumps(value)}", with the quotes'
         case "string_pattern_mismatch" if any(str(step).startswith("namespace") for step in error["loc"]):

@@ -73,6 +73,7 @@ class Limits(NamedTuple):
 
 
 NO_LIMITS = Limits()
+_NO_CONFIG = ConfigSpec()
 
 
 class Policy(NamedTuple):
@@ -85,7 +86,7 @@ def tighter(*amounts: int) -> int:
 
 
 def policy_for(project: Project, config: ConfigSpec | None) -> Policy:
-    config = config or ConfigSpec()
+    config = config or _NO_CONFIG
     ceilings = project.spec.per_container
     memory = tighter(ceilings.memory, config.max.memory)
     threads = tighter(ceilings.thread_percentage, config.max.thread_percentage)

@@ -1,9 +1,11 @@
 """Creating pods through gpufence, beside Kubernetes' own way: a ResourceQuota and a MutatingAdmissionPolicy."""
 
+import itertools
 import json
 import random
 import time
 import timeit
+from collections import Counter
 from collections.abc import Iterator
 from statistics import median
 
@@ -26,6 +28,12 @@ _API_FLAGS = (
     "--feature-gates=MutatingAdmissionPolicy=true",
     "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
 )
+_STEPS = {
+    "mutation": ("apiserver_admission_webhook_admission_duration_seconds", "pods.gpufence", 'type="admit"'),
+    "validation": ("apiserver_admission_webhook_admission_duration_seconds", "pods.gpufence", 'type="validating"'),
+    "the ledger's write within it": ("apiserver_request_duration_seconds", "gpuprojects", "PUT"),
+    "the native quota's write": ("apiserver_request_duration_seconds", "resourcequotas", "PUT"),
+}
 _NATIVE_PATCH = """Object{spec: Object.spec{containers: object.spec.containers.map(c, Object.spec.containers{
   name: c.name, env: [
     Object.spec.containers.env{name: 'GPU_QUOTA', value: '1000000'},
@@ -42,7 +50,7 @@ def measure() -> Iterator[Row]:
         for name, gpus in (("fenced", 1_000_000), ("full", 1)):
             cluster.create_namespace(name)
             cluster.rest.create(gpu_project(name, [name], gpus=gpus)).checked()
-        yield _serial(cluster)
+        yield from _serial(cluster)
         yield from _burst(installation, "Burst rate, 32 clients, one project, 1 replica", "≥ 0.55x")
         yield _cpu_pod_calls(installation)
         yield _release(cluster)
@@ -92,17 +100,31 @@ def _clear(cluster: ControlPlane) -> None:
     wait_for(lambda: set(rest.get("/api/v1/namespaces/native/resourcequotas/gpus")["status"]["used"].values()) == {"0"})
 
 
-def _serial(cluster: ControlPlane) -> Row:
-    rounds = []
+def _timings(cluster: ControlPlane) -> Counter[tuple[str, str]]:
+    """The API server's own sums and counts."""
+    lines = cluster.rest.request("GET", "/metrics").body.splitlines()
+    totals: Counter[tuple[str, str]] = Counter()
+    for (step, (metric, *words)), part in itertools.product(_STEPS.items(), ("sum", "count")):
+        found = (line for line in lines if line.startswith(f"{metric}_{part}") and all(word in line for word in words))
+        totals[step, part] = round(sum(float(line.split()[-1]) for line in found) * 1e6)
+    return totals
+
+
+def _serial(cluster: ControlPlane) -> Iterator[Row]:
+    rounds, spent = [], Counter[tuple[str, str]]()
     for seed in range(ROUNDS):
         order = ["native", "fenced"] * SERIAL
         random.Random(seed).shuffle(order)
+        before = _timings(cluster)
         timed = list(zip(order, create_all(cluster, map(gpu_pod, order), clients=1), strict=True))
+        spent += _timings(cluster) - before
         rounds.append([median(seconds for side, seconds in timed if side == name) for name in ("fenced", "native")])
         _clear(cluster)
     ours, theirs = (median(each) * 1000 for each in zip(*rounds, strict=True))
     result = f"{median(a / b for a, b in rounds):.2f}x native ({ours:.1f} against {theirs:.1f} ms)"
-    return Row("Serial p50, interleaved with the baseline", result, "≤ 1.4x")
+    yield Row("Serial p50, interleaved with the baseline", result, "≤ 1.4x")
+    means = (f"{step} {spent[step, 'sum'] / spent[step, 'count'] * 1000:.1f} ms" for step in _STEPS)
+    yield Row("… means, as the API server timed them", "; ".join(means))
 
 
 def _burst(installation: Installation, title: str, target: str) -> Iterator[Row]:

@@ -70,6 +70,8 @@ def _status(conditions: str, **properties: Json) -> Json:
     )
 
 
+# A project's status is written at every admission. As one value, it spares the API server tracking each field's owner.
+_ATOMIC = {"x-kubernetes-map-type": "atomic"}
 _READY = Column("Ready", '.status.conditions[?(@.type=="Ready")].status')
 _AGE = Column("Age", ".metadata.creationTimestamp", "date")
 
@@ -97,7 +99,8 @@ KINDS = [
                 ),
             ),
             ledger=_field("string", "gpufence's own record of sums and reservations. Its format may change."),
-        ),
+        )
+        | _ATOMIC,
         [
             _READY,
             Column("Mode", ".spec.mode"),

@@ -13,7 +13,7 @@ POD = """\
 apiVersion: v1
 kind: Pod
 metadata:
-  name: café
+  name: cafe  # café
   namespace: dev
   annotations: {gpufence.dev/memory: 4Gi}
 spec:
@@ -60,7 +60,7 @@ def custom(spec):
         POD.replace("\n", "\r\n"),
         POD.encode("utf-16"),
         f"# note\n---\n---\n{POD}---\n# end\n",
-        POD.replace("name: café", "name: &n café\n  labels: {app: *n}"),
+        POD.replace("name: cafe", "name: &n cafe\n  labels: {app: *n}"),
         POD.replace("  containers:", "  restartPolicy: Never\n  restartPolicy: Never\n  containers:"),
         json.dumps(yaml.safe_load(POD), indent="\t"),
         json.dumps(yaml.safe_load(POD)).encode("utf-16"),
@@ -81,11 +81,16 @@ def test_a_file_reads_the_same_however_it_was_saved(check, content):
         ),
         (POD.replace("  namespace", "\tnamespace"), "in.yaml:5: not valid YAML"),
         (POD.replace("4Gi", "4"), 'in.yaml:6: metadata.annotations[gpufence.dev/memory]: must be a string: write "4"'),
-        (POD + POD.replace("café", "other"), "Is a --- missing?"),
-        (POD.replace("café", "{{ .Name }}"), "render it first"),
+        (POD + POD.replace("cafe", "other"), "Is a --- missing?"),
+        (POD.replace("cafe", "{{ .Name }}"), "render it first"),
         (POD.replace("namespace: dev", "namespace: FILL_ME"), "not a namespace name"),
         (POD + "        requests: {nvidia.com/gpu: 2}\n", "differs from the limit of 1"),
         (POD.encode("latin-1"), "in.yaml:4: not UTF-8"),
+        (POD.replace("  namespace", "\tnamespace"), "spaces, not tabs"),
+        (POD.replace("kind: ", "kind:\N{NO-BREAK SPACE}"), "no-break space"),
+        (f"```yaml\n{POD}```\n", "Remove the ``` lines"),
+        (POD.replace("kind: Pod", "kind: pod"), 'in.yaml:2: kind: "pod" is not a kind: write Pod'),
+        (POD.replace("cafe", "My Pod"), 'in.yaml:4: metadata.name: "My Pod" is not a name'),
         ("just words", "in.yaml:1: not a Kubernetes object"),
         ("# nothing\n", "holds no Kubernetes object"),
         (workload("Deployment", pod(), replicas="$N"), "spec.replicas"),
@@ -155,7 +160,9 @@ def test_a_count_of_zero_in_a_custom_resource_is_no_gpu(check):
 
 
 def test_text_from_a_file_cannot_act_on_the_terminal(check):
-    assert "\x1b" not in check(pod(container("a\x1b[2J"), name="b\x1b]0;x\x07", memory="\x1b[31m")).stdout
+    odd = pod(container("a\x1b[2J"), memory="\x1b[31m")
+    result = check(yaml.safe_dump_all([odd, custom({"template": odd}) | {"metadata": {"name": "b\x1b]0;x\x07"}}]))
+    assert (result.exit_code, "\x1b" in result.output) == (1, False)
 
 
 def test_folders_standard_input_and_several_files_are_read_together():

@@ -34,6 +34,9 @@ timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
 {{ include "gpufence.namespaceSelector" . }}
 rules:
   - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
+{{- end -}}
+
+{{- define "gpufence.podConditions" -}}
 matchConditions:
   - name: gpu-or-guarded
     expression: >-

@@ -352,6 +352,7 @@ spec:
               ledger:
                 type: string
                 description: gpufence's own record of sums and reservations. Its format may change.
+            x-kubernetes-map-type: atomic
         required:
         - spec
 {{- end }}

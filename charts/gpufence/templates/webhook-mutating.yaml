@@ -12,6 +12,7 @@ webhooks:
   - name: pods.gpufence.dev
     {{- include "gpufence.webhook" (list . "/mutate") | nindent 4 }}
     {{- include "gpufence.podRules" . | nindent 4 }}
+    {{- include "gpufence.podConditions" . | nindent 4 }}
     sideEffects: None
     # A later webhook may add a GPU container.
     reinvocationPolicy: IfNeeded

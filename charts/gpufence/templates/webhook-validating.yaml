@@ -15,6 +15,17 @@ webhooks:
     {{- include "gpufence.podRules" . | nindent 4 }}
     # It reserves quota.
     sideEffects: NoneOnDryRun
+    # Mutation has labelled nearly every pod that matters, and a label is far cheaper to test than an expression.
+    objectSelector:
+      matchExpressions: [{key: gpufence.dev/project, operator: Exists}]
+
+  - name: unlabelled-pods.gpufence.dev
+    {{- include "gpufence.webhook" (list . "/validate") | nindent 4 }}
+    {{- include "gpufence.podRules" . | nindent 4 }}
+    {{- include "gpufence.podConditions" . | nindent 4 }}
+    sideEffects: NoneOnDryRun
+    objectSelector:
+      matchExpressions: [{key: gpufence.dev/project, operator: DoesNotExist}]
 
   - name: ephemeral-containers.gpufence.dev
     {{- include "gpufence.webhook" (list . "/validate") | nindent 4 }}

@@ -1,5 +1,6 @@
 """Finding the Kubernetes objects in files, folders and standard input."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,13 +8,17 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from gpufence.admission.workloads import group_and_kind
+from gpufence import names
+from gpufence.admission.workloads import TEMPLATE_PATHS, group_and_kind
 from gpufence.documents import Document, FieldPath, read_file, read_stream
 from gpufence.errors import InputError
 from gpufence.names import Json
 from gpufence.resources import NamespaceName
+from gpufence.text import quoted
 
 _SUFFIXES = (".yaml", ".yml", ".json")
+_OURS = ((names.GROUP, "GPUProject"), (names.GROUP, "MPSConfig"))
+_KNOWN_KINDS = {(group, kind.lower()): kind for group, kind in (("", "Pod"), *_OURS, *TEMPLATE_PATHS)}
 
 
 class _Identity(BaseModel):
@@ -102,4 +107,19 @@ def _objects(document: Document, path: FieldPath, value: object) -> Iterator[Man
         yield from _objects(document, (*path, "items"), items)
     else:
         document.validate(_Header, value, path)
-        yield Manifest(document, path, value | {"metadata": value.get("metadata") or {}})
+        manifest = Manifest(document, path, value | {"metadata": value.get("metadata") or {}})
+        _check_identity(manifest)
+        yield manifest
+
+
+def _check_identity(manifest: Manifest) -> None:
+    """A misspelt kind would otherwise be taken for a custom resource, and judged as one."""
+    (group, kind), error, path = manifest.kind, manifest.document.error, manifest.path
+    meant = _KNOWN_KINDS.get((group, kind.lower()), kind)
+    if kind != meant or not re.fullmatch("[A-Za-z][-A-Za-z0-9]*", kind):
+        raise error((*path, "kind"), f"{quoted(kind)} is not a kind" + f": write {meant}" * (kind != meant))
+    if (group, kind.lower()) in _KNOWN_KINDS and not re.fullmatch("[a-z0-9][-.a-z0-9]{0,252}", manifest.name):
+        raise error(
+            (*path, "metadata", "name"),
+            f"{quoted(manifest.name)} is not a name: use lower-case letters, digits and dashes",
+        )

@@ -121,7 +121,8 @@ class LedgerQueues:
             stored = self._policies.projects.get(project)
             status, answers = self._plan(stored, requests, confirmed_at=now)
             if stored is not None and status != stored.body.get("status", {}):
-                body = {**stored.body, "status": status}
+                # The API server would only parse the spec to ignore it.
+                body = {key: stored.body[key] for key in ("apiVersion", "kind", "metadata")} | {"status": status}
                 self._policies.offer(await self._api.request("PUT", f"{path}/status", body, seconds=_REQUEST_SECONDS))
         except ApiError as error:
             await self._recover(project, requests, error)
