@@ -76,7 +76,10 @@ def _seen_now(snapshot: Snapshot) -> Iterator[Finding]:
 def _is_gone(uuid: str, sample: Sample) -> bool:
     if any(gpu.uuid == uuid and gpu.fault == "lost" for gpu in sample.gpus):
         return True
-    hidden = any(gpu.fault == "unreadable" or (gpu.mig_enabled and not gpu.mig_devices) for gpu in sample.gpus)
+    hidden = any(
+        gpu.fault == "unreadable" or gpu.mig_unreadable or (gpu.mig_enabled and not gpu.mig_devices)
+        for gpu in sample.gpus
+    )
     return uuid.startswith(("GPU-", "MIG-")) and uuid not in _devices(sample) and not hidden
 
 
@@ -100,13 +103,16 @@ def _is_not_enforced(holder: Holder, device: GpuReading | MigReading, snapshot: 
 
 
 def _idle_now(snapshot: Snapshot) -> set[_ContainerId]:
-    """Those idle on every device that they hold."""
-    devices, verdicts = _devices(snapshot.sample), dict[_ContainerId, bool]()
-    for uuid, holders in snapshot.holders.items():
-        for holder in holders:
-            idle = uuid in devices and holder.container.asks_for_gpu and _is_idle(holder, devices[uuid], snapshot)
-            verdicts[holder.id] = verdicts.get(holder.id, True) and idle
-    return {key for key, idle in verdicts.items() if idle}
+    """Those of pods that are idle on every device that they hold, since it is the pod that would be evicted."""
+    devices = _devices(snapshot.sample)
+    held = [(uuid, holder) for uuid, holders in snapshot.holders.items() for holder in holders]
+    busy = {
+        holder.pod.uid
+        for uuid, holder in held
+        # One without a runtime ID has not started: its image is being pulled, or an init container is at work.
+        if not (uuid in devices and holder.container.runtime_id and _is_idle(holder, devices[uuid], snapshot))
+    }
+    return {holder.id for _, holder in held if holder.container.asks_for_gpu and holder.pod.uid not in busy}
 
 
 def _is_idle(holder: Holder, device: GpuReading | MigReading, snapshot: Snapshot) -> bool:

@@ -18,7 +18,6 @@ from gpufence_pipelines.transition import Transition
 
 # Planning costs little and stops nothing, so these are tried again without being asked.
 _RETRIED = ("InsufficientVRAM", "TargetNotFound", "InvalidService", "Unavailable")
-_FAILURES = {each.__name__ for each in errors.PipelineError.__subclasses__()}
 log = structlog.get_logger()
 
 
@@ -101,6 +100,7 @@ class Conductor:
 
     async def _reach_phase(self, turn: Transition, *, force: bool) -> None:
         pipeline, phase = turn.pipeline, turn.pipeline.spec.phase
+        turn.shows_progress = True
         done = {
             "observedGeneration": pipeline.body["metadata"]["generation"],
             "observedRequest": pipeline.request,
@@ -126,10 +126,9 @@ class Conductor:
     async def _settle(self, turn: Transition) -> None:
         """A named failure stays in the status until its phase is ready after all."""
         pipeline, standing = turn.pipeline, status.standing_condition(turn.observed)
-        failed = find_condition(pipeline.body, "Ready").get("reason") in _FAILURES
         unseen = pipeline.body["metadata"]["generation"] != pipeline.status.get("observedGeneration")
         known_phase = pipeline.spec.phase is None or pipeline.spec.needed_by(pipeline.spec.phase)
-        keep = unseen or not known_phase or (failed and "phase" not in standing)
+        keep = unseen or not known_phase or (status.has_failed(pipeline) and "phase" not in standing)
         await turn.report({"transition": None} | ({} if keep else standing))
 
 

@@ -140,6 +140,7 @@ class Observed:
                 present=service.present,
                 running=service.replicas >= service.spec.replicas,
                 draining=service.state == "Stopping",
+                unmet=service.present.charge.beyond(service.charged),
                 held=bool(service.holds),
                 frees_quota=not keeps_quota or not service.user or users == {service.user},
             )

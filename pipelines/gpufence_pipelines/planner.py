@@ -29,6 +29,8 @@ class Candidate(NamedTuple):
     draining: bool = False
     """Scaled to zero, with pods still to go."""
     held: bool = False
+    unmet: Usage = NOTHING
+    """The part of its present charge that no pod holds yet, because the quota refuses them."""
     frees_quota: bool = True
     """False where the project would keep its quota for another user."""
 
@@ -83,7 +85,8 @@ def _shortfall(services: Sequence[Candidate], wanted: Collection[str], room: Roo
         if each.name in wanted:
             present = Footprint() if each.draining else each.present
             memory_mib += each.started.largest(present).memory_mib
-            used, asked = used.plus(present.charge), asked.plus(each.started.charge.beyond(present.charge))
+            charged = present.charge.beyond(each.unmet)
+            used, asked = used.plus(charged), asked.plus(each.started.charge.beyond(charged))
         elif each.name not in stopped:
             memory_mib, used = memory_mib + each.present.memory_mib, used.plus(each.present.charge)
         elif not each.frees_quota:

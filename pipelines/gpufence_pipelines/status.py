@@ -1,13 +1,20 @@
 """A GPUPipeline's status."""
 
 from gpufence.kube.client import Api
-from gpufence.kube.conditions import condition
+from gpufence.kube.conditions import condition, find_condition
 from gpufence.names import Json
 from gpufence.quantities import format_mib
+from gpufence_pipelines.errors import PipelineError
 from gpufence_pipelines.observed import Observed
 from gpufence_pipelines.resource import Pipeline
 
 PREPARING = "Preparing"
+
+
+def has_failed(pipeline: Pipeline) -> bool:
+    return find_condition(pipeline.body, "Ready").get("reason") in {
+        each.__name__ for each in PipelineError.__subclasses__()
+    }
 
 
 def facts(observed: Observed) -> Json:

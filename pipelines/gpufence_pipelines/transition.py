@@ -33,6 +33,8 @@ class Transition:
         self._cluster = cluster
         self._leads = leads
         self.observed = observed
+        self.shows_progress = not status.has_failed(observed.pipeline)
+        """A phase's failure stays in Ready through work on single services, since it is also what gets it retried."""
 
     @property
     def pipeline(self) -> Pipeline:
@@ -42,10 +44,12 @@ class Transition:
         return plan(self.observed.candidates(wanted), wanted, self.observed.room(wanted), force=force)
 
     async def carry_out(self, steps: Plan, wanted: Collection[str]) -> None:
-        await self.stop(steps.stop)
+        # A workload whose pods were being refused has backed off, and would notice the room only minutes later.
+        refused = [name for name in wanted if steps.stop and not self.observed.services[name].pods]
+        await self.stop([*steps.stop, *refused])
         if steps.stop:
             await self._wait_for_quota(wanted)
-        for name in steps.start:
+        for name in dict.fromkeys((*steps.start, *refused)):
             await self._scale(name, self.observed.services[name].spec.replicas)
         await self._wait_until_ready(wanted)
         await self._check_health(wanted)
@@ -116,7 +120,9 @@ class Transition:
         await self._cluster.scale(self.pipeline, self.observed.services[name].spec.target, replicas)
 
     async def _look_again(self, doing: str, *, after: float = _POLL_SECONDS) -> None:
-        await self.report(status.ready_condition(self.pipeline, status.PREPARING, f"{doing}."))
+        await self.report(
+            status.ready_condition(self.pipeline, status.PREPARING, f"{doing}.") if self.shows_progress else {}
+        )
         await asyncio.sleep(after)
         self.observed = await self._cluster.observe(self.pipeline)
 

@@ -245,3 +245,13 @@ def test_check_reads_the_policy_from_the_cluster(team, cluster):
     assert done.returncode == 1, done.stderr
     assert "0=2048M" in done.stdout
     assert refusal(team.create(memory="9Gi")).splitlines()[-1] in done.stdout
+
+
+def test_absurd_amounts_are_refused_or_counted_and_harm_nobody(new_team):
+    enforced, audited = new_team(), new_team(mode="Audit", config={"defaults": {"memory": "9" * 18 + "Ti"}})
+    assert "more than any GPU has" in refusal(enforced.create(memory="20000000000000Ti"))
+    audited.create(memory="20000000000000Ti").checked()
+    audited.create(container(gpus=9 * 10**15, resource="nvidia.com/gpu.shared")).checked()
+    audited.create(container(resource=f"nvidia.com/mig-1g.{'9' * 30}gb")).checked()
+    audited.wait_for_use(pods=3)
+    assert enforced.create().ok

@@ -81,6 +81,27 @@ async def test_a_phase_that_the_quota_cannot_take_stops_nothing_until_there_is_r
     studio.wait_for("PhaseReady", "render")
 
 
+async def test_a_service_that_was_applied_with_replicas_and_is_refused_by_the_quota_gets_room(new_studio, rest):
+    studio = new_studio(quota="22Gi")
+    rest.patch(studio.path, {"spec": {"memoryBudget": "40Gi"}}).checked()
+    image = f"/apis/apps/v1/namespaces/{studio.team.namespace}/deployments/image"
+    async with studio.client() as client:
+        await client.prepare_phase("transcribe")
+        rest.patch(image, {"spec": {"replicas": 1}}).checked()
+        wait_for(lambda: "ReplicaFailure" in str(rest.get(image)["status"]))
+        await client.prepare_phase("render")
+    assert studio.running() == ["image"]
+
+
+async def test_a_waiting_phase_is_prepared_once_its_blocker_is_stopped_by_hand(new_studio):
+    studio = new_studio()
+    async with studio.client() as client, client.use_service("speech"):
+        studio.rest.patch(studio.path, {"spec": {"phase": "render"}}).checked()
+        await asyncio.to_thread(studio.wait_for, "InsufficientVRAM")
+        await client.stop_service("speech", force=True)
+    studio.wait_for("PhaseReady", "render")
+
+
 async def test_a_missing_target_and_unknown_names_stop_nothing(new_studio):
     studio = new_studio(image={"target": {"kind": "Deployment", "name": "gone"}})
     async with studio.client() as client:

@@ -26,8 +26,8 @@ def found(*snapshots):
     return " ".join([each.kind for each in inventory.findings or ()] + ["Idle"] * idle)
 
 
-def with_other_devices(pod):
-    return pod._replace(containers=(pod.containers[0]._replace(has_other_devices=True),))
+def changed(pod, **fields):
+    return pod._replace(containers=(pod.containers[0]._replace(**fields),))
 
 
 CASES = {
@@ -40,13 +40,15 @@ CASES = {
     "exempt": (snapshot(reading(process(1, 1)), pods=[local_pod(1, gpu=False, exempt=True)]), ""),
     "no kubelet socket": (snapshot(reading(process(1, 1)), pods=NO_GPU, allocations=None), ""),
     "an init container, which the kubelet omits": (snapshot(reading(process(1, 1)), pods=PLAIN, given={}), ""),
-    "has a claim": (snapshot(reading(process(1, 1)), pods=[with_other_devices(NO_GPU[0])]), ""),
+    "has a claim": (snapshot(reading(process(1, 1)), pods=[changed(NO_GPU[0], has_other_devices=True)]), ""),
     "capped on time slices": (snapshot(reading(), pods=CAPPED, **SLICED), "NotEnforced"),
     "MPS is configured but bypassed": (snapshot(reading(process(1, 1)), pods=CAPPED), "NotEnforced"),
     "a server with unlisted clients": (snapshot(reading(process(1, 1), process(MPS_SERVER, 0.1)), pods=CAPPED), ""),
     "lost": (snapshot(reading(fault="lost"), pods=PLAIN), "GpuGone"),
     "MIG device destroyed": (snapshot(reading(**MIG), pods=PLAIN, given={1: ["MIG-2"]}), "GpuGone"),
     "MIG devices unreadable": (snapshot(reading(mig_enabled=True), pods=PLAIN, given={1: ["MIG-2"]}), ""),
+    "MIG mode unreadable": (snapshot(reading(mig_unreadable=True), pods=PLAIN, given={1: ["MIG-2"]}), ""),
+    "not started yet": (snapshot(reading(utilization_percent=0), pods=[changed(PLAIN[0], runtime_id="")]), ""),
     "GPU unreadable": (snapshot(reading(fault="unreadable"), OTHER, pods=PLAIN), ""),
     "whole GPU quiet": (snapshot(reading(client(1, 1), utilization_percent=0), pods=CAPPED), "Idle"),
     "an MPS neighbour is busy": (snapshot(reading(client(1, 1), utilization_percent=9), pods=CAPPED), ""),

@@ -106,6 +106,14 @@ async def test_mig_devices_are_found_across_gaps_and_summed_without_privileges(o
     assert (snapshot.inventory.sharing, snapshot.inventory.share_bytes) == ("mig", 20 * GIB)
 
 
+@pytest.mark.parametrize(
+    ("readings", "unreadable"),
+    [({"mig": None}, False), ({"mig": UNKNOWN}, True), ({"mig": 1, "migs": {0: {"uuid": UNKNOWN}}}, True)],
+)
+async def test_a_failed_mig_query_is_not_taken_for_the_absence_of_devices(observe, readings, unreadable):
+    assert (await observe(h100(**readings))).sample.gpus[0].mig_unreadable == unreadable
+
+
 @pytest.mark.parametrize("nvml", [True], indirect=True)
 async def test_an_old_driver_gives_the_same_readings_through_its_older_symbols(observe):
     snapshot = await observe(h100(memory=f"{80 * GIB} {GIB} 0", throttle=0x40, compute="7:5"), nvml="11.470.82")

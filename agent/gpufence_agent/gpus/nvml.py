@@ -26,6 +26,7 @@ from gpufence_agent.gpus.readings import (
 # NVML 11 came with driver 450, the first that knows MIG and the process lists that we read.
 _OLDEST_NVML = 11
 _MOST_EVENTS_PER_SAMPLE = 1000
+_ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _THROTTLE_REASONS = {
     pynvml.nvmlClocksEventReasonSwPowerCap: "SwPowerCap",
     pynvml.nvmlClocksEventReasonHwSlowdown: "HwSlowdown",
@@ -114,7 +115,9 @@ class Nvml:
             pynvml.nvmlDeviceGetCurrentClocksEventReasons, pynvml.nvmlDeviceGetCurrentClocksThrottleReasons
         )
         rows = read(pynvml.nvmlDeviceGetRemappedRows)
-        mig_enabled = (read(pynvml.nvmlDeviceGetMigMode) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+        layout = _Queries()
+        mig_enabled = (layout(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+        mig_devices = _read_mig_devices(layout, query, handle) if mig_enabled else ()
         return GpuReading(
             index=index,
             uuid=uuid,
@@ -143,7 +146,8 @@ class Nvml:
             new_xids=tuple(xids[uuid]) if self._watch_xids(uuid, handle) else None,
             needs_recovery=_read_needs_recovery(query, handle),
             mig_enabled=mig_enabled,
-            mig_devices=_read_mig_devices(query, handle) if mig_enabled else (),
+            mig_unreadable=layout.found_error,
+            mig_devices=mig_devices,
             processes=None if mig_enabled else _read_processes(query, handle, self._read_sm_percent(uuid, handle)),
             # Last, because any query above may have found it out.
             fault="lost" if query.found_lost else None,
@@ -190,12 +194,15 @@ class _Queries:
 
     def __init__(self) -> None:
         self.found_lost = False
+        self.found_error = False
+        """Other than that there is no such thing."""
 
     def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return function(*arguments)
         except pynvml.NVMLError as error:
             self.found_lost |= error.value == pynvml.NVML_ERROR_GPU_IS_LOST
+            self.found_error |= error.value not in _ABSENT
         except (pynvml.NVMLLibraryMismatchError, UnicodeDecodeError):
             pass
         return None
@@ -275,11 +282,11 @@ def _read_processes(
     )
 
 
-def _read_mig_devices(query: _Queries, parent: Any) -> tuple[MigReading, ...]:
+def _read_mig_devices(layout: _Queries, query: _Queries, parent: Any) -> tuple[MigReading, ...]:
     devices = []
-    for index in range(query(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
-        handle = query(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, index)
-        if handle is None or (uuid := query(pynvml.nvmlDeviceGetUUID, handle)) is None:
+    for index in range(layout(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
+        handle = layout(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, index)
+        if handle is None or (uuid := layout(pynvml.nvmlDeviceGetUUID, handle)) is None:
             continue
         profile = None
         with suppress(IndexError):

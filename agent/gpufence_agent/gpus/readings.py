@@ -66,6 +66,8 @@ class GpuReading:
     needs_recovery: bool | None = None
     """The driver's own verdict."""
     mig_enabled: bool = False
+    mig_unreadable: bool = False
+    """There may be MIG devices that are not listed."""
     mig_devices: tuple[MigReading, ...] = ()
     processes: tuple[ProcessReading, ...] | None = None
 

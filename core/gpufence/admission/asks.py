@@ -171,6 +171,7 @@ def _read_units(container: Json, settings: Settings, problems: list[Refusal]) ->
                 where = f"container {quoted(container.get('name', ''))}: resources.{section}[{resource}]"
                 problems.append(Refusal("Malformed", f"{where}: {error}."))
                 continue
+            number = min(number, quantities.MOST_UNITS)
             if number and (resource not in counts or number > counts[resource].number):
                 counts[resource] = Units(resource, number, size_mib)
     return tuple(sorted(counts.values()))
@@ -202,6 +203,8 @@ def _read_stated(kind: _Amount, container: Json, annotations: dict[str, str], pr
         amount = parse(text)
         if amount < kind.least:
             raise quantities.QuantityError(f"{quoted(text)} is too little: ask for at least {kind.least_text}")
+        if amount > quantities.MOST_CONTAINER_MIB:
+            raise quantities.QuantityError(f"{quoted(text)} is more than any GPU has")
     except quantities.QuantityError as error:
         problems.append(Refusal("Malformed", f"container {quoted(name)}: {source}: {error}."))
         amount = 0

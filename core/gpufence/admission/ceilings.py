@@ -7,7 +7,7 @@ from gpufence.admission.grants import ContainerGrant, Grant
 from gpufence.admission.mig import smaller_profile_advice
 from gpufence.admission.verdict import Refusal
 from gpufence.policy import Policy
-from gpufence.quantities import format_mib
+from gpufence.quantities import MOST_UNITS, format_mib
 from gpufence.text import counted, quoted
 
 # No node has this many. The bound keeps the memory variable, with an entry per GPU, short.
@@ -36,7 +36,12 @@ def _over_ceiling(container: ContainerGrant, policy: Policy) -> Iterator[Refusal
     gpus = sum(units.number for units in ask.units)
     most_gpus = min(limits.max_gpus or MOST_GPUS_PER_CONTAINER, MOST_GPUS_PER_CONTAINER)
     if gpus > most_gpus:
-        yield refusal("gpus", gpus, most_gpus, f"Ask for {counted(most_gpus, 'GPU')} at most")
+        yield refusal(
+            "gpus",
+            gpus if gpus < MOST_UNITS else f"{MOST_UNITS} or more",
+            most_gpus,
+            f"Ask for {counted(most_gpus, 'GPU')} at most",
+        )
     if most_mib := limits.max_memory_mib:
         ceiling = format_mib(most_mib)
         if ask.memory_mib and container.memory_mib > most_mib:

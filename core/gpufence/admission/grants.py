@@ -7,6 +7,7 @@ from gpufence import names
 from gpufence.admission.asks import ContainerAsk, PodAsk, Stated, Units, containers_of, labels_of, variable_of
 from gpufence.names import Json
 from gpufence.policy import Limits
+from gpufence.quantities import MOST_CONTAINER_MIB
 from gpufence.usage import NOTHING, Usage
 
 
@@ -64,7 +65,7 @@ def was_mutated(pod: Json, ask: PodAsk) -> bool:
 
 
 def _amount(stated: Stated | None, default: int) -> int:
-    return stated.amount if stated and stated.amount else default
+    return stated.amount if stated and stated.amount else min(default, MOST_CONTAINER_MIB)
 
 
 def _charge(containers: tuple[ContainerGrant, ...], *, exclusive: bool) -> Usage:

@@ -99,7 +99,12 @@ class LedgerQueues:
             queue.wake.clear()
             flushes, queue.flushes = queue.flushes, []
             began = time.monotonic()
-            await self._attempt(project, list(queue.requests))
+            try:
+                await self._attempt(project, list(queue.requests))
+            except Exception:
+                # Whatever is wrong with one project must not end admission for all the others.
+                log.exception("cannot keep the ledger", project=project)
+                await asyncio.sleep(_RECHECK_SECONDS)
             for done in flushes:
                 if not done.done():
                     done.set_result(None)
