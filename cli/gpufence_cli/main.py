@@ -38,7 +38,8 @@ def main(
     """
 
 
-for command in (people.available, people.run, people.pods, people.gpus, people.projects, people.doctor):
+app.command(cls=options.TrailingWordsCommand)(people.run)
+for command in (people.available, people.pods, people.gpus, people.projects, people.doctor):
     app.command()(command)
 
 

@@ -21,6 +21,7 @@ def dns_name(name: str | None) -> str | None:
     return name
 
 
+TRAILING = "gpufence.trailing"
 Format = Literal["table", "json", "yaml"]
 Output = Annotated[Format, typer.Option("--output", "-o", help="How to print the result.")]
 Kubeconfig = Annotated[Path | None, typer.Option("--kubeconfig", metavar="FILE", help="Overrides KUBECONFIG.")]
@@ -58,3 +59,12 @@ class SeveralValuesCommand(TyperCommand):
                 spelt_out.append(flag)
             spelt_out.append(word)
         return super().parse_args(ctx, spelt_out)
+
+
+class TrailingWordsCommand(TyperCommand):
+    """Keeps what follows `--` apart, so that its first word is never taken for a missing argument."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta[TRAILING] = tuple(args[end + 1 :])
+        return super().parse_args(ctx, args[:end])

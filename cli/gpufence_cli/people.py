@@ -78,11 +78,9 @@ def available(
 
 
 def run(
+    invocation: typer.Context,
     name: Annotated[
         str | None, typer.Argument(metavar="NAME", callback=options.dns_name, help="The pod's name.")
-    ] = None,
-    command: Annotated[
-        list[str] | None, typer.Argument(metavar="-- COMMAND...", help="By default, the image's.")
     ] = None,
     image: Annotated[str | None, typer.Option(metavar="IMAGE", help="The container image.")] = None,
     gpus: Annotated[
@@ -100,7 +98,7 @@ def run(
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
 ) -> None:
-    """Create a GPU pod."""
+    """Create a GPU pod. What follows -- is its command."""
     from gpufence_cli.cluster import on_cluster
     from gpufence_cli.run import Request, create_pod
 
@@ -108,7 +106,7 @@ def run(
     request = Request(
         name=name or "",
         image=image or "",
-        command=tuple(command or ()),
+        command=invocation.meta[options.TRAILING],
         gpus=gpus,
         mig=mig,
         memory=memory,

@@ -18,6 +18,11 @@ from gpufence_cli.rendering import print_document, say
 
 GPU = "nvidia.com/gpu"
 MIG_PREFIX = "nvidia.com/mig-"
+_FLAGS = {
+    names.MEMORY_ANNOTATION: "--memory",
+    names.THREADS_ANNOTATION: "--threads",
+    names.EXCLUSIVE_ANNOTATION: "--exclusive",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,13 +92,26 @@ class Request:
         }
 
 
+def _in_flags(message: str) -> str:
+    """The webhook's advice names annotations, which someone who uses this command has never seen."""
+    message = message.replace('\n(container "main")', "").replace("\n", " ").replace("annotate the pod with", "use")
+    for key, flag in _FLAGS.items():
+        message = re.sub(rf'(annotation )?{re.escape(key)}(: "true")?', flag, message)
+    return message
+
+
 async def create_pod(api: Api, request: Request, *, dry_run: bool, output: Format) -> None:
-    api.on_warning = lambda warning: complain(warning, prefix="warning")
+    api.on_warning = lambda warning: complain(_in_flags(warning), prefix="warning")
     params = {"dryRun": "All"} if dry_run else {}
     try:
         pod = await api.request("POST", f"/api/v1/namespaces/{api.namespace}/pods", request.pod(), params=params)
     except ApiError as error:
-        raise ApiError(error.status, str(error).rpartition('gpufence.dev" denied the request: ')[2]) from error
+        raise ApiError(
+            error.status, _in_flags(str(error).rpartition('gpufence.dev" denied the request: ')[2])
+        ) from error
+    if not variable_of(pod["spec"]["containers"][0], names.QUOTA_VARIABLE):
+        why = "the resource is not metered, the namespace is exempt or in Audit, or admission is off"
+        complain(f"gpufence set no limits on this pod: {why}", prefix="warning")
     if output != "table":
         print_document(pod | {"metadata": {k: v for k, v in pod["metadata"].items() if k != "managedFields"}}, output)
         return

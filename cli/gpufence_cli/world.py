@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpufence import names
 from gpufence.admission.asks import labels_of
 from gpufence.admission.decision import Context
 from gpufence.admission.fleet import KnownNode, known_node
+from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
@@ -46,8 +47,6 @@ class World:
         return self._nodes
 
     def context(self, namespace: str) -> Context:
-        if answer := self.answers.get(namespace):
-            return answer.context()
         if namespace not in self._policies:
             self._ownership = self._ownership or Ownership(self.projects.values(), exempt=self.settings.exempt)
             labels = {**self.labels.get(namespace, {}), "kubernetes.io/metadata.name": namespace}
@@ -68,10 +67,9 @@ class World:
         if self.answers:
             if answer := self.answers[namespace]:
                 return answer
-            raise ApiError(
-                403,
-                f"you may not read GPUProjects, and gpufence gave no answer in namespace {namespace}: "
-                "choose a namespace in which you may create pods, with -n",
+            raise UnhealthyError(
+                f"gpufence gave no answer in namespace {namespace}. Choose, with -n, one in which you may create pods. "
+                "If you may there, it is exempt, or admission is switched off."
             )
         context = self.context(namespace)._replace(user=user, nodes=self.nodes)
         used, own = self.use_in(context)
@@ -111,6 +109,14 @@ async def read_world(api: Api, *, namespaces: Collection[str] | None) -> World:
     if projects is None:
         world.answers = {name: await ask_webhook(api, name) for name in namespaces or [api.namespace]}
         world.settings = next((answer.settings for answer in world.answers.values() if answer), settings)
+        for name, answer in world.answers.items():
+            if answer and (policy := answer.context().policy):
+                known = world.projects.get(policy.project.name, policy.project)
+                spec = known.spec.model_copy(update={"namespaces": (*known.spec.namespaces, name)})
+                world.projects[known.name] = replace(known, spec=spec)
+                world.bodies[known.name] = {"status": {"holds": answer.holds}}
+                config = await api.find(names.config_path(name)) or {}
+                world.configs[name] = ConfigSpec.model_validate(config.get("spec") or {})
         return world
 
     world.bodies = {body["metadata"]["name"]: body for body in projects}

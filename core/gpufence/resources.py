@@ -63,7 +63,10 @@ ContainerPercentage = Annotated[
 Seconds = Annotated[
     int,
     _read_with(quantities.parse_seconds),
-    WithJsonSchema({"type": "string", "pattern": quantities.DURATION_PATTERN}),
+    _checked(
+        f"string(self).matches('{quantities.DURATION_PATTERN}')",
+        "write a duration in h, m and s, such as 90s, 1h30m or 24h",
+    ),
 ]
 NamespaceName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$", max_length=63)]
 Action = Literal["Report", "Evict"]

@@ -32,6 +32,7 @@ class Standing(BaseModel):
     used: Usage = NOTHING
     """With what is held for other users."""
     used_by_user: Usage = NOTHING
+    holds: list[Json] = []
     nodes: list[KnownNode] | None = None
     """One of each kind, without names."""
     certificate_expires_at: float | None = None
@@ -53,6 +54,7 @@ def standing_in(context: Context, project: Json | None, *, used: Usage, used_by_
         limits=context.policy.limits if context.policy else Limits(),
         used=used,
         used_by_user=used_by_user,
+        holds=(project or {}).get("status", {}).get("holds", []),
         nodes=None if context.nodes is None else _kinds_of(context.nodes),
     )
 

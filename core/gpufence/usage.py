@@ -49,6 +49,8 @@ class Excess(NamedTuple):
     limit: int
     user: str | None = None
     """Set if the limit is that user's own."""
+    held: int = 0
+    """The part of `used` that is kept for users whose pods have ended."""
 
     @property
     def free(self) -> int:
@@ -56,7 +58,8 @@ class Excess(NamedTuple):
 
     def __str__(self) -> str:
         asked, used, limit = (format_amount(self.field, amount) for amount in (self.asked, self.used, self.limit))
-        return f"{self.field}: asked {asked}, in use {used} of {limit}"
+        held = f" ({format_amount(self.field, self.held)} of it held for users whose pods ended)" * bool(self.held)
+        return f"{self.field}: asked {asked}, in use {used} of {limit}" + held
 
 
 class Quota(NamedTuple):

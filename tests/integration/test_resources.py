@@ -20,6 +20,7 @@ from tests.teams import bind, new_namespace
         (config("default", name="mine"), 'must be named "default"'),
         (project(quota={"gpus": 0}), "spec.quota.gpus"),
         (project(quota={"memory": "1Gi"}), "spec.quota.gpus: Required"),
+        (project(holdAfterStop="1d"), "such as 90s, 1h30m or 24h"),
         (project(mode="audit"), "spec.mode"),
         (project("p" * 64), "63"),
     ],
@@ -39,6 +40,21 @@ def test_a_config_above_its_projects_ceiling_is_refused(new_team, rest):
     team = new_team(perContainer={"memory": "4Gi"})
     response = rest.create(config(team.namespace, max={"memory": "8Gi"}))
     assert (response.status, "spec.max.memory: 8Gi is above" in response.message) == (403, True)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (project(namespaces=["npl"]), '"npl" does not exist'),
+        (project(namespaces=[]), "has no namespaces"),
+        (project(idle={"action": "Evict"}), "without spec.idle.after"),
+        (project(quota={"gpus": 2, "exclusiveGpus": 0}), "sets no limit here"),
+        (project(quota={"gpus": 2, "memory": "8Gi"}, perContainer={"memory": "40Gi"}), "is above spec.quota.memory"),
+    ],
+)
+def test_a_project_that_is_unlikely_to_be_meant_is_warned(rest, body, words):
+    assert words in " ".join(rest.create(body, dry_run=True).warnings)
+    assert rest.create(project(namespaces=["default"]), dry_run=True).warnings == []
 
 
 def test_a_namespace_cannot_be_listed_twice(new_team, rest):

@@ -124,7 +124,9 @@ def test_a_hold_keeps_quota_for_its_user_is_visible_and_expires(members, cluster
         assert "in use 2 of 2" in bob.create(team.pod()).message
     team.wait_for_use(gpus=0)
     assert [(hold["user"], hold["held"]["gpus"]) for hold in team.status()["holds"]] == [("alice", 2)]
-    assert "held for alice" in cluster.admin.gpufence("pods", "--project", team.name).stdout
+    assert "2 of it held for users whose pods ended" in bob.create(team.pod()).message
+    for reader in (cluster.admin, cluster.kubeconfig("bob", namespace=team.namespace)):
+        assert "held for alice" in reader.gpufence("pods", "--project", team.name).stdout
 
     alice.create(team.pod()).checked()
     wait_for(lambda: team.status()["holds"][0]["held"]["gpus"] == 1)

@@ -16,7 +16,7 @@ from devtools.local.processes import isolated_environment
 from devtools.paths import GPUFENCE
 from devtools.waiting import wait_for
 from gpufence import names
-from tests.builders import MEMORY, variables
+from tests.builders import MEMORY, config, variables
 from tests.inventories import finding, publish
 from tests.teams import bind
 
@@ -128,6 +128,11 @@ def test_a_researcher_sees_her_pods_and_one_line_on_what_is_hidden(alice, team):
     assert "asked 33Gi" in alice.gpufence("check", "-f", "-", stdin=json.dumps(team.pod(memory="33Gi"))).stdout
 
 
+def test_check_applies_a_new_config_for_someone_who_may_not_read_projects(alice, team):
+    files = yaml.safe_dump_all([config(team.namespace, max={"memory": "2Gi"}), team.pod(memory="4Gi")])
+    assert "limit 2Gi per container" in alice.gpufence("check", "-f", "-", stdin=files).stdout
+
+
 @pytest.mark.parametrize(
     "command", ["gpus", "projects", "doctor", "available -n default", "available --user bob", "pods -n default"]
 )
@@ -142,6 +147,8 @@ def test_run_creates_a_pod_or_gives_the_refusal(alice, team, rest):
     refused = alice.gpufence(*words, "24Gi")
     assert refused.returncode == 1
     assert '\nerror: GPU quota of user "alice"' in refused.stderr
+    assert "or less (--memory)" in refused.stderr
+    assert "set no limits" in alice.gpufence(*words, "2Gi", "--resource", "nvidia.com/gpus", "--dry-run").stderr
     done = alice.gpufence(*words, "2Gi", "--", "python", "-c", "print()")
     assert 'warning: container "main" is capped by default at 50% of threads' in done.stderr
     stored = rest.delete(f"/api/v1/namespaces/{team.namespace}/pods/mine").checked()
@@ -229,7 +236,7 @@ def test_doctor_finds_each_problem_and_gives_its_fix(cluster, installation, flee
 
     publish(rest, fleet["bare"])
     team.edit(perContainer={"memory": "20Gi"})
-    assert problems().keys() == {"GPUs are healthy"}
+    assert problems().keys() == {"GPU health"}
 
     team.create(name="uid", memory="1Gi", nodeName="mps", securityContext={"runAsUser": 1000}).checked()
     sharing = team.pod(name="shm", memory="1Gi", nodeName="mps", volumes=[{"name": "shm", "emptyDir": {}}])
@@ -242,22 +249,22 @@ def test_doctor_finds_each_problem_and_gives_its_fix(cluster, installation, flee
     team.edit(perContainer={"memory": "6Gi"})
     rest.patch(fleet["bare"].path, {"metadata": {"annotations": {names.INVENTORY_ANNOTATION: None}}}).checked()
     found = problems()
-    assert found["GPU nodes have a live agent"] == "bare has no agent"
-    assert "defaults to 40Gi, and the largest share is 20Gi" in found["Defaults fit a node's share"]
-    assert found["Namespaces with GPU pods have a project"] == f"{orphaned.namespace} has 1 GPU pod"
-    assert "/other: " in found["Enforce would admit the running pods"]
-    assert "has UID 1000" in found["MPS clients on one node share a UID"]
-    assert "/shm, container main" in found["MPS clients keep the device plugin's /dev/shm"]
+    assert found["Agents on GPU nodes"] == "bare has no agent"
+    assert "defaults to 40Gi, and the largest share is 20Gi" in found["Defaults against the nodes' shares"]
+    assert found["GPU pods outside any project"] == f"{orphaned.namespace} has 1 GPU pod"
+    assert "/other: " in found["What Enforce would refuse among running pods"]
+    assert "has UID 1000" in found["UIDs of MPS clients"]
+    assert "/shm, container main" in found["/dev/shm of MPS clients"]
 
     soon = cluster.ca.issue_cert("127.0.0.1", not_after=datetime.now(UTC) + timedelta(days=3))
     soon.private_key_pem.write_to_path(installation.certificate[1])
     soon.cert_chain_pems[0].write_to_path(installation.certificate[0])
-    wait_for(lambda: "expires in 2d" in problems().get("Certificates last another month", ""))
+    wait_for(lambda: "expires in 2d" in problems().get("Certificate expiry", ""))
 
     installation.webhooks[0].process.kill()
     rest.delete(f"/api/v1/namespaces/{team.namespace}/pods/uid?gracePeriodSeconds=0").checked()
     rest.delete(fleet["mps"].path).checked()
     found = problems()
-    assert "failed calling webhook" in found["The webhook answers a dry run"]
-    assert team.name in found["Ledgers agree with a recount"]
-    assert "Some node runs MPS" in found
+    assert "failed calling webhook" in found["The webhook's answer to a dry run"]
+    assert team.name in found["Ledgers against a recount"]
+    assert "Nodes that run MPS" in found

@@ -48,6 +48,11 @@ def test_bad_flags_are_refused_before_any_request(flags, words):
     assert (result.exit_code, words in result.stderr) == (2, True)
 
 
+def test_the_first_word_of_a_command_is_never_taken_for_the_name():
+    result = CliRunner().invoke(app, ["run", "--image", "i", "--", "python", "train.py"], catch_exceptions=False)
+    assert (result.exit_code, "give a NAME" in result.stderr) == (2, True)
+
+
 def test_a_command_stays_text_for_the_shell_and_the_kubelet():
     request = Request(name="x", image="i", command=("echo", "$(GPU_QUOTA); $$"), memory="2Gi")
     assert request.command_line("dev") == "gpufence run x -n dev --image i --memory 2Gi -- echo '$(GPU_QUOTA); $$'"

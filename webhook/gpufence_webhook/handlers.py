@@ -196,7 +196,10 @@ class Handlers:
         project = Project.from_object(review.body)
         old = Project.from_object(review.old_body) if review.old_body else None
         others = await self._policies.live_projects()
-        verdict = saves.decide_project(project, old=old, others=others, exempt=self._policies.settings.exempt)
+        missing = await self._policies.missing_namespaces(project.spec.namespaces)
+        verdict = saves.decide_project(
+            project, old=old, others=others, exempt=self._policies.settings.exempt, missing=missing
+        )
         return Answer(verdict, project.name)
 
     async def _config(self, review: Review) -> Answer:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -25,6 +25,7 @@ from gpufence_webhook.ledger.state import Ledger
 from gpufence_webhook.shared_read import SharedRead
 
 _ORPHAN_SECONDS = 120
+_MOST_LOOKED_UP = 10
 log = structlog.get_logger()
 
 
@@ -120,6 +121,11 @@ class PolicyCache:
 
     async def live_projects(self) -> list[Project]:
         return await self._live_projects(names.PROJECTS_PATH)
+
+    async def missing_namespaces(self, wanted: Iterable[str]) -> list[str]:
+        """The first few. The cache may not have heard yet of one that was applied just before."""
+        unknown = [name for name in wanted if name not in self._namespaces.records][:_MOST_LOOKED_UP]
+        return [name for name in unknown if await self._live_object(f"/api/v1/namespaces/{name}") is None]
 
     async def live_context(self, namespace: str) -> Context:
         projects, namespace_body, config_body = await asyncio.gather(

@@ -134,12 +134,18 @@ spec:
                       type: integer
                     startTimeout:
                       description: How long its pods may take to become ready. By default 120s.
-                      pattern: ^(0|([0-9]{1,6}[hms]){1,3})$
-                      type: string
+                      maxLength: 32
+                      x-kubernetes-int-or-string: true
+                      x-kubernetes-validations:
+                      - message: write a duration in h, m and s, such as 90s, 1h30m or 24h
+                        rule: string(self).matches('^(0|([0-9]{1,6}[hms]){1,3})$')
                     warmup:
                       description: How long they must then have been ready.
-                      pattern: ^(0|([0-9]{1,6}[hms]){1,3})$
-                      type: string
+                      maxLength: 32
+                      x-kubernetes-int-or-string: true
+                      x-kubernetes-validations:
+                      - message: write a duration in h, m and s, such as 90s, 1h30m or 24h
+                        rule: string(self).matches('^(0|([0-9]{1,6}[hms]){1,3})$')
                   required:
                   - name
                   - target

@@ -232,8 +232,11 @@ spec:
               holdAfterStop:
                 description: How long an ended pod's quota (not its device) is kept for its user's next pod, such
                   as 10m.
-                pattern: ^(0|([0-9]{1,6}[hms]){1,3})$
-                type: string
+                maxLength: 32
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: write a duration in h, m and s, such as 90s, 1h30m or 24h
+                  rule: string(self).matches('^(0|([0-9]{1,6}[hms]){1,3})$')
               onOveruse:
                 default: Report
                 description: What to do about a pod that uses more than its grant, or a GPU that it was not given.
@@ -246,8 +249,11 @@ spec:
                   after:
                     description: How long a container may hold a GPU without activity, such as 2h. Absent or 0s
                       never finds it idle.
-                    pattern: ^(0|([0-9]{1,6}[hms]){1,3})$
-                    type: string
+                    maxLength: 32
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: write a duration in h, m and s, such as 90s, 1h30m or 24h
+                      rule: string(self).matches('^(0|([0-9]{1,6}[hms]){1,3})$')
                   action:
                     default: Report
                     description: Report posts an Event on the pod. Evict also evicts it.

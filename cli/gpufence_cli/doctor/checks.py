@@ -156,56 +156,56 @@ def _ledger_drift(facts: Facts) -> Iterator[str]:
 
 
 LEDGER = Check(
-    "Ledgers agree with a recount",
+    "Ledgers against a recount",
     _ledger_drift,
     "failed",
     "Pods that come and go can cause this. If it stays, restart the webhook's pods, which recounts.",
 )
 CHECKS = (
     Check(
-        "GPU nodes have a live agent",
+        "Agents on GPU nodes",
         _missing_agents,
         "failed",
         "See the agent's pod there. Without one, give the node a label from the chart's agent.gpuNodeLabels.",
     ),
     Check(
-        "GPUs are healthy",
+        "GPU health",
         _unhealthy_gpus,
         "warning",
-        "Look at the node with nvidia-smi. A failed GPU keeps GPU pods off it until a reset or reboot.",
+        "Check the cooling of a hot GPU. For other reasons, see nvidia-smi -q there: most need a GPU reset.",
     ),
     Check(
-        "Some node runs MPS",
+        "Nodes that run MPS",
         _no_mps,
         "warning",
         "Turn on MPS sharing in NVIDIA's device plugin: see deploy/mps-device-plugin-config.yaml.",
     ),
     Check(
-        "Defaults fit a node's share",
+        "Defaults against the nodes' shares",
         _oversized_defaults,
         "failed",
         "Lower defaults.memory in that namespace's MPSConfig, or share GPUs fewer ways.",
     ),
     Check(
-        "Namespaces with GPU pods have a project",
+        "GPU pods outside any project",
         _unassigned_namespaces,
         "warning",
         "Add each to a GPUProject, or to the chart's exemptNamespaces.",
     ),
     Check(
-        "Enforce would admit the running pods",
+        "What Enforce would refuse among running pods",
         _would_be_refused,
         "warning",
         "Change these pods or raise the limits, before they are next created.",
     ),
     Check(
-        "MPS clients on one node share a UID",
+        "UIDs of MPS clients",
         _mixed_uids,
         "warning",
         "An MPS server serves one UID at a time, and the others wait. Give them one runAsUser.",
     ),
     Check(
-        "MPS clients keep the device plugin's /dev/shm",
+        "/dev/shm of MPS clients",
         _own_shared_memory,
         "warning",
         "Remove that mount: MPS clients must share /dev/shm with the daemon.",

@@ -18,7 +18,7 @@ _AGENTS = {"labelSelector": "app.kubernetes.io/name=gpufence,app.kubernetes.io/c
 async def probe_nodes(api: Api, nodes: list[str], *, own_namespace: str) -> list[Outcome]:
     agents = await api.items(f"/api/v1/namespaces/{own_namespace}/pods", _AGENTS)
     if not agents or not nodes:
-        return [Outcome("Limits hold on MPS nodes", "failed", ["there is no MPS node with an agent to probe"])]
+        return [Outcome("Probe on MPS nodes", "failed", ["there is no MPS node with an agent to probe"])]
     # Each probe takes some of the project's quota.
     room = asyncio.Semaphore(_AT_ONCE)
 
@@ -59,7 +59,7 @@ def _pod(node: str, agent: Json) -> Json:
 
 
 async def _probe(api: Api, node: str, agent: Json) -> Outcome:
-    title, pod, pods = f"Limits hold on {node}", _pod(node, agent), f"/api/v1/namespaces/{api.namespace}/pods"
+    title, pod, pods = f"Probe on {node}", _pod(node, agent), f"/api/v1/namespaces/{api.namespace}/pods"
     path = f"{pods}/{pod['metadata']['name']}"
     try:
         pod = await api.request("POST", pods, pod)

@@ -15,8 +15,8 @@ from gpufence_cli.cluster import if_allowed
 from gpufence_cli.doctor.checks import Outcome
 from gpufence_cli.world import ask_webhook
 
-_ANSWERS = "The webhook answers a dry run"
-_CERTIFICATES = "Certificates last another month"
+_ANSWERS = "The webhook's answer to a dry run"
+_CERTIFICATES = "Certificate expiry"
 _MONTH_SECONDS = 30 * 86400
 
 

@@ -11,6 +11,7 @@ from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format
 from gpufence_cli.rendering import print_document, print_table, say
 from gpufence_cli.views.offers import Offer, offers
+from gpufence_cli.views.pods import print_holds
 from gpufence_cli.world import own_name, read_world
 
 
@@ -30,15 +31,16 @@ async def show_available(api: Api, *, user: str | None, output: Format) -> int:
     standing, policy, hidden = await find_standing(api, user)
     found = offers(standing, policy)
     if output == "table":
-        audit = ", in Audit, so nothing is refused" * standing.context().audit
+        audit = ", in Audit: this is what Enforce would allow" * standing.context().audit
         say(f"For {standing.user} in namespace {standing.namespace} (project {standing.project}{audit}):")
         print_table(("KIND", "LARGEST NOW", "LIMITED BY"), [row for offer in found for row in _rows(offer)])
+        print_holds({"project": standing.project, **hold} for hold in standing.holds)
     else:
         about = {"user": standing.user, "namespace": standing.namespace, "project": standing.project}
         print_document(about | {"offers": list(map(_document, found))}, output)
     if hidden:
         complain("who holds the rest of the quota. The ClusterRole gpufence-viewer shows it.", prefix="hidden")
-    return 0 if any(offer.now.most for offer in found) else REFUSED
+    return 0 if standing.context().audit or any(offer.now.most for offer in found) else REFUSED
 
 
 def _rows(offer: Offer) -> list[list[str]]:

@@ -9,11 +9,13 @@ from datetime import UTC, datetime
 from gpufence import names
 from gpufence.admission.asks import annotations_of, labels_of, read_ask
 from gpufence.admission.grants import resolve, was_mutated
+from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
 from gpufence.names import Json
 from gpufence.policy import NO_LIMITS
 from gpufence.quantities import format_duration
+from gpufence.text import quoted
 from gpufence_cli.cluster import LIVE_PODS, if_allowed
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format, Target
@@ -42,7 +44,11 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
     pods = await listing if listing else None
     if pods is None:
         hidden += ["pods in other namespaces"] * everywhere
-        pods = await api.items(f"/api/v1/namespaces/{api.namespace}/pods", LIVE_PODS)
+        pods = await if_allowed(api.items(f"/api/v1/namespaces/{api.namespace}/pods", LIVE_PODS))
+    if pods is None:
+        raise UnhealthyError(f"you may not list pods in namespace {api.namespace}: name one of yours with -n")
+    if project and not world.answers and project not in world.projects:
+        raise UnhealthyError(f"there is no project {quoted(project)}: see `gpufence projects`")
     if world.node_bodies is None:
         hidden.append("GPU UUIDs and measured use")
     measured = await _from_events(api) if world.node_bodies is None else _from_nodes(world.node_bodies)
@@ -57,7 +63,8 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
         if user in (None, hold["user"])
     ]
     if output == "table":
-        _print(entries, holds, where="" if everywhere and not hidden else f" in namespace {api.namespace}")
+        whose = "".join(f" of {kind} {quoted(name)}" for kind, name in (("user", user), ("project", project)) if name)
+        _print(entries, holds, where=whose + f" in namespace {api.namespace}" * (not everywhere or bool(hidden)))
     else:
         print_document({"pods": entries, "holds": holds, "hidden": hidden}, output)
     if hidden:
@@ -117,7 +124,7 @@ def _entry(pod: Json, measured: _Measured | None, world: World) -> Json | None:
         "since": pod["status"].get("startTime") or metadata["creationTimestamp"],
         "charge": charge.to_json(),
         "uncapped": not mutated,
-        "grantedBytes": _total(measured.granted) or charge.memory_mib * 2**20 or None,
+        "grantedBytes": (_total(measured.granted) or charge.memory_mib * 2**20 or None) if mutated else None,
         "usedBytes": _total(measured.used),
         "findings": sorted(measured.findings | ({"Idle"} if idle else set())),
         "stale": measured.stale,
@@ -134,11 +141,15 @@ def _print(entries: list[Json], holds: list[Json], *, where: str) -> None:
         print_table(_HEADINGS, list(map(_row, entries)), right=(7, 8, 9))
     else:
         complain(f"no GPU pods{where}", prefix="none")
+    print_holds(holds)
+    if any(entry["simulated"] for entry in entries):
+        complain("some of these GPUs are simulated", prefix="note")
+
+
+def print_holds(holds: Iterable[Json]) -> None:
     for hold in holds:
         amounts = format_amounts(hold["held"] | {"pods": 0})
         say(f"Project {hold['project']}: held for {hold['user']} until {hold['until']}: {amounts}")
-    if any(entry["simulated"] for entry in entries):
-        complain("some of these GPUs are simulated", prefix="note")
 
 
 def _row(entry: Json) -> list[Cell]:

@@ -60,5 +60,5 @@ def _row(entry: Json) -> list[Cell]:
 
 def _use(field: str, used: int, limit: int | None) -> str:
     if limit is None:
-        return format_amount(field, used)
+        return format_amount(field, used) + " (no limit)" * (field != "pods")
     return f"{bar(used, limit)} {format_amount(field, used)}/{format_amount(field, limit)}" if limit else f"{used}/0"

@@ -26,11 +26,19 @@ def ceiling_refusals(grant: Grant, policy: Policy) -> Iterator[Refusal]:
 def _over_ceiling(container: ContainerGrant, policy: Policy) -> Iterator[Refusal]:
     limits, ask = policy.limits, container.ask
 
+    own = policy.project.spec.per_container
+    from_config = {
+        "gpus": limits.max_gpus != own.gpus,
+        "memory": limits.max_memory_mib != own.memory,
+        "threadPercentage": limits.max_threads != own.thread_percentage,
+    }
+
     def refusal(field: str, asked: object, ceiling: object, advice: str) -> Refusal:
+        where = "the namespace's MPSConfig" if from_config[field] else "the GPUProject"
         return Refusal(
             "OverCeiling",
             f'container {quoted(ask.name)} is over the ceiling of project "{policy.project.name}": '
-            f"{field}: asked {asked}, limit {ceiling} per container.\n{advice}, or have the ceiling raised.",
+            f"{field}: asked {asked}, limit {ceiling} per container.\n{advice}, or have the ceiling raised in {where}.",
         )
 
     gpus = sum(units.number for units in ask.units)

@@ -13,7 +13,12 @@ from gpufence.usage import format_amount
 
 
 def decide_project(
-    project: Project, *, old: Project | None, others: Iterable[Project], exempt: frozenset[str]
+    project: Project,
+    *,
+    old: Project | None,
+    others: Iterable[Project],
+    exempt: frozenset[str],
+    missing: Iterable[str] = (),
 ) -> Verdict:
     added = set(project.spec.namespaces).difference(old.spec.namespaces if old else ())
     refusals = [
@@ -29,7 +34,22 @@ def decide_project(
         f'namespace "{namespace}" is exempt from gpufence: its pods are neither limited nor counted.'
         for namespace in sorted(added & exempt)
     ]
-    return Verdict(tuple(refusals), tuple(warnings))
+    warnings += [f'namespace "{namespace}" does not exist yet.' for namespace in sorted(added.intersection(missing))]
+    known = set(_surprises(old)) if old else set()
+    return Verdict(tuple(refusals), (*warnings, *(each for each in _surprises(project) if each not in known)))
+
+
+def _surprises(project: Project) -> Iterator[str]:
+    """What is valid, but unlikely to be meant."""
+    spec = project.spec
+    if not spec.namespaces and spec.namespace_selector is None:
+        yield "this project has no namespaces: set spec.namespaces or spec.namespaceSelector."
+    if spec.idle.action == "Evict" and not spec.idle.after:
+        yield "spec.idle.action has no effect without spec.idle.after."
+    if "exclusive_gpus" in spec.quota.model_fields_set and project.quota.exclusive_gpus is None:
+        yield "spec.quota.exclusiveGpus: 0 sets no limit here. It means none only in a project that limits memory or threads."
+    if 0 < spec.quota.memory < spec.per_container.memory:
+        yield "spec.perContainer.memory is above spec.quota.memory, so a pod that gets it as its default is refused."
 
 
 def decide_config(config: ConfigSpec, *, old: ConfigSpec | None, project: Project | None, namespace: str) -> Verdict:

@@ -160,6 +160,8 @@ async def connect(*, kubeconfig: Path | None = None, context: str | None = None)
     """As kubectl does: the flag, then KUBECONFIG, then the pod's service account, then ~/.kube/config."""
     configuration = Configuration()
     files = str(kubeconfig or os.environ.get("KUBECONFIG") or "")
+    if files and not any(Path(file).exists() for file in files.split(os.pathsep)):
+        raise InputError(f"the kubeconfig {files} does not exist")
     try:
         if not files and not context and "KUBERNETES_SERVICE_HOST" in os.environ:
             kube_config.load_incluster_config(client_configuration=configuration)

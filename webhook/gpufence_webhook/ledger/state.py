@@ -8,7 +8,7 @@ import orjson
 
 from gpufence.admission.decision import Context
 from gpufence.policy import Project
-from gpufence.usage import NOTHING, Excess, Usage
+from gpufence.usage import FIELDS, NOTHING, Excess, Usage
 from gpufence_webhook.ledger.holds import Hold, held_by_user
 
 _FORMAT = 1
@@ -120,7 +120,12 @@ class Batch:
     def excess(self, reservation: Reservation) -> list[Excess]:
         user, (for_project, for_user) = reservation.user, self._uncounted(reservation)
         own = self._project.user_excess(user, asked=for_user, used=self.used_by(user))
-        return own or self._project.quota.excess(asked=for_project, used=self.used_as_seen_by(user))
+        return own or [
+            excess._replace(
+                held=sum(held[FIELDS.index(excess.field)] for name, held in self._held.items() if name != user)
+            )
+            for excess in self._project.quota.excess(asked=for_project, used=self.used_as_seen_by(user))
+        ]
 
     def add(self, reservation: Reservation) -> None:
         self._reservations.setdefault(reservation.uid, reservation)
