@@ -47,7 +47,7 @@ def _surprises(project: Project) -> Iterator[str]:
     if spec.idle.action == "Evict" and not spec.idle.after:
         yield "spec.idle.action has no effect without spec.idle.after."
     if "exclusive_gpus" in spec.quota.model_fields_set and project.quota.exclusive_gpus is None:
-        yield "spec.quota.exclusiveGpus: 0 sets no limit here. It means none only in a project that limits memory or threads."
+        yield "spec.quota.exclusiveGpus: 0 sets no limit here. It means none only where memory or threads are limited."
     if 0 < spec.quota.memory < spec.per_container.memory:
         yield "spec.perContainer.memory is above spec.quota.memory, so a pod that gets it as its default is refused."
 
