@@ -22,27 +22,26 @@ def _read_with(parse: Callable[[str], int]) -> BeforeValidator:
     return BeforeValidator(lambda value: parse(str(value)))
 
 
-def _checked(rule: str, message: str) -> WithJsonSchema:
-    # Strings and integers both reach the rule, so that `25%` and `2048` get our message and not a type error.
-    return WithJsonSchema(
-        {
-            "x-kubernetes-int-or-string": True,
-            "maxLength": 32,
-            "x-kubernetes-validations": [{"rule": rule, "message": message}],
-        }
-    )
+def _checked(rule: str, message: str, *, integers: bool = True) -> WithJsonSchema:
+    """Where integers reach the rule too, `25%` and `2048` get our message and not a type error. Inside a list that
+    will not do: Kubernetes 1.30 takes no length limit for such a field, and finds the rule too costly."""
+    kind = {"x-kubernetes-int-or-string": True} if integers else {"type": "string", "maxLength": 32}
+    return WithJsonSchema({**kind, "x-kubernetes-validations": [{"rule": rule, "message": message}]})
 
 
-def _memory_schema(least: str) -> WithJsonSchema:
+def _memory_schema(least: str, *, integers: bool = True) -> WithJsonSchema:
+    text = "string(self)" if integers else "self"
     return _checked(
-        f"string(self) == '0' || (string(self).matches('{quantities.MEMORY_PATTERN}')"
-        f" && !quantity(string(self)).isLessThan(quantity('{least}')))",
+        f"{text} == '0' || ({text}.matches('{quantities.MEMORY_PATTERN}')"
+        f" && !quantity({text}).isLessThan(quantity('{least}')))",
         f"write a quantity of at least {least}, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or a bare 2048)",
+        integers=integers,
     )
 
 
 Count = Annotated[int, Field(ge=0, le=10**9, strict=True)]
 TotalMib = Annotated[int, _read_with(quantities.parse_memory_mib), _memory_schema("1Mi")]
+ListedMib = Annotated[int, _read_with(quantities.parse_memory_mib), _memory_schema("1Mi", integers=False)]
 ContainerMib = Annotated[int, _read_with(_container_memory), _memory_schema("512Mi")]
 TotalPercentage = Annotated[
     int,
@@ -64,8 +63,9 @@ Seconds = Annotated[
     int,
     _read_with(quantities.parse_seconds),
     _checked(
-        f"string(self).matches('{quantities.DURATION_PATTERN}')",
+        f"self.matches('{quantities.DURATION_PATTERN}')",
         "write a duration in h, m and s, such as 90s, 1h30m or 24h",
+        integers=False,
     ),
 ]
 NamespaceName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$", max_length=63)]

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, StringConstraints, WithJsonSchema
 from gpufence import names
 from gpufence.admission.asks import annotations_of
 from gpufence.names import Json
-from gpufence.resources import Model, NamespaceName, Seconds, TotalMib
+from gpufence.resources import ListedMib, Model, NamespaceName, Seconds, TotalMib
 
 # The policy that checks a writer's right to scale each target has room for this many checks.
 MOST_SERVICES = 20
@@ -38,7 +38,7 @@ class Service(Model):
     """What callers know this service as."""
     target: Target
     """The workload that runs it. No other pipeline may have the same."""
-    memory: TotalMib = 0
+    memory: ListedMib = 0
     """What all its replicas take of the budget. By default, what its pods would be granted."""
     priority: int = 0
     """Lower ones are stopped first."""

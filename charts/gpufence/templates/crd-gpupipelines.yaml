@@ -69,7 +69,6 @@ spec:
             properties:
               memoryBudget:
                 description: The GPU memory that its running services may take together, such as 22Gi.
-                maxLength: 32
                 x-kubernetes-int-or-string: true
                 x-kubernetes-validations:
                 - message: write a quantity of at least 1Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or a bare
@@ -111,12 +110,12 @@ spec:
                       description: What all its replicas take of the budget. By default, what its pods would be
                         granted.
                       maxLength: 32
-                      x-kubernetes-int-or-string: true
+                      type: string
                       x-kubernetes-validations:
                       - message: write a quantity of at least 1Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or
                           a bare 2048)
-                        rule: string(self) == '0' || (string(self).matches('^(0|[0-9]{1,18}([.][0-9]{1,9})?([KMGT]i|[kMGT])|[0-9]{9,18})$')
-                          && !quantity(string(self)).isLessThan(quantity('1Mi')))
+                        rule: self == '0' || (self.matches('^(0|[0-9]{1,18}([.][0-9]{1,9})?([KMGT]i|[kMGT])|[0-9]{9,18})$')
+                          && !quantity(self).isLessThan(quantity('1Mi')))
                     priority:
                       description: Lower ones are stopped first.
                       type: integer
@@ -135,17 +134,17 @@ spec:
                     startTimeout:
                       description: How long its pods may take to become ready. By default 120s.
                       maxLength: 32
-                      x-kubernetes-int-or-string: true
+                      type: string
                       x-kubernetes-validations:
                       - message: write a duration in h, m and s, such as 90s, 1h30m or 24h
-                        rule: string(self).matches('^(0|([0-9]{1,6}[hms]){1,3})$')
+                        rule: self.matches('^(0|([0-9]{1,6}[hms]){1,3})$')
                     warmup:
                       description: How long they must then have been ready.
                       maxLength: 32
-                      x-kubernetes-int-or-string: true
+                      type: string
                       x-kubernetes-validations:
                       - message: write a duration in h, m and s, such as 90s, 1h30m or 24h
-                        rule: string(self).matches('^(0|([0-9]{1,6}[hms]){1,3})$')
+                        rule: self.matches('^(0|([0-9]{1,6}[hms]){1,3})$')
                   required:
                   - name
                   - target

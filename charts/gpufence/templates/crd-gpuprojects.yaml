@@ -139,7 +139,6 @@ spec:
                     type: integer
                   memory:
                     description: GPU memory, such as 64Gi. Absent or 0 sets no limit.
-                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a quantity of at least 1Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or a
@@ -148,7 +147,6 @@ spec:
                         && !quantity(string(self)).isLessThan(quantity('1Mi')))
                   threadPercentage:
                     description: 'Thread percentages added up: 100 is one GPU''s worth. Absent or 0 sets no limit.'
-                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a whole number with no quotes or % sign, such as 25 or 400
@@ -161,7 +159,6 @@ spec:
                 properties:
                   memory:
                     description: GPU memory per GPU, such as 2Gi; at least 512Mi. Absent or 0 sets none.
-                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a quantity of at least 512Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or
@@ -170,7 +167,6 @@ spec:
                         && !quantity(string(self)).isLessThan(quantity('512Mi')))
                   threadPercentage:
                     description: Percentage of each GPU's threads, up to 100. Absent or 0 sets none.
-                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a whole number up to 100 with no quotes or % sign, such as 25
@@ -196,7 +192,6 @@ spec:
                     type: integer
                   memory:
                     description: GPU memory, such as 16Gi. Absent or 0 sets no limit.
-                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a quantity of at least 1Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or a
@@ -205,7 +200,6 @@ spec:
                         && !quantity(string(self)).isLessThan(quantity('1Mi')))
                   threadPercentage:
                     description: Thread percentages added up. Absent or 0 sets no limit.
-                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a whole number with no quotes or % sign, such as 25 or 400
@@ -233,10 +227,10 @@ spec:
                 description: How long an ended pod's quota (not its device) is kept for its user's next pod, such
                   as 10m.
                 maxLength: 32
-                x-kubernetes-int-or-string: true
+                type: string
                 x-kubernetes-validations:
                 - message: write a duration in h, m and s, such as 90s, 1h30m or 24h
-                  rule: string(self).matches('^(0|([0-9]{1,6}[hms]){1,3})$')
+                  rule: self.matches('^(0|([0-9]{1,6}[hms]){1,3})$')
               onOveruse:
                 default: Report
                 description: What to do about a pod that uses more than its grant, or a GPU that it was not given.
@@ -250,10 +244,10 @@ spec:
                     description: How long a container may hold a GPU without activity, such as 2h. Absent or 0s
                       never finds it idle.
                     maxLength: 32
-                    x-kubernetes-int-or-string: true
+                    type: string
                     x-kubernetes-validations:
                     - message: write a duration in h, m and s, such as 90s, 1h30m or 24h
-                      rule: string(self).matches('^(0|([0-9]{1,6}[hms]){1,3})$')
+                      rule: self.matches('^(0|([0-9]{1,6}[hms]){1,3})$')
                   action:
                     default: Report
                     description: Report posts an Event on the pod. Evict also evicts it.

@@ -71,7 +71,6 @@ spec:
                 properties:
                   memory:
                     description: GPU memory per GPU, such as 2Gi; at least 512Mi. Absent or 0 sets none.
-                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a quantity of at least 512Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or
@@ -80,7 +79,6 @@ spec:
                         && !quantity(string(self)).isLessThan(quantity('512Mi')))
                   threadPercentage:
                     description: Percentage of each GPU's threads, up to 100. Absent or 0 sets none.
-                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a whole number up to 100 with no quotes or % sign, such as 25
@@ -91,7 +89,6 @@ spec:
                 properties:
                   memory:
                     description: GPU memory per GPU, such as 2Gi; at least 512Mi. Absent or 0 sets none.
-                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a quantity of at least 512Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or
@@ -100,7 +97,6 @@ spec:
                         && !quantity(string(self)).isLessThan(quantity('512Mi')))
                   threadPercentage:
                     description: Percentage of each GPU's threads, up to 100. Absent or 0 sets none.
-                    maxLength: 32
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a whole number up to 100 with no quotes or % sign, such as 25
