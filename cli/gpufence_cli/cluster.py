@@ -18,7 +18,6 @@ Result = TypeVar("Result")
 
 # A command keeps all that it lists, so small pages would only slow it.
 _PAGE_SIZE = 2000
-LIVE_PODS = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 VIEWER_HINT = "Ask a platform admin for the ClusterRole gpufence-viewer, or try `gpufence available`."
 
 

@@ -4,6 +4,7 @@ kopf's own server drops its listener to reload a certificate, and refuses bodies
 """
 
 import asyncio
+import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -31,6 +32,11 @@ class ServerOptions:
     tls_cert: Path
     tls_key: Path
     metrics_port: int
+
+    @property
+    def identity(self) -> str:
+        """A restarted container gets the same, and so takes its Lease back without waiting for it to expire."""
+        return f"{socket.gethostname()}_{self.host or ''}:{self.port}"
 
 
 class Certificate:

@@ -51,7 +51,7 @@ def standing_in(context: Context, project: Json | None, *, used: Usage, used_by_
         settings=context.settings,
         project=context.project_name if project else None,
         spec={key: value for key, value in (project or {}).get("spec", {}).items() if key not in _OTHER_TEAMS_BUSINESS},
-        limits=context.policy.limits if context.policy else Limits(),
+        limits=context.limits,
         used=used,
         used_by_user=used_by_user,
         holds=(project or {}).get("status", {}).get("holds", []),

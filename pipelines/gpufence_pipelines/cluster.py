@@ -6,6 +6,7 @@ from gpufence import names
 from gpufence.admission.decision import Context
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
+from gpufence.kube.pods import LIVE_PODS
 from gpufence.kube.reflector import Reflector
 from gpufence.names import Json
 from gpufence.policy import Project, policy_for
@@ -16,7 +17,6 @@ from gpufence_pipelines.holds import Holds
 from gpufence_pipelines.observed import Observed, ObservedService
 from gpufence_pipelines.resource import Pipeline, Service, Target, pipelines_path
 
-_LIVE = "status.phase!=Succeeded,status.phase!=Failed"
 _OPERATORS = {
     "In": "{key} in ({values})",
     "NotIn": "{key} notin ({values})",
@@ -104,7 +104,7 @@ class Cluster:
         for each in selector.get("matchExpressions", ()):
             terms.append(_OPERATORS[each["operator"]].format(key=each["key"], values=",".join(each.get("values", ()))))
         path = f"/api/v1/namespaces/{workload['metadata']['namespace']}/pods"
-        pods = await self.api.items(path, {"labelSelector": ",".join(terms), "fieldSelector": _LIVE})
+        pods = await self.api.items(path, {"labelSelector": ",".join(terms), **LIVE_PODS})
         return [pod for pod in pods if _descends_from(pod, workload)]
 
 

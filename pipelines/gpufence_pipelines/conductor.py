@@ -134,8 +134,7 @@ class Conductor:
 
 def _needed_by(pipeline: Pipeline, phase: str) -> frozenset[str]:
     if not (wanted := pipeline.spec.needed_by(phase)):
-        known = sorted({each for service in pipeline.spec.services for each in service.phases})
-        raise errors.NotFound(f"no service lists phase {quoted(phase)}. The phases are {', '.join(known) or 'none'}")
+        raise errors.NotFound(pipeline.spec.explain_unknown(phase))
     return wanted
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpufence import names
 from gpufence.admission.asks import labels_of
 from gpufence.kube.client import Api
-from gpufence.kube.conditions import timestamp
+from gpufence.kube.conditions import lease_timestamp, timestamp
 from gpufence.kube.errors import ApiError
 from gpufence.names import Json
 from gpufence_pipelines.errors import NotFound, ServiceInUse
@@ -66,7 +66,7 @@ class Holds:
             "name": f"hold-{secrets.token_hex(12)}",
             "labels": {_PIPELINE_LABEL: pipeline.uid, _SERVICE_LABEL: service},
         }
-        spec = {"holderIdentity": holder, "leaseDurationSeconds": ttl_seconds, "renewTime": _now()}
+        spec = {"holderIdentity": holder, "leaseDurationSeconds": ttl_seconds, "renewTime": lease_timestamp()}
         return Hold(await self._api.request("POST", self._path, {"metadata": metadata, "spec": spec}))
 
     async def find(self, pipeline: Pipeline, hold_id: str, *, holder: str) -> Hold:
@@ -76,7 +76,7 @@ class Holds:
         raise NotFound("you have no such hold: it has expired, or its service was stopped by force")
 
     async def renew(self, hold: Hold) -> Hold:
-        return Hold(await self._api.patch(f"{self._path}/{hold.id}", {"spec": {"renewTime": _now()}}))
+        return Hold(await self._api.patch(f"{self._path}/{hold.id}", {"spec": {"renewTime": lease_timestamp()}}))
 
     async def release(self, holds: Iterable[Hold]) -> None:
         for hold in holds:
@@ -92,7 +92,3 @@ class Holds:
 
     async def _list(self, selector: str) -> list[Hold]:
         return list(map(Hold, await self._api.items(self._path, {"labelSelector": selector})))
-
-
-def _now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

@@ -7,12 +7,11 @@ from functools import cached_property
 
 from gpufence.admission.asks import read_ask
 from gpufence.admission.decision import Context, Decision, decide
-from gpufence.admission.grants import resolve, was_mutated
+from gpufence.admission.grants import stored_charge, was_mutated
 from gpufence.admission.users import user_of_workload
 from gpufence.admission.workloads import template_of
 from gpufence.kube.conditions import find_condition, is_ready
 from gpufence.names import Json
-from gpufence.policy import NO_LIMITS
 from gpufence.usage import NOTHING, Usage
 from gpufence_pipelines.errors import InsufficientVRAM, InvalidService, TargetNotFound
 from gpufence_pipelines.holds import Hold
@@ -85,12 +84,10 @@ class ObservedService:
 
     @cached_property
     def charged(self) -> Usage:
-        total, policy = NOTHING, self.context.policy
+        total = NOTHING
         for pod in self.pods:
             ask = read_ask(pod, self.context.settings)
-            total = total.plus(
-                resolve(ask, policy.limits if policy and not was_mutated(pod, ask) else NO_LIMITS).charge
-            )
+            total = total.plus(stored_charge(ask, self.context.limits, mutated=was_mutated(pod, ask)))
         return total
 
     @property

@@ -1,7 +1,6 @@
 """Wiring the controller together: kopf reports the pipelines, and the Lease holder acts on them."""
 
 import asyncio
-import socket
 from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
@@ -46,8 +45,7 @@ class _Controller:
         self._api = api
         self._options = options
         self._cluster = Cluster(api, settings)
-        identity = f"{socket.gethostname()}_{options.host or ''}:{options.port}"
-        self._election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=identity)
+        self._election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=options.identity)
         self._conductor: Conductor | None = None
         self._leading = asyncio.Event()
         self._draining = asyncio.Event()

@@ -9,6 +9,7 @@ from gpufence import names
 from gpufence.admission.asks import annotations_of
 from gpufence.names import Json
 from gpufence.resources import ListedMib, Model, NamespaceName, Seconds, TotalMib
+from gpufence.text import quoted
 
 # The policy that checks a writer's right to scale each target has room for this many checks.
 MOST_SERVICES = 20
@@ -75,6 +76,10 @@ class PipelineSpec(Model):
 
     def needed_by(self, phase: str | None) -> frozenset[str]:
         return frozenset(service.name for service in self.services if phase in service.phases)
+
+    def explain_unknown(self, phase: str) -> str:
+        known = sorted({each for service in self.services for each in service.phases})
+        return f"no service lists phase {quoted(phase)}. The phases are {', '.join(known) or 'none'}"
 
 
 @dataclass(frozen=True, kw_only=True)

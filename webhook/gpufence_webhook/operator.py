@@ -1,7 +1,6 @@
 """Wiring one webhook replica together, and its start and end."""
 
 import asyncio
-import socket
 from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
@@ -60,9 +59,7 @@ class _Replica:
         self._metrics = Metrics()
         self._policies = PolicyCache(api, settings)
         self._nodes = NodeCache(api, settings)
-        # A restarted container gets the same identity, and so takes its Lease back without waiting for it to expire.
-        identity = f"{socket.gethostname()}_{options.host or ''}:{options.port}"
-        self._election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=identity)
+        self._election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=options.identity)
         self._ledgers = LedgerQueues(api, self._policies, self._election, self._metrics, tasks)
         self._config_statuses = ConfigStatuses(api, self._policies)
         self._listening = False

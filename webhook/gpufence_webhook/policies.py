@@ -17,7 +17,7 @@ from gpufence.kube.client import Api
 from gpufence.kube.reflector import Reflector
 from gpufence.names import Json
 from gpufence.ownership import Ownership
-from gpufence.policy import NO_LIMITS, Limits, Project, policy_for
+from gpufence.policy import Limits, Project, policy_for
 from gpufence.resources import ConfigSpec
 from gpufence.settings import Settings
 from gpufence_webhook.assignments import Assignments
@@ -103,8 +103,7 @@ class PolicyCache:
         return Context(namespace, policy, self.settings)
 
     def limits_of(self, namespace: str) -> Limits:
-        policy = self.context(namespace).policy
-        return policy.limits if policy else NO_LIMITS
+        return self.context(namespace).limits
 
     def ledgers(self, *, besides: str = "") -> Iterator[Ledger]:
         """With those of projects deleted lately, whose reservations may still become pods."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gpufence import names
 from gpufence.admission.asks import annotations_of, containers_of, labels_of, read_ask, variable_of
 from gpufence.admission.grants import resolve
+from gpufence.kube.pods import has_ended
 from gpufence.names import Json
 from gpufence.policy import NO_LIMITS
 from gpufence.quantities import MIB
@@ -36,7 +37,7 @@ class LocalPod(NamedTuple):
 
 def local_pod(pod: Json, settings: Settings) -> LocalPod | None:
     metadata, status = pod["metadata"], pod.get("status") or {}
-    if status.get("phase") in ("Succeeded", "Failed"):
+    if has_ended(pod):
         return None
     grants = {each.ask.name: each for each in resolve(read_ask(pod, settings), NO_LIMITS).containers}
     statuses = {

@@ -5,7 +5,8 @@ import asyncio
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
-from gpufence_cli.cluster import LIVE_PODS, VIEWER_HINT, require
+from gpufence.kube.pods import LIVE_PODS
+from gpufence_cli.cluster import VIEWER_HINT, require
 from gpufence_cli.doctor.checks import CHECKS, LEDGER, Facts, Outcome
 from gpufence_cli.doctor.probes import probe_nodes
 from gpufence_cli.doctor.webhook import check_webhook

@@ -4,8 +4,10 @@ import asyncio
 import secrets
 from contextlib import suppress
 
+from gpufence.admission.placement import REQUIRED
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
+from gpufence.kube.pods import has_ended
 from gpufence.names import Json
 from gpufence_cli.doctor.checks import Outcome
 from gpufence_cli.run import Request
@@ -35,7 +37,7 @@ def _pod(node: str, agent: Json) -> Json:
     pod = Request(name=name, image=image, command=("gpufence", "probe"), memory="1Gi").pod()
     here = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}]}
     pod["spec"] |= {
-        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": here}},
+        "affinity": {"nodeAffinity": {REQUIRED: here}},
         "tolerations": [{"operator": "Exists", "effect": "NoSchedule"}],
         "activeDeadlineSeconds": _SECONDS,
         "automountServiceAccountToken": False,
@@ -64,7 +66,7 @@ async def _probe(api: Api, node: str, agent: Json) -> Outcome:
     try:
         pod = await api.request("POST", pods, pod)
         async with asyncio.timeout(_SECONDS):
-            while pod["status"]["phase"] not in ("Succeeded", "Failed"):
+            while not has_ended(pod):
                 await asyncio.sleep(1)
                 pod = await api.get(path)
         lines = (pod["status"].get("message") or await api.text(f"{path}/log")).splitlines()

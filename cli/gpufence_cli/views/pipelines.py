@@ -10,7 +10,6 @@ from gpufence.kube.conditions import find_condition
 from gpufence.kube.errors import ApiError
 from gpufence.names import Json
 from gpufence.quantities import format_mib, parse_memory_mib
-from gpufence.text import quoted
 from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format
 from gpufence_cli.rendering import Cell, Coloured, bar, print_document, print_table, say
@@ -79,8 +78,7 @@ async def prepare_phase(api: Api, *, phase: str, name: str | None, force: bool, 
     if others:
         raise InputError(f"namespace {api.namespace} has several pipelines: choose one with --pipeline")
     if not pipeline.spec.needed_by(phase):
-        known = sorted({each for service in pipeline.spec.services for each in service.phases})
-        raise InputError(f"no service lists phase {quoted(phase)}. The phases are {', '.join(known) or 'none'}")
+        raise InputError(pipeline.spec.explain_unknown(phase))
     request = secrets.token_hex(4) + "-force" * force
     patch = {"metadata": {"annotations": {REQUEST_ANNOTATION: request}}, "spec": {"phase": phase_to_json(phase)}}
     pipeline, began, said = Pipeline.from_object(await api.patch(pipeline.path, patch)), time.monotonic(), ""

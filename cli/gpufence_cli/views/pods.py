@@ -8,15 +8,15 @@ from datetime import UTC, datetime
 
 from gpufence import names
 from gpufence.admission.asks import annotations_of, labels_of, read_ask
-from gpufence.admission.grants import resolve, was_mutated
+from gpufence.admission.grants import stored_charge, was_mutated
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
+from gpufence.kube.pods import LIVE_PODS
 from gpufence.names import Json
-from gpufence.policy import NO_LIMITS
 from gpufence.quantities import format_duration
 from gpufence.text import quoted
-from gpufence_cli.cluster import LIVE_PODS, if_allowed
+from gpufence_cli.cluster import if_allowed
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format, Target
 from gpufence_cli.rendering import Cell, Coloured, format_amounts, gib, print_document, print_table, say, short_uuid
@@ -109,9 +109,10 @@ def _entry(pod: Json, measured: _Measured | None, world: World) -> Json | None:
     metadata, settings = pod["metadata"], world.settings
     if metadata["namespace"] in settings.exempt or not ((ask := read_ask(pod, settings)).containers or measured):
         return None
-    measured, policy = measured or _Measured(), world.context(metadata["namespace"]).policy
+    measured, context = measured or _Measured(), world.context(metadata["namespace"])
+    policy = context.policy
     mutated = was_mutated(pod, ask)
-    charge = resolve(ask, policy.limits if policy and not mutated else NO_LIMITS).charge
+    charge = stored_charge(ask, context.limits, mutated=mutated)
     idle = policy is not None and 0 < policy.project.spec.idle.after <= measured.idle_seconds
     return {
         "namespace": metadata["namespace"],

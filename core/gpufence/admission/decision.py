@@ -12,7 +12,7 @@ from gpufence.admission.placement import placement_of
 from gpufence.admission.quota import never_fits_refusal
 from gpufence.admission.verdict import Refusal, Verdict
 from gpufence.names import Json
-from gpufence.policy import NO_LIMITS, Policy
+from gpufence.policy import NO_LIMITS, Limits, Policy
 from gpufence.settings import Settings
 from gpufence.text import quoted
 
@@ -32,6 +32,10 @@ class Context(NamedTuple):
         return self.settings.mode == "Audit" or (self.policy is not None and self.policy.project.spec.mode == "Audit")
 
     @property
+    def limits(self) -> Limits:
+        return self.policy.limits if self.policy else NO_LIMITS
+
+    @property
     def project_name(self) -> str:
         return self.policy.project.name if self.policy else ""
 
@@ -45,7 +49,7 @@ def decide(pod: Json, context: Context) -> Decision:
     """Judge a pod or template by everything except what the project has in use now."""
     policy = context.policy
     ask = read_ask(pod, context.settings)
-    grant = resolve(ask, policy.limits if policy else NO_LIMITS)
+    grant = resolve(ask, context.limits)
 
     refusals = [in_project(problem, context) for problem in ask.problems]
     if ask.containers and policy is not None:

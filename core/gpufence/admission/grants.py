@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpufence import names
 from gpufence.admission.asks import ContainerAsk, PodAsk, Stated, Units, containers_of, labels_of, variable_of
 from gpufence.names import Json
-from gpufence.policy import Limits
+from gpufence.policy import NO_LIMITS, Limits
 from gpufence.quantities import MOST_CONTAINER_MIB
 from gpufence.usage import NOTHING, Usage
 
@@ -62,6 +62,11 @@ def was_mutated(pod: Json, ask: PodAsk) -> bool:
         for _, _, container in containers_of(pod)
         if container.get("name") in gpu_containers
     )
+
+
+def stored_charge(ask: PodAsk, limits: Limits, *, mutated: bool) -> Usage:
+    """A mutated pod carries its grant. Any other is charged what it would be granted now."""
+    return resolve(ask, NO_LIMITS if mutated else limits).charge
 
 
 def _amount(stated: Stated | None, default: int) -> int:

@@ -10,6 +10,11 @@ def timestamp(moment: datetime | None = None) -> str:
     return (moment or datetime.now(UTC)).astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+def lease_timestamp() -> str:
+    """A Lease takes only microseconds."""
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
 def find_condition(body: Json, kind: str) -> Json:
     """Empty if there is none."""
     conditions: Iterable[Json] = (body.get("status") or {}).get("conditions") or ()

@@ -7,12 +7,12 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 import structlog
 
 from gpufence.kube.client import Api
+from gpufence.kube.conditions import lease_timestamp
 from gpufence.kube.errors import ApiError
 from gpufence.names import Json
 
@@ -96,7 +96,7 @@ class Election:
         return not holder or holder == self._identity or time.monotonic() - self._seen_at > LEASE_SECONDS
 
     async def _claim(self, lease: Json) -> None:
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        now = lease_timestamp()
         spec = {**lease.get("spec", {}), "renewTime": now, "leaseDurationSeconds": LEASE_SECONDS}
         if self.epoch is None:
             term = spec.get("leaseTransitions", 0) + 1

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from gpufence import names
 from gpufence.admission.asks import PodAsk, annotations_of, read_ask
-from gpufence.admission.grants import resolve, was_mutated
+from gpufence.admission.grants import stored_charge, was_mutated
+from gpufence.kube.pods import has_ended
 from gpufence.names import Json
-from gpufence.policy import NO_LIMITS, Limits
+from gpufence.policy import Limits
 from gpufence.settings import Settings
 from gpufence.usage import NOTHING, Usage
 from gpufence_webhook.ledger.holds import Change
@@ -29,8 +30,7 @@ class Shape(NamedTuple):
     user: str
 
     def charge(self, limits: Limits) -> Usage:
-        """A mutated pod carries its grant. Any other is charged what it would be granted now."""
-        return resolve(self.ask, NO_LIMITS if self.mutated else limits).charge
+        return stored_charge(self.ask, limits, mutated=self.mutated)
 
 
 class PodRecord(NamedTuple):
@@ -69,7 +69,7 @@ def pod_record(pod: Json, settings: Settings) -> PodRecord | None:
         namespace=sys.intern(metadata["namespace"]),
         name=metadata["name"],
         shape=_shared(Shape(ask._replace(problems=()), was_mutated(pod, ask), user)),
-        ended=(pod.get("status") or {}).get("phase") in ("Succeeded", "Failed"),
+        ended=has_ended(pod),
     )
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpufence.admission.asks import containers_of
 from gpufence.admission.decision import Context
 from gpufence.inventory import Inventory
+from gpufence.kube.pods import has_ended
 from gpufence.names import Json
 from gpufence.quantities import MIB, format_duration, format_mib
 from gpufence.text import quoted
@@ -73,7 +74,7 @@ def evidence_in(inventory: Inventory) -> Iterator[Evidence]:
 def bound_pod(pod: Json) -> BoundPod | None:
     """None for one that is ending anyway."""
     metadata = pod["metadata"]
-    if "deletionTimestamp" in metadata or pod["status"].get("phase") in ("Succeeded", "Failed"):
+    if "deletionTimestamp" in metadata or has_ended(pod):
         return None
     containers = [*(each for _, _, each in containers_of(pod)), *pod["spec"].get("ephemeralContainers", ())]
     # A static pod names its Node as its controller, and would only come back in the same place.
