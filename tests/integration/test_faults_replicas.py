@@ -21,6 +21,7 @@ def test_kill_9_of_a_standby_and_then_of_the_accountant(installation, new_team):
         (accountant,) = accountants(installation)
         standby = next(each for each in installation.webhooks if each is not accountant)
         wait_for(lambda: all(each.metric("gpufence_admission_decisions_total") for each in installation.webhooks))
+        wait_for(lambda: any(each.metric("gpufence_ledger_conflicts_total") for each in installation.webhooks))
         standby.process.kill()
         load.wait_for_creates()
         accountant.process.kill()

@@ -27,7 +27,7 @@ def test_pods_older_than_the_install_are_charged_what_they_would_be_granted(inst
     team.wait_for_use(gpus=4, memory="5Gi")
 
 
-def test_reservations_outlast_a_stalled_etcd_and_a_failed_create_and_then_expire(cluster, new_team, rest):
+def test_reservations_outlast_a_stalled_etcd_and_a_failed_create_and_then_expire(cluster, installation, new_team, rest):
     failed, busy = new_team(quota={"gpus": 1}), new_team(quota={"gpus": 15})
     # Kubernetes' own quota is checked after every webhook.
     metadata = {"name": "none", "namespace": failed.namespace}
@@ -39,6 +39,7 @@ def test_reservations_outlast_a_stalled_etcd_and_a_failed_create_and_then_expire
     assert "exceeded quota: none" in failed.create().message
     rest.delete(quota).checked()
     assert "GPU quota" in failed.create().message
+    wait_for(lambda: installation.webhooks[0].metric("gpufence_project_reservations", project=failed.name) == 1)
 
     with churn(busy) as load:
         cluster.processes["etcd"].send(signal.SIGSTOP)

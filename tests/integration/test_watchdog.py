@@ -7,6 +7,10 @@ import pytest
 from devtools.local.nodes import SimulatedNode, gpu
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
+from gpufence.kube.client import connect
+from gpufence.kube.errors import ApiError
+from gpufence_webhook.watchdog.cases import Charge, bound_pod
+from gpufence_webhook.watchdog.watchdog import Watchdog
 from tests.builders import workload
 from tests.inventories import events, finding, publish
 
@@ -104,6 +108,22 @@ def test_evidence_that_is_old_or_never_confirmed_evicts_nothing(new_team, new_no
         (True, 1),
         (True, 0),
     ]
+
+
+def test_ungranted_use_follows_on_overuse(new_team, new_node, rest):
+    node = new_node()
+    pod = run(new_team(onOveruse="Evict"), node)
+    wait_for(lambda: publish(rest, node, finding(pod, "UngrantedUse")) or not exists(rest, pod), pause=0.3)
+    wait_for(lambda: reasons(rest, pod) == ["GPUEvicted", "GPUUngrantedUse"])
+
+
+async def test_an_eviction_spares_a_later_pod_of_the_same_name(new_team, new_node, rest, installation):
+    successor = run(new_team(), new_node())
+    charge = Charge(bound_pod(successor)._replace(uid="its-predecessor"), "main", "Overuse", "", evicts=True)
+    async with connect(kubeconfig=installation.account("webhook").path) as api:
+        with pytest.raises(ApiError, match="UID"):
+            await Watchdog(api, None, None, None, leads=lambda: True)._evict(charge, None)
+    assert exists(rest, successor)
 
 
 def test_idle_pods_are_evicted_only_after_their_projects_time(new_team, new_node, rest):
