@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t REPOSITORY:0.1.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t REPOSITORY:0.2.0 .
 # Any base with glibc and Python 3.11 or later will do. NVML comes from the node, at run time.
 ARG BASE=docker.io/library/python:3.11-slim-bookworm
 

@@ -12,6 +12,7 @@ import structlog
 from prometheus_client import CollectorRegistry
 
 from gpufence.admission.asks import labels_of
+from gpufence.bugs import contained
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api, connect
@@ -92,7 +93,9 @@ class _Agent:
             await self._pods.synced.wait()
             while True:
                 began = time.monotonic()
-                inventory = await self._step()
+                inventory = None
+                with contained("agent"):
+                    inventory = await self._step()
                 if inventory is not None and inventory.fault == health.UNREADABLE:
                     break
                 await asyncio.sleep(options.interval_seconds - (time.monotonic() - began))

@@ -7,43 +7,51 @@ from gpufence.inventory import SEVERITY, Inventory
 from gpufence_agent.health import THERMAL_REASONS
 
 _DRIFT_SECONDS = 60
-# A GPU that hovers at a temperature threshold is published as cooler only this often.
-_COOLING_SECONDS = 120
 _HEARTBEAT_SECONDS = (75, 105)
-_LONGEST_SILENCE_SECONDS = 115
+_LONGEST_SILENCE_SECONDS = 120
+# A GPU that is published as cooler twice within this time is hovering at a threshold.
+_HOVERING_SECONDS = 600
 # An eviction needs a new finding to be confirmed, so for this long it is published more often.
 _CONFIRMING_SECONDS = 180
 _MEMORY_FRACTION = 0.02
 
 
 class Pacing:
-    """A change of fact or health goes out at once. Readings that move go out at most once a minute."""
+    """A change of fact or health goes out at once. Readings that move go out at most once a minute.
+
+    To publish a hovering GPU as cooler costs two writes, since it is hot again at once. So that waits for two minutes,
+    and its other readings wait for the heartbeat.
+    """
 
     def __init__(self, *, interval_seconds: float) -> None:
         self._interval_seconds = interval_seconds
         self.published: Inventory | None = None
-        self._heartbeat_at = self._drift_allowed_at = self._cooling_allowed_at = self._confirming_until = -math.inf
+        self._deadline = self._heartbeat_at = self._drift_allowed_at = -math.inf
+        self._hovering_until = self._confirming_until = -math.inf
 
     def is_due(self, inventory: Inventory, *, now: float) -> bool:
-        if self.published is None or now >= self._heartbeat_at or _is_news(self.published, inventory):
+        if self.published is None or now >= self._deadline or _is_news(self.published, inventory):
             return True
-        if now >= self._cooling_allowed_at and _has_cooled(self.published, inventory):
+        if _has_cooled(self.published, inventory):
+            return now >= self._hovering_until
+        if now >= self._heartbeat_at:
             return True
-        return now >= self._drift_allowed_at and _has_drifted(self.published, inventory)
+        return now >= max(self._drift_allowed_at, self._hovering_until) and _has_drifted(self.published, inventory)
 
     def note_published(self, inventory: Inventory, *, now: float) -> None:
         if self.published is not None and _has_cooled(self.published, inventory):
-            self._cooling_allowed_at = now + _COOLING_SECONDS
+            self._hovering_until = now + _HOVERING_SECONDS
         fresh = _findings(inventory) - (_findings(self.published) if self.published else set())
         if any(kind != "NotEnforced" for kind, _, _ in fresh):
             self._confirming_until = now + _CONFIRMING_SECONDS
         self.published = inventory
         # Jittered, so that the agents of a rollout do not stay in step.
         self._drift_allowed_at = now + _DRIFT_SECONDS * random.uniform(1, 1.2)
-        pause = min(random.uniform(*_HEARTBEAT_SECONDS), _LONGEST_SILENCE_SECONDS - self._interval_seconds)
+        self._heartbeat_at = now + random.uniform(*_HEARTBEAT_SECONDS)
+        # Just before the last sample that falls within the longest silence.
+        self._deadline = now + (_LONGEST_SILENCE_SECONDS // self._interval_seconds - 0.5) * self._interval_seconds
         if inventory.findings and now < self._confirming_until:
-            pause = min(pause, 3 * self._interval_seconds)
-        self._heartbeat_at = now + pause
+            self._deadline = min(self._deadline, now + 3 * self._interval_seconds)
 
 
 def _facts(inventory: Inventory) -> object:

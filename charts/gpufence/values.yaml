@@ -40,7 +40,8 @@ sizedResources:
 
 # Accounts that create pods or workloads for people, such as system:serviceaccount:hub:jupyterhub. They may name the
 # person in the annotation gpufence.dev/user. Where they name nobody, perUser does not apply. Any other account is a
-# user itself, and all that it creates shares one allowance.
+# user itself, and all that it creates shares one allowance. List your backup tool's account too, so that a restore
+# keeps each workload's creator.
 trustedCreators: []
 
 watchdog:
@@ -65,6 +66,21 @@ monitoring:
     enabled: false
   # What your Prometheus selects monitors and rules by, such as {release: kube-prometheus-stack}.
   labels: {}
+  # The metrics name users and their pods, so a NetworkPolicy keeps their ports to these namespaces and the release's
+  # own. Add your Prometheus's if it is not here. It has no effect without a network plugin that enforces it.
+  networkPolicy:
+    enabled: true
+    namespaces:
+      - monitoring
+      - observability
+      - prometheus
+      - kube-prometheus-stack
+      - kube-system # AKS
+      - gmp-system # GKE
+      - gke-gmp-system
+      - openshift-monitoring
+      - openshift-user-workload-monitoring
+      - cattle-monitoring-system # Rancher
 
 crds:
   # Off if something else applies them. They upgrade with the chart, and stay on uninstall so that projects do.
@@ -104,8 +120,8 @@ webhook:
   affinity: {}
   podAnnotations: {}
   networkPolicy:
-    # The webhook does not authenticate its caller, and a forged review holds quota for about a minute. List the
-    # API server's addresses here, such as [10.0.0.0/28], to keep everyone else from its port.
+    # The webhook answers only on secret paths, which the API server knows. To keep everyone else from its port
+    # altogether, list the API server's addresses here, such as [10.0.0.0/28].
     apiServerCidrs: []
 
 agent:

@@ -11,20 +11,19 @@ from gpufence.admission.asks import annotations_of
 from gpufence.errors import UnhealthyError
 from gpufence.kube.client import Api, connect
 from gpufence.kube.errors import ApiError
+from gpufence.kube.pods import LIVE_PODS
+from gpufence.names import Json
 from gpufence.settings import Settings, load_settings
 from gpufence_cli.options import Target
 
 Result = TypeVar("Result")
 
-# A command keeps all that it lists, so small pages would only slow it.
-_PAGE_SIZE = 2000
 VIEWER_HINT = "Ask a platform admin for the ClusterRole gpufence-viewer, or try `gpufence available`."
 
 
 def on_cluster(target: Target, work: Callable[[Api], Awaitable[Result]]) -> Result:
     async def connected() -> Result:
         async with connect(kubeconfig=target.kubeconfig, context=target.context) as api:
-            api.page_size = _PAGE_SIZE
             api.namespace = target.namespace or api.namespace
             return await work(api)
 
@@ -46,10 +45,15 @@ async def require(request: Awaitable[Result], what: str) -> Result:
     return result
 
 
+async def live_pods(api: Api, path: str, *, keep: Callable[[Json], object]) -> list[Json]:
+    """The others are dropped as they arrive, since anyone can make their pods large."""
+    return [pod async for pod in api.each(path, LIVE_PODS) if keep(pod)]
+
+
 async def installed_settings(api: Api) -> Settings:
-    """The chart's values. Its defaults, for someone who may not read the webhook configuration."""
-    webhooks = await if_allowed(api.find(names.WEBHOOKS_PATH))
+    """The chart's values. Its defaults, for someone without the viewer role."""
+    role = await if_allowed(api.find(names.VIEWER_ROLE_PATH))
     try:
-        return Settings.model_validate_json(annotations_of(webhooks or {})[names.SETTINGS_ANNOTATION])
+        return Settings.model_validate_json(annotations_of(role or {})[names.SETTINGS_ANNOTATION])
     except (KeyError, ValidationError):
         return load_settings()

@@ -94,7 +94,9 @@ class Request:
 
 def _in_flags(message: str) -> str:
     """The webhook's advice names annotations, which someone who uses this command has never seen."""
-    message = message.replace('\n(container "main")', "").replace("\n", " ").replace("annotate the pod with", "use")
+    message = (
+        re.sub(r'\n\(.*container "main"\)', "", message).replace("\n", " ").replace("annotate the pod with", "use")
+    )
     for key, flag in _FLAGS.items():
         message = re.sub(rf'(annotation )?{re.escape(key)}(: "true")?', flag, message)
     return message

@@ -1,26 +1,29 @@
 """The projects, configs, namespaces and nodes that a command judges by, as far as its user may see them."""
 
 import asyncio
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from gpufence import names
 from gpufence.admission.asks import labels_of
 from gpufence.admission.decision import Context
-from gpufence.admission.fleet import KnownNode, known_node
+from gpufence.admission.fleet import KnownNode, known_node, share_mib_of
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
+from gpufence.kube.conditions import is_ready
 from gpufence.kube.errors import ApiError
 from gpufence.names import Json
 from gpufence.ownership import Ownership
-from gpufence.policy import Policy, Project, policy_for
+from gpufence.policy import Policy, Project, config_of, policy_for
 from gpufence.resources import ConfigSpec
 from gpufence.settings import Settings
 from gpufence.standing import ANSWER_PREFIX, Standing, query_pod, standing_in
-from gpufence.usage import NOTHING, Usage
+from gpufence.usage import NOTHING, Reserved, Usage
 from gpufence_cli.cluster import if_allowed, installed_settings
-from gpufence_webhook.ledger.state import Ledger, use_in
+from gpufence_webhook.ledger.census import PodRecord, pod_record
+from gpufence_webhook.ledger.state import Ledger, reserved_in, use_in
 
 
 @dataclass(kw_only=True)
@@ -38,6 +41,7 @@ class World:
     _ownership: Ownership | None = None
     _policies: dict[str, Policy | None] = field(default_factory=dict)
     _nodes: list[KnownNode] | None = None
+    _node_named: dict[str, Json] = field(default_factory=dict)
 
     @property
     def nodes(self) -> list[KnownNode] | None:
@@ -63,6 +67,22 @@ class World:
             return use_in(context, ledger)
         return Usage.from_json(status.get("used") or {}), NOTHING
 
+    def reserved_in(self, project: str) -> list[Reserved]:
+        for answer in self.answers.values():
+            if answer and answer.project == project:
+                return answer.reserved
+        ledger = Ledger.decode((self.bodies.get(project, {}).get("status") or {}).get("ledger", ""))
+        return reserved_in(ledger, self.projects[project]) if ledger else []
+
+    def as_counted(self, pod: Json) -> PodRecord | None:
+        """A GPU pod as the accountant counts it now. To someone who may not read Nodes, all are Ready."""
+        if (record := pod_record(pod, self.settings)) is None:
+            return None
+        self._node_named = self._node_named or {each["metadata"]["name"]: each for each in self.node_bodies or ()}
+        node = self._node_named.get(record.node, {})
+        ready = self.node_bodies is None or is_ready(node)
+        return record.as_of(time.time(), node_ready=ready, share_mib=share_mib_of(labels_of(node)))
+
     def standing(self, namespace: str, user: str) -> Standing:
         if self.answers:
             if answer := self.answers[namespace]:
@@ -73,7 +93,8 @@ class World:
             )
         context = self.context(namespace)._replace(user=user, nodes=self.nodes)
         used, own = self.use_in(context)
-        return standing_in(context, self.bodies.get(context.project_name), used=used, used_by_user=own)
+        body, reserved = self.bodies.get(context.project_name), self.reserved_in(context.project_name)
+        return standing_in(context, body, used=used, used_by_user=own, reserved=reserved)
 
     def changed(self) -> None:
         """Call after adding a project, config or namespace."""
@@ -115,8 +136,7 @@ async def read_world(api: Api, *, namespaces: Collection[str] | None) -> World:
                 spec = known.spec.model_copy(update={"namespaces": (*known.spec.namespaces, name)})
                 world.projects[known.name] = replace(known, spec=spec)
                 world.bodies[known.name] = {"status": {"holds": answer.holds}}
-                config = await api.find(names.config_path(name)) or {}
-                world.configs[name] = ConfigSpec.model_validate(config.get("spec") or {})
+                world.configs[name] = config_of(await api.find(names.config_path(name)))
         return world
 
     world.bodies = {body["metadata"]["name"]: body for body in projects}
@@ -127,7 +147,5 @@ async def read_world(api: Api, *, namespaces: Collection[str] | None) -> World:
         spaces = [body for name in namespaces if (body := await api.find(f"/api/v1/namespaces/{name}"))]
         configs = [body for name in namespaces if (body := await api.find(names.config_path(name)))]
     world.labels = {body["metadata"]["name"]: labels_of(body) for body in spaces}
-    world.configs = {
-        body["metadata"]["namespace"]: ConfigSpec.model_validate(body.get("spec") or {}) for body in configs
-    }
+    world.configs = {body["metadata"]["namespace"]: config_of(body) for body in configs}
     return world

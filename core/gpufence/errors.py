@@ -7,3 +7,7 @@ class InputError(Exception):
 
 class UnhealthyError(Exception):
     """Work that cannot go on. The message names the cause and its cure."""
+
+
+class UnreadableError(UnhealthyError):
+    """A stored object that this release cannot read, even leaving out what it does not know."""

@@ -4,6 +4,7 @@ kopf's own server drops its listener to reload a certificate, and refuses bodies
 """
 
 import asyncio
+import base64
 import socket
 import ssl
 from collections.abc import AsyncIterator
@@ -77,6 +78,14 @@ class Certificate:
 
     def _use_current(self, connection: ssl.SSLObject | ssl.SSLSocket, _name: str | None, _: ssl.SSLContext) -> None:
         connection.context = self._current
+
+
+def authority_expiry(ca_bundle: str) -> float | None:
+    """When the last CA in a webhook configuration's bundle expires. None if the system's own CAs are used."""
+    if not ca_bundle:
+        return None
+    certificates = x509.load_pem_x509_certificates(base64.b64decode(ca_bundle))
+    return max(each.not_valid_after_utc.timestamp() for each in certificates)
 
 
 @asynccontextmanager

@@ -156,6 +156,19 @@ class Gpu(Device):
         return any(mig.fits(amount) for mig in self.mig_devices) if self.mig_devices else super().fits(amount)
 
 
+class _AnyVersion(_Model):
+    observed_at: AwareDatetime
+
+
+def observed_at_of(node: Json) -> datetime | None:
+    """When a Node's agent last published, even if its inventory is of a later format."""
+    text = (node["metadata"].get("annotations") or {}).get(names.INVENTORY_ANNOTATION, "")
+    try:
+        return _AnyVersion.model_validate_json(text).observed_at
+    except ValidationError:
+        return None
+
+
 class Inventory(_Model):
     version: Literal[1] = 1
     observed_at: AwareDatetime

@@ -11,7 +11,7 @@ PROJECTS_PATH = f"/apis/{API_VERSION}/gpuprojects"
 CONFIGS_PATH = f"/apis/{API_VERSION}/mpsconfigs"
 CONFIG_NAME = "default"
 DEFAULT_NAMESPACE = "gpufence-system"
-WEBHOOKS_PATH = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gpufence"
+VIEWER_ROLE_PATH = "/apis/rbac.authorization.k8s.io/v1/clusterroles/gpufence-viewer"
 SETTINGS_ANNOTATION = f"{GROUP}/settings"
 
 # On pods.

@@ -10,6 +10,7 @@ import structlog
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, ProcessCollector, generate_latest
 
+from gpufence.bugs import INTERNAL_ERRORS
 from gpufence.errors import UnhealthyError
 
 
@@ -45,6 +46,7 @@ async def serve_probes(
 ) -> AsyncIterator[None]:
     """Serve /metrics, /healthz and /readyz."""
     ProcessCollector(registry=registry)
+    registry.register(INTERNAL_ERRORS)
 
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpufence.names import Json
 from gpufence.resources import ConfigSpec, ProjectSpec
+from gpufence.stored import read_spec
 from gpufence.usage import NOTHING, Excess, Quota, Usage
 
 
@@ -16,13 +17,17 @@ class Project:
     uid: str = ""
     generation: int = 0
     created: str = ""
+    ignored_fields: tuple[str, ...] = ()
+    """Those of a later release."""
 
     @classmethod
     def from_object(cls, body: Json) -> "Project":
         metadata = body["metadata"]
+        spec, ignored_fields = read_spec(ProjectSpec, body)
         return cls(
             name=metadata["name"],
-            spec=ProjectSpec.model_validate(body.get("spec") or {}),
+            spec=spec,
+            ignored_fields=ignored_fields,
             uid=metadata.get("uid", ""),
             generation=metadata.get("generation", 0),
             # One that is not stored yet would be the youngest.
@@ -79,6 +84,11 @@ _NO_CONFIG = ConfigSpec()
 class Policy(NamedTuple):
     project: Project
     limits: Limits
+
+
+def config_of(body: Json | None) -> ConfigSpec:
+    """A stored MPSConfig's spec. Having none is the same as having an empty one."""
+    return read_spec(ConfigSpec, body or {})[0]
 
 
 def tighter(*amounts: int) -> int:

@@ -4,7 +4,7 @@ Whoever may create pods in a namespace can ask the webhook for it: a dry run of 
 refused, with the answer as its message.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pydantic import BaseModel
 
@@ -13,9 +13,8 @@ from gpufence.admission.decision import Context
 from gpufence.admission.fleet import KnownNode
 from gpufence.names import Json
 from gpufence.policy import Limits, Policy, Project
-from gpufence.resources import ProjectSpec
 from gpufence.settings import Settings
-from gpufence.usage import NOTHING, Usage
+from gpufence.usage import NOTHING, Reserved, Usage, total
 
 ANSWER_PREFIX = "gpufence standing: "
 _NODE_LABELS = (names.HEALTH_LABEL, names.SHARING_LABEL, names.SHARE_MEMORY_LABEL)
@@ -33,18 +32,23 @@ class Standing(BaseModel):
     """With what is held for other users."""
     used_by_user: Usage = NOTHING
     holds: list[Json] = []
+    reserved: list[Reserved] = []
+    """Part of `used`."""
     nodes: list[KnownNode] | None = None
     """One of each kind, without names."""
     certificate_expires_at: float | None = None
+    ca_expires_at: float | None = None
 
     def context(self) -> Context:
         if self.project is None:
             return Context(self.namespace, None, self.settings, user=self.user)
-        project = Project(name=self.project, spec=ProjectSpec.model_validate(self.spec))
+        project = Project.from_object({"metadata": {"name": self.project}, "spec": self.spec})
         return Context(self.namespace, Policy(project, self.limits), self.settings, user=self.user)
 
 
-def standing_in(context: Context, project: Json | None, *, used: Usage, used_by_user: Usage) -> Standing:
+def standing_in(
+    context: Context, project: Json | None, *, used: Usage, used_by_user: Usage, reserved: Sequence[Reserved]
+) -> Standing:
     return Standing(
         namespace=context.namespace,
         user=context.user,
@@ -55,6 +59,7 @@ def standing_in(context: Context, project: Json | None, *, used: Usage, used_by_
         used=used,
         used_by_user=used_by_user,
         holds=(project or {}).get("status", {}).get("holds", []),
+        reserved=_named_only_in(context.namespace, reserved),
         nodes=None if context.nodes is None else _kinds_of(context.nodes),
     )
 
@@ -67,6 +72,12 @@ def query_pod(namespace: str) -> Json:
         "metadata": metadata,
         "spec": {"containers": [{"name": "none", "image": "none"}]},
     }
+
+
+def _named_only_in(namespace: str, reserved: Sequence[Reserved]) -> list[Reserved]:
+    own = [each for each in reserved if each.namespace == namespace]
+    elsewhere = total(each.amounts for each in reserved if each.namespace != namespace)
+    return own if elsewhere == NOTHING else [*own, Reserved(elsewhere)]
 
 
 def _kinds_of(nodes: Iterable[KnownNode]) -> list[KnownNode]:

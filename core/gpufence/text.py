@@ -1,8 +1,10 @@
 """Showing text that came from users without letting it act on a terminal or a header."""
 
 import json
+from collections.abc import Sequence
 
 _LONGEST_QUOTE = 80
+_MAX_LISTED = 10
 
 
 def quoted(value: object) -> str:
@@ -19,3 +21,9 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Sequence[str], *, most: int = _MAX_LISTED) -> str:
+    """The first few, so that a message stays short whatever it is about."""
+    shown = ", ".join(items[:most])
+    return f"{shown} and {len(items) - most} more" if len(items) > most else shown

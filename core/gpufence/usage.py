@@ -1,6 +1,8 @@
 """What pods are charged, and the quotas that the charges are held to."""
 
 import operator
+from collections.abc import Iterable
+from functools import reduce
 from typing import NamedTuple
 
 from gpufence.names import Json
@@ -29,6 +31,9 @@ class Usage(NamedTuple):
     def times(self, count: int) -> "Usage":
         return Usage._make(amount * count for amount in self)
 
+    def amount_of(self, field: str) -> int:
+        return self[FIELDS.index(field)]
+
     def to_json(self) -> Json:
         return amounts_to_json(self)
 
@@ -38,6 +43,19 @@ class Usage(NamedTuple):
 
 
 NOTHING = Usage()
+
+
+def total(usages: Iterable[Usage]) -> Usage:
+    return reduce(Usage.plus, usages, NOTHING)
+
+
+class Reserved(NamedTuple):
+    """One user's open reservations in one namespace. Without names, those of namespaces that the reader may not see."""
+
+    amounts: Usage
+    namespace: str = ""
+    user: str = ""
+    oldest_pod: str = ""
 
 
 class Excess(NamedTuple):
@@ -51,6 +69,8 @@ class Excess(NamedTuple):
     """Set if the limit is that user's own."""
     held: int = 0
     """The part of `used` that is kept for users whose pods have ended."""
+    reserved: int = 0
+    """The part of `used` that is kept for admitted pods that have not been seen yet."""
 
     @property
     def free(self) -> int:
@@ -58,8 +78,12 @@ class Excess(NamedTuple):
 
     def __str__(self) -> str:
         asked, used, limit = (format_amount(self.field, amount) for amount in (self.asked, self.used, self.limit))
-        held = f" ({format_amount(self.field, self.held)} of it held for users whose pods ended)" * bool(self.held)
-        return f"{self.field}: asked {asked}, in use {used} of {limit}" + held
+        text = f"{self.field}: asked {asked}, in use {used} of {limit}"
+        if self.held:
+            text += f" ({format_amount(self.field, self.held)} of it held for users whose pods ended)"
+        if self.reserved:
+            text += f" ({format_amount(self.field, self.reserved)} of it reserved for pods that do not exist yet)"
+        return text
 
 
 class Quota(NamedTuple):

@@ -82,11 +82,11 @@ KINDS = [
         "Cluster",
         ProjectSpec,
         _status(
-            "Ready; and NamespaceConflict or OverQuota while they hold.",
+            "Ready; and NamespaceConflict, OverQuota or UnknownFields while they hold.",
             namespaces=_field("array", "The namespaces that belong to this project.", items={"type": "string"}),
             used=_amounts("The sums over the project's live pods."),
             uncappedPods=_field(
-                "integer", "Live GPU pods without injected limits: older than gpufence, or from Audit."
+                "integer", "Live GPU pods that lack a limit: older than gpufence or the limit, or from Audit."
             ),
             holds=_field(
                 "array",
@@ -127,7 +127,7 @@ KINDS = [
             defaults=_amounts("The defaults in force."),
             max=_amounts("The ceilings in force."),
             quota=_amounts("The project's quota."),
-            used=_amounts("The sums over the project's live pods."),
+            used=_amounts("The sums over the project's live pods. Only in a project of up to five namespaces."),
         ),
         [
             _READY,

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from gpufence.bugs import INTERNAL_ERRORS
 from gpufence_agent.energy.meter import Meter
 from gpufence_agent.metrics import DeviceCollector, UsageCollector
 from gpufence_webhook.metrics import CacheCollector, Metrics
@@ -12,7 +13,8 @@ _INTRODUCTION = """\
 # Metrics
 
 Each process serves `/metrics` on its metrics port. Scrape the agents with `honor_labels: true`, as the chart's
-PodMonitor does: `namespace`, `pod` and `container` name the user of a GPU, not the agent.
+PodMonitor does: `namespace`, `pod` and `container` name the user of a GPU, not the agent. A NetworkPolicy keeps these
+ports to the namespaces in the chart's `monitoring.networkPolicy`.
 
 A reading that a device cannot give has no series. An ended container's gauges go at once, and its counters after
 five minutes. A container on a MIG device has the UUID of the parent GPU.
@@ -31,4 +33,15 @@ def page() -> str:
     own = [metric for name, metric in vars(Metrics()).items() if name != "registry"]
     webhook = _table([*own, *CacheCollector(projects={}, reflectors=dict).collect()])
     agent = _table([*DeviceCollector(lambda: None).collect(), *UsageCollector(lambda: None, Meter()).collect()])
-    return "\n".join([_INTRODUCTION, "## Webhook\n", *webhook, "\n## Agent\n", *agent, ""])
+    return "\n".join(
+        [
+            _INTRODUCTION,
+            "## Every process\n",
+            *_table([INTERNAL_ERRORS]),
+            "\n## Webhook\n",
+            *webhook,
+            "\n## Agent\n",
+            *agent,
+            "",
+        ]
+    )

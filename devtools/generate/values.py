@@ -91,7 +91,12 @@ class PodMonitor(Switch):
     interval: Annotated[str, StringConstraints(pattern="^[0-9]+[sm]$")]
 
 
+class MetricsPolicy(Switch):
+    namespaces: list[NamespaceName]
+
+
 class Monitoring(_Section):
+    network_policy: MetricsPolicy
     pod_monitor: PodMonitor
     rules: Switch
     dashboard: Switch

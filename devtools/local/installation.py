@@ -78,12 +78,13 @@ class Installation:
         lease = f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases/gpufence-accountant"
         self.cluster.rest.patch(lease, {"spec": {"holderIdentity": ""}})
         self.webhooks = [self.start_server("webhook", number) for number in range(replicas)]
+        # Before the balancer, which would lead all of the API server's connections to the first that it finds ready.
+        for webhook in self.webhooks:
+            webhook.wait_until_ready()
         port = self.webhooks[0].port
         if replicas > 1:
             port, backends = free_port(), (f"{each.port}:{each.metrics_port}" for each in self.webhooks)
             self.cluster.spawn_helper("local.balancer", port, *backends)
-        for webhook in self.webhooks:
-            webhook.wait_until_ready()
         for configuration in self.webhook_configurations(port):
             self.cluster.rest.apply(configuration).checked()
         self._wait_until_called()
@@ -92,7 +93,7 @@ class Installation:
         ca = base64.b64encode(self.cluster.ca.cert_pem.bytes()).decode()
 
         def local(webhook: Json) -> Json:
-            url = f"https://127.0.0.1:{port}{webhook['clientConfig']['service']['path']}"
+            url = f"https://127.0.0.1:{port}{webhook['clientConfig']['service'].get('path', '')}"
             return webhook | {"clientConfig": {"url": url, "caBundle": ca}}
 
         return [body | {"webhooks": list(map(local, body["webhooks"]))} for body in self.objects if "webhooks" in body]

@@ -1,16 +1,18 @@
 """Reading a pipeline's services from the cluster, and scaling them."""
 
 import asyncio
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from gpufence import names
 from gpufence.admission.decision import Context
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
-from gpufence.kube.pods import LIVE_PODS
+from gpufence.kube.pods import LIVE_PODS, grace_end_of, is_stuck
 from gpufence.kube.reflector import Reflector
 from gpufence.names import Json
-from gpufence.policy import Project, policy_for
-from gpufence.resources import ConfigSpec
+from gpufence.policy import Project, config_of, policy_for
 from gpufence.settings import Settings
 from gpufence_pipelines.errors import InvalidService, NotFound
 from gpufence_pipelines.holds import Holds
@@ -25,14 +27,27 @@ _OPERATORS = {
 }
 
 
+class ProjectRecord(NamedTuple):
+    uid: str
+    generation: int
+    namespaces: list[str]
+    use: object
+    """Only to tell that it has changed."""
+
+
 class Cluster:
     def __init__(self, api: Api, settings: Settings) -> None:
         self.api = api
         self._settings = settings
         self.holds = Holds(api, namespace=settings.namespace)
-        self.project_namespaces = Reflector(
-            api, names.PROJECTS_PATH, convert=lambda body: body.get("status", {}).get("namespaces")
-        )
+        self._projects: Mapping[str, ProjectRecord] = {}
+
+    def watch_projects(
+        self, on_change: Callable[[ProjectRecord | None, ProjectRecord | None], None]
+    ) -> Reflector[ProjectRecord]:
+        reflector = Reflector(self.api, names.PROJECTS_PATH, convert=_project_record, on_change=on_change)
+        self._projects = reflector.records
+        return reflector
 
     async def pipeline(self, namespace: str, name: str) -> Pipeline:
         if (body := await self.api.find(f"{pipelines_path(namespace)}/{name}")) is None:
@@ -90,12 +105,12 @@ class Cluster:
         return gpus
 
     async def _context(self, namespace: str) -> tuple[Context, Json]:
-        owner = next((name for name, owned in self.project_namespaces.records.items() if namespace in owned), None)
+        owner = next((name for name, project in self._projects.items() if namespace in project.namespaces), None)
         body = await self.api.find(f"{names.PROJECTS_PATH}/{owner}") if owner else None
         if body is None:
             return Context(namespace, None, self._settings), {}
-        config = await self.api.find(names.config_path(namespace)) or {}
-        policy = policy_for(Project.from_object(body), ConfigSpec.model_validate(config.get("spec") or {}))
+        config = await self.api.find(names.config_path(namespace))
+        policy = policy_for(Project.from_object(body), config_of(config))
         return Context(namespace, policy, self._settings), body.get("status", {})
 
     async def _pods_of(self, workload: Json) -> list[Json]:
@@ -104,8 +119,18 @@ class Cluster:
         for each in selector.get("matchExpressions", ()):
             terms.append(_OPERATORS[each["operator"]].format(key=each["key"], values=",".join(each.get("values", ()))))
         path = f"/api/v1/namespaces/{workload['metadata']['namespace']}/pods"
-        pods = await self.api.items(path, {"labelSelector": ",".join(terms), **LIVE_PODS})
-        return [pod for pod in pods if _descends_from(pod, workload)]
+        return [
+            pod
+            async for pod in self.api.each(path, {"labelSelector": ",".join(terms), **LIVE_PODS})
+            # One that is stuck Terminating has given back its quota, and must not hold up every transition.
+            if _descends_from(pod, workload) and not is_stuck(grace_end_of(pod), node_ready=True, now=time.time())
+        ]
+
+
+def _project_record(body: Json) -> ProjectRecord:
+    metadata, status = body["metadata"], body.get("status", {})
+    use = status.get("used"), status.get("holds")
+    return ProjectRecord(metadata["uid"], metadata["generation"], status.get("namespaces", []), use)
 
 
 def _descends_from(pod: Json, workload: Json) -> bool:

@@ -7,7 +7,6 @@ from weakref import WeakValueDictionary
 
 import structlog
 
-from gpufence.kube.conditions import find_condition
 from gpufence.names import Json
 from gpufence.text import quoted
 from gpufence_pipelines import errors, status
@@ -16,8 +15,6 @@ from gpufence_pipelines.holds import Hold
 from gpufence_pipelines.resource import Pipeline, phase_to_json
 from gpufence_pipelines.transition import Transition
 
-# Planning costs little and stops nothing, so these are tried again without being asked.
-_RETRIED = ("InsufficientVRAM", "TargetNotFound", "InvalidService", "Unavailable")
 log = structlog.get_logger()
 
 
@@ -86,7 +83,7 @@ class Conductor:
         pipeline, unfinished = turn.pipeline, turn.pipeline.status.get("transition") or {}
         requested = pipeline.request != pipeline.status.get("observedRequest", "")
         edited = pipeline.body["metadata"]["generation"] != pipeline.status.get("observedGeneration")
-        retry = find_condition(pipeline.body, "Ready").get("reason") in _RETRIED
+        retry = status.failure_of(pipeline) in status.RETRIED
         with suppress(errors.PipelineError):
             if unfinished.get("service") in turn.observed.services:
                 await self.ensure(turn, unfinished["service"], force=unfinished["force"])
@@ -128,7 +125,7 @@ class Conductor:
         pipeline, standing = turn.pipeline, status.standing_condition(turn.observed)
         unseen = pipeline.body["metadata"]["generation"] != pipeline.status.get("observedGeneration")
         known_phase = pipeline.spec.phase is None or pipeline.spec.needed_by(pipeline.spec.phase)
-        keep = unseen or not known_phase or (status.has_failed(pipeline) and "phase" not in standing)
+        keep = unseen or not known_phase or (status.failure_of(pipeline) and "phase" not in standing)
         await turn.report({"transition": None} | ({} if keep else standing))
 
 

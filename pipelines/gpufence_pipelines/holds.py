@@ -4,7 +4,7 @@ The Leases are in gpufence's own namespace, so that the controller needs no righ
 """
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from gpufence.admission.asks import labels_of
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import lease_timestamp, timestamp
 from gpufence.kube.errors import ApiError
+from gpufence.kube.reflector import Reflector
 from gpufence.names import Json
 from gpufence_pipelines.errors import NotFound, ServiceInUse
 from gpufence_pipelines.resource import Pipeline
@@ -33,6 +34,10 @@ class Hold(NamedTuple):
     @property
     def service(self) -> str:
         return labels_of(self.lease)[_SERVICE_LABEL]
+
+    @property
+    def pipeline_uid(self) -> str:
+        return labels_of(self.lease)[_PIPELINE_LABEL]
 
     @property
     def holder(self) -> str:
@@ -55,6 +60,13 @@ class Holds:
     def __init__(self, api: Api, *, namespace: str) -> None:
         self._api = api
         self._path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+        self._watched: Mapping[str, Hold] = {}
+
+    def watch(self, on_change: Callable[[Hold | None, Hold | None], None]) -> Reflector[Hold]:
+        params = {"labelSelector": _PIPELINE_LABEL}
+        reflector = Reflector(self._api, self._path, convert=Hold, on_change=on_change, params=params)
+        self._watched = reflector.records
+        return reflector
 
     async def on(self, pipeline: Pipeline) -> list[Hold]:
         return [hold for hold in await self._list(f"{_PIPELINE_LABEL}={pipeline.uid}") if not hold.expired]
@@ -87,6 +99,9 @@ class Holds:
                     raise
 
     async def sweep(self) -> None:
+        if not any(hold.expired for hold in self._watched.values()):
+            return
+        # The watch may not have heard of a renewal yet.
         with suppress(ApiError):
             await self.release(hold for hold in await self._list(_PIPELINE_LABEL) if hold.expired)
 

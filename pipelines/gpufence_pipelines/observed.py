@@ -7,12 +7,12 @@ from functools import cached_property
 
 from gpufence.admission.asks import read_ask
 from gpufence.admission.decision import Context, Decision, decide
-from gpufence.admission.grants import stored_charge, was_mutated
+from gpufence.admission.holdings import holding_of
 from gpufence.admission.users import user_of_workload
 from gpufence.admission.workloads import template_of
 from gpufence.kube.conditions import find_condition, is_ready
 from gpufence.names import Json
-from gpufence.usage import NOTHING, Usage
+from gpufence.usage import Usage, total
 from gpufence_pipelines.errors import InsufficientVRAM, InvalidService, TargetNotFound
 from gpufence_pipelines.holds import Hold
 from gpufence_pipelines.planner import Candidate, Footprint, Room
@@ -84,11 +84,8 @@ class ObservedService:
 
     @cached_property
     def charged(self) -> Usage:
-        total = NOTHING
-        for pod in self.pods:
-            ask = read_ask(pod, self.context.settings)
-            total = total.plus(stored_charge(ask, self.context.limits, mutated=was_mutated(pod, ask)))
-        return total
+        holdings = (holding_of(pod, read_ask(pod, self.context.settings)) for pod in self.pods)
+        return total(holding.charge(self.context.project) for holding in holdings)
 
     @property
     def present(self) -> Footprint:

@@ -12,6 +12,8 @@ import structlog
 from prometheus_client import CollectorRegistry
 
 from gpufence import names
+from gpufence.bugs import contained, report_bug
+from gpufence.errors import UnreadableError
 from gpufence.https import Certificate, ServerOptions, serve_https
 from gpufence.kube.client import Api, connect
 from gpufence.kube.errors import ApiError
@@ -22,11 +24,11 @@ from gpufence.settings import Settings
 from gpufence_pipelines.cluster import Cluster
 from gpufence_pipelines.conductor import Conductor
 from gpufence_pipelines.errors import LockTimeout, NotFound, Unavailable
+from gpufence_pipelines.following import RETRY_SECONDS, Followed, Following, seconds_until_next_look
 from gpufence_pipelines.resource import Pipeline
 from gpufence_pipelines.server import Result, Work, pipeline_app
 
 LEASE_NAME = "gpufence-pipelines"
-_REFRESH_SECONDS = 5.0
 _LEAST_PAUSE_SECONDS = 0.2
 _SWEEP_SECONDS = 30.0
 log = structlog.get_logger()
@@ -49,41 +51,38 @@ class _Controller:
         self._conductor: Conductor | None = None
         self._leading = asyncio.Event()
         self._draining = asyncio.Event()
-        self._pipelines: dict[str, tuple[Pipeline, asyncio.Event]] = {}
+        self._following = Following(api, self._cluster)
         self._term_tasks: set[asyncio.Task[Any]] = set()
 
     async def run(self, certificate: Certificate) -> None:
-        options, registry, projects = self._options, kopf.OperatorRegistry(), self._cluster.project_namespaces
+        options, registry, reflectors = self._options, kopf.OperatorRegistry(), self._following.reflectors
 
         @kopf.on.event(names.GROUP, names.VERSION, "gpupipelines", registry=registry)
         async def pipeline_changed(event: kopf.RawEvent, **_: Any) -> None:
             self._note(Pipeline.from_object(dict(event["object"])))
 
         def is_ready() -> bool:
-            return projects.synced.is_set() and not self._draining.is_set()
+            return all(each.synced.is_set() for each in reflectors) and not self._draining.is_set()
 
         async with (
             asyncio.TaskGroup() as tasks,
             serve_https(pipeline_app(self._cluster, self._in_turn), options, certificate, draining=self._draining),
             serve_probes(host=options.host, port=options.metrics_port, registry=CollectorRegistry(), is_ready=is_ready),
         ):
-            following = tasks.create_task(projects.run())
+            watches = [tasks.create_task(each.run()) for each in reflectors]
             tasks.create_task(self._stand_for_election())
             await run_operator(self._api, registry, kopf.OperatorSettings(), draining=self._draining)
-            following.cancel()
+            for watch in watches:
+                watch.cancel()
 
     def _note(self, pipeline: Pipeline) -> None:
-        """A deletion is no different: the pipeline's worker finds it gone."""
-        if pipeline.path in self._pipelines:
-            self._pipelines[pipeline.path][1].set()
-            return
-        self._pipelines[pipeline.path] = pipeline, asyncio.Event()
-        if self._conductor is not None:
-            self._spawn(self._follow(self._conductor, pipeline.path))
+        if (followed := self._following.note(pipeline)) and self._conductor is not None:
+            self._spawn(self._follow(self._conductor, followed))
 
     async def _stand_for_election(self) -> None:
         async def stand() -> None:
-            await self._cluster.project_namespaces.synced.wait()
+            for reflector in self._following.reflectors:
+                await reflector.synced.wait()
             await self._election.run(self._lead)
 
         async with asyncio.TaskGroup() as group:
@@ -95,10 +94,11 @@ class _Controller:
         self._conductor = Conductor(self._cluster, leads=partial(self._election.leads, epoch))
         self._leading.set()
         try:
-            for path in self._pipelines:
-                self._spawn(self._follow(self._conductor, path))
+            for followed in self._following:
+                self._spawn(self._follow(self._conductor, followed))
             while True:
-                await self._cluster.holds.sweep()
+                with contained("controller"):
+                    await self._cluster.holds.sweep()
                 await asyncio.sleep(_SWEEP_SECONDS)
         finally:
             self._conductor = None
@@ -112,25 +112,26 @@ class _Controller:
         task.add_done_callback(self._term_tasks.discard)
         return task
 
-    async def _follow(self, conductor: Conductor, path: str) -> None:
-        pipeline, changed = self._pipelines[path]
+    async def _follow(self, conductor: Conductor, followed: Followed) -> None:
+        path = followed.pipeline.path
         while True:
-            changed.clear()
+            followed.begin_look()
+            pause = RETRY_SECONDS
             try:
-                async with conductor.turn(pipeline, wait_seconds=None) as turn:
+                async with conductor.turn(followed.pipeline, wait_seconds=None) as turn:
                     await conductor.follow_spec(turn)
+                    pause = seconds_until_next_look(turn.observed)
             except NotFound:
-                if not changed.is_set():
-                    del self._pipelines[path]
+                if not followed.is_due:
+                    self._following.forget(followed.pipeline)
                     return
-            except ApiError as error:
+            except (ApiError, UnreadableError) as error:
                 log.warning("cannot follow a pipeline", pipeline=path, error=str(error))
-            except Exception:
-                # One pipeline's trouble must not end the others'.
-                log.exception("cannot follow a pipeline", pipeline=path)
+            except Exception as error:
+                report_bug("controller", error, pipeline=path)
+            followed.look_again(after=pause)
             await asyncio.sleep(_LEAST_PAUSE_SECONDS)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), _REFRESH_SECONDS)
+            await followed.wait_until_due()
 
     async def _in_turn(self, pipeline: Pipeline, work: Work[Result], *, wait_seconds: float) -> Result:
         with suppress(TimeoutError):

@@ -9,6 +9,7 @@ from gpufence import names
 from gpufence.admission.asks import annotations_of
 from gpufence.names import Json
 from gpufence.resources import ListedMib, Model, NamespaceName, Seconds, TotalMib
+from gpufence.stored import read_spec
 from gpufence.text import quoted
 
 # The policy that checks a writer's right to scale each target has room for this many checks.
@@ -89,7 +90,7 @@ class Pipeline:
 
     @classmethod
     def from_object(cls, body: Json) -> "Pipeline":
-        return cls(body=body, spec=PipelineSpec.model_validate(body["spec"]))
+        return cls(body=body, spec=read_spec(PipelineSpec, body)[0])
 
     @property
     def namespace(self) -> str:

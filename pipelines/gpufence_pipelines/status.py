@@ -9,12 +9,13 @@ from gpufence_pipelines.observed import Observed
 from gpufence_pipelines.resource import Pipeline
 
 PREPARING = "Preparing"
+# Planning costs little and stops nothing, so these are tried again without being asked.
+RETRIED = ("InsufficientVRAM", "TargetNotFound", "InvalidService", "Unavailable")
 
 
-def has_failed(pipeline: Pipeline) -> bool:
-    return find_condition(pipeline.body, "Ready").get("reason") in {
-        each.__name__ for each in PipelineError.__subclasses__()
-    }
+def failure_of(pipeline: Pipeline) -> str | None:
+    reason = find_condition(pipeline.body, "Ready").get("reason")
+    return reason if reason in {each.__name__ for each in PipelineError.__subclasses__()} else None
 
 
 def facts(observed: Observed) -> Json:

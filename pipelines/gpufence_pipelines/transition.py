@@ -33,7 +33,7 @@ class Transition:
         self._cluster = cluster
         self._leads = leads
         self.observed = observed
-        self.shows_progress = not status.has_failed(observed.pipeline)
+        self.shows_progress = not status.failure_of(observed.pipeline)
         """A phase's failure stays in Ready through work on single services, since it is also what gets it retried."""
 
     @property

@@ -13,6 +13,7 @@ from gpufence.inventory import Inventory
 from gpufence.kube.conditions import find_condition, is_ready
 from tests.builders import MEMORY, QUOTA, THREADS, container, variables, workload
 from tests.churn import churn
+from tests.reviews import CONFIGURATIONS
 from tests.running import logs, running_pod, shell
 
 WEBHOOK_PODS = "/api/v1/namespaces/gpufence-system/pods?labelSelector=app.kubernetes.io/component=webhook"
@@ -65,7 +66,7 @@ def test_the_agent_has_no_capabilities_and_bytecode_for_all_that_it_loads(admin)
 
 def test_an_upgrade_and_a_lost_replica_fail_no_create(release, rest, new_team):
     def ca():
-        return rest.get(names.WEBHOOKS_PATH)["webhooks"][0]["clientConfig"]["caBundle"]
+        return rest.get(CONFIGURATIONS["mutate"])["webhooks"][0]["clientConfig"]["caBundle"]
 
     team, before, trusted = new_team(quota={"gpus": 1000}), webhook_uids(rest), ca()
     with churn(team, workers=2, pause=0.05, **GATED) as load:

@@ -7,12 +7,13 @@ from devtools.waiting import wait_for
 from gpufence_webhook.ledger.expiry import RESERVATION_SECONDS
 from tests.builders import pod
 from tests.churn import churn
+from tests.ledgers import edit_ledger, read_ledger, reservation
 from tests.teams import new_namespace
 
 REPLICAS = 2
 
 
-def test_pods_older_than_the_install_are_charged_what_they_would_be_granted(installation, new_team, rest):
+def test_pods_older_than_the_install_are_charged_their_projects_ceiling(installation, new_team, rest):
     for kind in ("mutating", "validating"):
         rest.delete(f"/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations/gpufence").checked()
     namespace = new_namespace(rest)
@@ -23,12 +24,12 @@ def test_pods_older_than_the_install_are_charged_what_they_would_be_granted(inst
     assert [team.create().status for _ in range(2)] == [201, 403]
     team.wait_for_use(gpus=4, memory="8Gi")
     assert team.status()["uncappedPods"] == 3
-    team.configure(defaults={"memory": "1Gi"})
-    team.wait_for_use(gpus=4, memory="5Gi")
 
 
 def test_reservations_outlast_a_stalled_etcd_and_a_failed_create_and_then_expire(cluster, installation, new_team, rest):
-    failed, busy = new_team(quota={"gpus": 1}), new_team(quota={"gpus": 15})
+    poisoned, failed, busy = new_team(), new_team(quota={"gpus": 1}), new_team(quota={"gpus": 15})
+    # 0.1.0 stored such names from forged reviews.
+    edit_ledger(poisoned, reservations=[reservation(poisoned, name) for name in ("a/b", "", "fine")])
     # Kubernetes' own quota is checked after every webhook.
     metadata = {"name": "none", "namespace": failed.namespace}
     rest.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": {"pods": 0}}})
@@ -52,5 +53,6 @@ def test_reservations_outlast_a_stalled_etcd_and_a_failed_create_and_then_expire
 
     wait_for(lambda: failed.create(dry_run=True).ok, seconds=120, pause=0.5)
     assert time.monotonic() - began > RESERVATION_SECONDS
+    wait_for(lambda: read_ledger(poisoned)["reservations"] == [])
     failed.assert_exact()
     busy.assert_exact()

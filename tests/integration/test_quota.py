@@ -24,6 +24,7 @@ def burst(team, count, namespace=None):
 def test_one_quota_fills_across_namespaces_refuses_and_frees(new_team, rest):
     team = new_team(namespaces=2, quota={"gpus": 8, "memory": "64Gi"})
     held = [team.create(namespace=name, memory="28Gi").checked() for name in team.namespaces]
+    team.wait_for_use(memory="56Gi")
     refused = team.create(memory="16Gi")
     assert refused.status == 403
     assert (

@@ -2,60 +2,39 @@
 
 import json
 import socket
-import ssl
 
 import pytest
-import urllib3
 
-from tests.builders import container, pod
-
-REVIEW = {"uid": "1", "kind": {"kind": "Pod"}, "operation": "CREATE", "namespace": "default", "object": pod()}
+from tests.builders import container
+from tests.reviews import path_in_use, post, review, tls_for
 
 
 @pytest.fixture(scope="module")
-def tls(installation):
-    return ssl.create_default_context(cadata=installation.cluster.ca.cert_pem.bytes().decode())
+def call(installation, rest):
+    return lambda phase, body: post(installation, path_in_use(rest, phase), body)
 
 
-@pytest.fixture(scope="module")
-def post(installation, tls):
-    pool, url = urllib3.PoolManager(ssl_context=tls), f"https://127.0.0.1:{installation.webhooks[0].port}"
-    return lambda path, body: pool.request(
-        "POST", url + path, body=body if isinstance(body, bytes) else json.dumps(body)
-    )
-
-
-@pytest.mark.parametrize("path", ["/mutate", "/validate"])
+@pytest.mark.parametrize("phase", ["mutate", "validate"])
 @pytest.mark.parametrize(
     "body",
-    [
-        b"",
-        b"\xff{",
-        b"[" * 100_000,
-        [],
-        {"request": None},
-        {"request": REVIEW | {"uid": 5}},
-        {"request": REVIEW | {"object": "text"}},
-        {"request": REVIEW | {"object": {"spec": {"containers": [5]}}}},
-    ],
-    ids=range(8),
+    [b"", b"\xff{", b"[" * 100_000, [], {"request": None}, review(uid=5), review(object="text")],
+    ids=range(7),
 )
-def test_a_malformed_review_gets_a_400_and_the_server_carries_on(post, path, body):
-    assert post(path, body).status == 400
-    assert post(path, {"request": REVIEW}).json()["response"]["uid"] == "1"
+def test_a_malformed_review_gets_a_400_and_the_server_carries_on(call, phase, body):
+    assert call(phase, body).status == 400
+    assert call(phase, review()).json()["response"]["uid"] == "1"
 
 
-def test_a_review_of_6_mib_is_served(post, new_team):
-    team = new_team()
-    large = team.pod(container(env={"BLOB": "x" * 6 * 2**20}))
-    response = post("/mutate", {"request": REVIEW | {"namespace": team.namespace, "object": large}}).json()["response"]
+def test_a_review_of_6_mib_is_served(call, new_team):
+    response = call("mutate", review(new_team().pod(container(env={"BLOB": "x" * 6 * 2**20})))).json()["response"]
     assert (response["allowed"], response["patchType"]) == (True, "JSONPatch")
 
 
-def test_a_review_past_the_limit_is_refused_before_it_is_sent(installation, tls):
+def test_a_review_past_the_limit_is_refused_before_it_is_sent(installation, rest):
     plain = socket.create_connection(("127.0.0.1", installation.webhooks[0].port), timeout=30)
-    with tls.wrap_socket(plain, server_hostname="127.0.0.1") as connection:
-        connection.sendall(b"POST /mutate HTTP/1.1\r\nHost: x\r\nContent-Length: 9000000\r\n\r\n")
+    with tls_for(installation).wrap_socket(plain, server_hostname="127.0.0.1") as connection:
+        path = path_in_use(rest, "mutate")
+        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: 9000000\r\n\r\n".encode())
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
 
 

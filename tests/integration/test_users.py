@@ -94,7 +94,8 @@ def test_the_record_survives_edits_and_rolls_nothing(members):
     body = workload("Deployment", team.pod())
     alice.create(body).checked()
     assert bob.patch(path_of(body), {"metadata": {"annotations": {CREATOR: "carol"}}}).ok
-    assert bob.request("PUT", path_of(body), body | {"spec": body["spec"] | {"replicas": 2}}).ok
+    assert bob.request("PUT", path_of(body), body | {"spec": body["spec"] | {"minReadySeconds": 1}}).ok
+    assert alice.patch(path_of(body), {"spec": {"replicas": 2}}).ok
     wait_for(lambda: users(team) == ["alice", "alice"])
     assert len(team.rest.items(f"/apis/apps/v1/namespaces/{team.namespace}/replicasets")) == 1
 
@@ -119,7 +120,7 @@ def test_renaming_the_user_of_a_trusted_workload_makes_it_your_own(members):
 def test_a_hold_keeps_quota_for_its_user_is_visible_and_expires(members, cluster):
     team, alice, bob, _ = members(quota={"gpus": 2}, holdAfterStop="1h")
     for _ in range(3):
-        held = alice.create(team.pod(container(gpus=2))).checked()
+        held = alice.create(team.pod(container(gpus=2), nodeName="any", terminationGracePeriodSeconds=0)).checked()
         alice.delete(path_of(held)).checked()
         assert "in use 2 of 2" in bob.create(team.pod()).message
     team.wait_for_use(gpus=0)

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from gpufence import names
 from gpufence.admission.decision import decide
 from gpufence.admission.patch import build_patch, tampering_refusals
+from gpufence.usage import NOTHING
 from gpufence_webhook.ledger.census import pod_record
 from tests.builders import GPU, MEMORY, QUOTA, SETTINGS, THREADS, container, context, mutated, pod
 
@@ -101,12 +102,18 @@ def test_validation_accepts_whatever_mutation_emits_at_the_same_charge(body, pol
 
 
 @given(pods(), CONTEXTS, CONTEXTS)
-def test_a_later_edit_does_not_change_what_a_mutated_pod_is_charged(body, policy, later):
+def test_a_later_edit_changes_a_mutated_pods_charge_only_by_a_limit_that_it_has_no_cap_for(body, policy, later):
     assume(not policy.audit)
     once = admitted(body, policy)
     once["metadata"]["uid"] = "u"
     assume(record := pod_record(once, SETTINGS))
-    assert record.shape.charge(later.policy.limits) == decide(body, policy).grant.charge
+    holding, granted = record.shape.holding, decide(body, policy).grant.charge
+    assert (holding.charge(policy.project), holding.is_uncapped(policy.project)) == (granted, False)
+    # Only a limit that the pod has no cap for can add to it.
+    assert granted.beyond(holding.charge(later.project)) == NOTHING
+    assert holding.is_uncapped(later.project) == (holding.charge(later.project) != granted)
+    if all(each.memory_mib and each.threads for each in decide(body, policy).grant.containers):
+        assert holding.charge(later.project) == granted
 
 
 def effective_request(body, resource):

@@ -27,7 +27,7 @@ def test_generated_files_have_not_drifted():
 
 
 def test_the_charts_defaults_are_the_commands_defaults():
-    annotations = find(render(), "MutatingWebhookConfiguration", "gpufence")["metadata"]["annotations"]
+    annotations = find(render(), "ClusterRole", "gpufence-viewer")["metadata"]["annotations"]
     assert json.loads(annotations[names.SETTINGS_ANNOTATION]) == Settings().model_dump(mode="json")
 
 
@@ -63,3 +63,36 @@ def test_the_shipped_values_files_render(file):
     assert find(render({}, f"--values={file}"), "DaemonSet", "gpufence-agent") != find(
         render(), "DaemonSet", "gpufence-agent"
     )
+
+
+def test_no_render_has_a_path_that_can_be_guessed():
+    def paths(values):
+        return {
+            hook["clientConfig"]["service"].get("path") for each in render(values) for hook in each.get("webhooks", ())
+        }
+
+    first, second = paths({}), paths({})
+    assert (len(first), first & second, min(map(len, first)) > 32) == (2, set(), True)
+    assert paths(EXISTING) == paths({"tls": {"mode": "certManager"}}) == {None}
+
+
+def test_by_default_only_monitoring_namespaces_reach_each_metrics_port():
+    objects = render({"pipelines": {"enabled": True}})
+    for kind, name in (("Deployment", "webhook"), ("DaemonSet", "agent"), ("Deployment", "pipelines")):
+        template = find(objects, kind, f"gpufence-{name}")["spec"]["template"]
+        policy = find(objects, "NetworkPolicy", f"gpufence-{name}")["spec"]
+        assert policy["podSelector"]["matchLabels"].items() <= template["metadata"]["labels"].items()
+        ports = {each["containerPort"]: each["name"] for each in template["spec"]["containers"][0]["ports"]}
+        sources = {ports[port["port"]]: rule.get("from") for rule in policy["ingress"] for port in rule["ports"]}
+        assert sources.keys() == set(ports.values())
+        (namespaces,) = sources["metrics"][0]["namespaceSelector"]["matchExpressions"]
+        assert ("monitoring" in namespaces["values"], "default" in namespaces["values"]) == (True, False)
+        assert sources.get("https") is None
+
+
+def test_the_api_servers_addresses_narrow_the_webhooks_port_with_or_without_the_metrics_policy():
+    off = {"monitoring": {"networkPolicy": {"enabled": False}}}
+    assert [each for each in render(off) if each["kind"] == "NetworkPolicy"] == []
+    objects = render(off | {"webhook": {"networkPolicy": {"apiServerCidrs": ["10.0.0.0/28"]}}})
+    (policy,) = (each for each in objects if each["kind"] == "NetworkPolicy")
+    assert [rule.get("from") for rule in policy["spec"]["ingress"]] == [[{"ipBlock": {"cidr": "10.0.0.0/28"}}], None]

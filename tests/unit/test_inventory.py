@@ -108,13 +108,21 @@ def test_noisy_but_steady_readings_are_written_once_in_one_to_two_minutes_with_j
     assert len(set(pauses)) > 1
 
 
-def test_a_change_of_health_is_written_at_once_but_hovering_at_a_threshold_does_not_flood():
+def test_a_change_of_health_is_written_at_once():
     def at(*temperatures):
         return list(writes(snapshot(reading(temperature_celsius=each)).inventory for each in temperatures))
 
     assert at(60, 60, 90, 96, 60) == [0, 20, 30, 40]
-    # At worst each heartbeat finds it cool, and the next sample hot again.
-    assert len(at(*[85, 86] * 300)) <= 2 * 6000 / 75
+
+
+@pytest.mark.parametrize(("cool", "hot"), [(1, 1), (1, 5), (5, 1), (7, 1), (11, 1), (12, 1), (13, 1), (3, 3)])
+def test_a_gpu_that_hovers_at_a_threshold_is_written_at_most_once_a_minute(cool, hot):
+    noise = random.Random(0)
+    temperatures = itertools.islice(itertools.cycle([85] * cool + [86] * hot), 600)
+    samples = (reading(temperature_celsius=each, used=noise.uniform(30, 40)) for each in temperatures)
+    times = list(writes(snapshot(each).inventory for each in samples))
+    assert len(times) <= 100
+    assert max(b - a for a, b in itertools.pairwise(times)) <= 120
 
 
 def node_with(text, *, ready="True"):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from gpufence.names import USER_ANNOTATION
-from gpufence.policy import NO_LIMITS, Project
+from gpufence.policy import Project
 from gpufence_webhook.ledger import recount as recounting
 from gpufence_webhook.ledger.census import Census, pod_record
 from gpufence_webhook.ledger.recount import BehindError, View, recount
@@ -54,7 +54,6 @@ class Accountant:
             project=PROJECTS[name],
             owned=frozenset({"shared"} if name == self.owner else ()),
             others=[ledger for other, ledger in world.ledgers.items() if other != name],
-            limits_of=lambda _: NO_LIMITS,
         )
         world.ledgers[name] = Ledger.decode(counted.encode())
 
@@ -83,7 +82,7 @@ class World(RuleBasedStateMachine):
         body = pod(container(gpus=gpus), name=name, namespace="shared", annotations={USER_ANNOTATION: user})
         body["metadata"]["uid"] = str(next(self.uids))
         record = pod_record(body, SETTINGS)
-        reservation = Reservation(record.uid, "shared", name, record.shape.charge(NO_LIMITS), user)
+        reservation = Reservation(record.uid, "shared", name, record.shape.holding.stated, user)
         for owner, ledger in self.ledgers.items():
             batch = Batch(ledger, PROJECTS[owner])
             if "shared" in ledger.namespaces and not batch.excess(reservation):
@@ -137,7 +136,7 @@ class World(RuleBasedStateMachine):
         gpus = {}
         for record in records:
             if not record.ended:
-                gpus[record.name] = max(gpus.get(record.name, 0), record.shape.charge(NO_LIMITS).gpus)
+                gpus[record.name] = max(gpus.get(record.name, 0), record.shape.holding.stated.gpus)
         return sum(gpus.values())
 
     @invariant()

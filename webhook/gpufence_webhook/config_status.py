@@ -7,21 +7,24 @@ import structlog
 
 from gpufence import names
 from gpufence.admission.saves import config_overruns
+from gpufence.bugs import contained
+from gpufence.errors import UnreadableError
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import condition
 from gpufence.kube.errors import ApiError
 from gpufence.names import Json
-from gpufence.policy import policy_for
-from gpufence.resources import ConfigSpec
-from gpufence.usage import NOTHING, Quota
+from gpufence.policy import config_of, policy_for
+from gpufence.usage import Quota
 from gpufence_webhook.policies import PolicyCache, StoredProject
 
-# Usage can change hundreds of times a second, and each change concerns every config of the project.
+# A project's use changes with every pod, and showing it costs a write in each namespace.
+_MAX_NAMESPACES_SHOWING_USE = 5
 _PAUSE_SECONDS = 0.5
+_METADATA_KEPT = ("name", "namespace", "uid", "resourceVersion", "generation")
 log = structlog.get_logger()
 
 
-def config_status(body: Json, stored: StoredProject | None) -> Json:
+def config_status(body: Json, stored: StoredProject | None, *, shows_use: bool) -> Json:
     generation = body["metadata"]["generation"]
 
     def with_ready(fields: Json, status: str, reason: str, message: str) -> Json:
@@ -30,7 +33,7 @@ def config_status(body: Json, stored: StoredProject | None) -> Json:
 
     if stored is None:
         return with_ready({}, "False", "NoProject", "This namespace belongs to no GPUProject.")
-    config = ConfigSpec.model_validate(body.get("spec") or {})
+    config = config_of(body)
     project, limits = policy_for(stored.project, config)
     fields = {
         "project": project.name,
@@ -38,8 +41,9 @@ def config_status(body: Json, stored: StoredProject | None) -> Json:
         "defaults": _set_amounts(memory_mib=limits.default_memory_mib, threads=limits.default_threads),
         "max": _set_amounts(gpus=limits.max_gpus, memory_mib=limits.max_memory_mib, threads=limits.max_threads),
         "quota": project.quota.to_json(),
-        "used": (stored.ledger.used if stored.ledger else NOTHING).to_json(),
     }
+    if stored.ledger and shows_use:
+        fields["used"] = stored.ledger.used.to_json()
     if overruns := list(config_overruns(config, project)):
         return with_ready(fields, "True", "Clamped", f"The tighter values are in force. {' '.join(overruns)}")
     return with_ready(fields, "True", "InForce", f'In force under project "{project.name}".')
@@ -65,7 +69,8 @@ class ConfigStatuses:
         if deleted:
             self._bodies.pop(namespace, None)
         else:
-            metadata = {key: value for key, value in body["metadata"].items() if key != "managedFields"}
+            # A write to the status ignores the rest, and the namespace's admin can make it large.
+            metadata = {key: body["metadata"][key] for key in _METADATA_KEPT}
             self._bodies[namespace] = {**body, "metadata": metadata}
             self._stale.add(namespace)
             self._wake.set()
@@ -77,14 +82,19 @@ class ConfigStatuses:
                 self._wake.clear()
                 stale, self._stale = self._stale, set()
                 for namespace in stale:
-                    await self._write(namespace)
+                    with contained("controller", namespace=namespace):
+                        await self._write(namespace)
                 await asyncio.sleep(_PAUSE_SECONDS)
                 if not self._stale:
                     await self._wake.wait()
 
     def _project_changed(self, project: str, *, policy_changed: bool) -> None:
-        self._stale.update(self._shown_in.pop(project, ()), self._policies.assignments.namespaces_of(project))
-        self._wake.set()
+        if policy_changed or self._shows_use(project):
+            self._stale.update(self._shown_in.pop(project, ()), self._policies.assignments.namespaces_of(project))
+            self._wake.set()
+
+    def _shows_use(self, project: str) -> bool:
+        return len(self._policies.assignments.namespaces_of(project)) <= _MAX_NAMESPACES_SHOWING_USE
 
     async def _write(self, namespace: str) -> None:
         if (body := self._bodies.get(namespace)) is None:
@@ -93,7 +103,9 @@ class ConfigStatuses:
         if owner is not None:
             self._shown_in[owner].add(namespace)
         try:
-            status = config_status(body, self._policies.projects.get(owner or ""))
+            status = config_status(
+                body, self._policies.projects.get(owner or ""), shows_use=self._shows_use(owner or "")
+            )
             if status != body.get("status"):
                 await self._api.request("PUT", f"{names.config_path(namespace)}/status", {**body, "status": status})
         except ApiError as error:
@@ -102,5 +114,5 @@ class ConfigStatuses:
                 del self._bodies[namespace]
             elif error.status not in (404, 409):
                 self._stale.add(namespace)
-        except ValueError as error:
+        except UnreadableError as error:
             log.error("ignoring an unreadable MPSConfig", namespace=namespace, error=str(error))

@@ -11,33 +11,43 @@ from gpufence.admission.decision import Context, Decision, decide, in_project
 from gpufence.admission.patch import build_patch, tampering_refusals
 from gpufence.admission.quota import quota_refusal
 from gpufence.admission.verdict import Verdict
+from gpufence.bugs import contained
 from gpufence.https import Certificate
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
-from gpufence.policy import Project
-from gpufence.resources import ConfigSpec
+from gpufence.policy import Project, config_of
 from gpufence.standing import ANSWER_PREFIX, standing_in
-from gpufence_webhook.ledger.queue import LedgerQueues, PolicyChangedError
-from gpufence_webhook.ledger.state import Reservation, use_in
+from gpufence_webhook.creators import Creators
+from gpufence_webhook.ledger.queue import LaterFormatError, LedgerQueues, PolicyChangedError
+from gpufence_webhook.ledger.state import Reservation, reserved_in, use_in
 from gpufence_webhook.nodes import NodeCache
-from gpufence_webhook.owners import Owners
 from gpufence_webhook.policies import PolicyCache
-from gpufence_webhook.reviews import Answer, Review
+from gpufence_webhook.reviews import Answer, Failure, MalformedReviewError, Review
+from gpufence_webhook.secret_paths import SecretPaths
 
 _LIVE_READ_SECONDS = 3.0
 _AUDIT_LEDGER_SECONDS = 1.0
 _CACHE_CATCH_UP_SECONDS = 0.05
 _WORKLOAD_KINDS = {kind for _, kind in workloads.TEMPLATE_PATHS}
-KINDS = {"Pod", "GPUProject", "MPSConfig", "ResourceClaim", "ResourceClaimTemplate", *_WORKLOAD_KINDS}
+# As the chart's failurePolicy has it. These checks only give early news, or keep a record.
+_FAIL_OPEN_KINDS = {"GPUProject", "MPSConfig", "Scale", *_WORKLOAD_KINDS}
+KINDS = {"Pod", "ResourceClaim", "ResourceClaimTemplate", *_FAIL_OPEN_KINDS}
 _SCHEDULER = "system:kube-scheduler"
 
 
 class Handlers:
     def __init__(
-        self, api: Api, policies: PolicyCache, ledgers: LedgerQueues, nodes: NodeCache, certificate: Certificate
+        self,
+        api: Api,
+        policies: PolicyCache,
+        ledgers: LedgerQueues,
+        nodes: NodeCache,
+        certificate: Certificate,
+        paths: SecretPaths,
     ) -> None:
         self._certificate = certificate
-        self._owners = Owners(api)
+        self._paths = paths
+        self._creators = Creators(api, policies.settings)
         self._nodes = nodes
         self._api = api
         self._policies = policies
@@ -76,9 +86,18 @@ class Handlers:
                 return await self._config(review)
             case "ResourceClaim" | "ResourceClaimTemplate":
                 return await self._claim(review)
+            case "Scale":
+                return Answer(Verdict(warnings=tuple(await self._creators.record_scale(review))))
             case kind if kind in _WORKLOAD_KINDS:
                 return await self._workload(review)
         return Answer()
+
+    def without_verdict(self, review: Review, failure: Failure) -> Answer:
+        context = Context(review.namespace, None, self._policies.settings)
+        with contained("admission"):
+            context = self._policies.context(review.namespace)
+        fails_open = context.audit or review.kind in _FAIL_OPEN_KINDS
+        return Answer(project=context.project_name, failure=failure, fails_open=fails_open)
 
     def _with_nodes(self, context: Context) -> Context:
         return context._replace(nodes=self._nodes.known)
@@ -120,6 +139,8 @@ class Handlers:
             reservation = Reservation(
                 pod["metadata"]["uid"], review.namespace, pod["metadata"]["name"], grant.charge, user or ""
             )
+            if not reservation.names_a_pod():
+                raise MalformedReviewError("the pod has no valid name and UID")
             try:
                 async with asyncio.timeout(_AUDIT_LEDGER_SECONDS if context.audit else None):
                     excesses = await self._ledgers.reserve(
@@ -129,7 +150,9 @@ class Handlers:
                 live = True
                 await asyncio.sleep(_CACHE_CATCH_UP_SECONDS)
                 continue
-            except TimeoutError:
+            except (TimeoutError, LaterFormatError):
+                if not context.audit:
+                    raise
                 # Audit holds nobody up. The accountant counts the pod when it sees it.
                 excesses = []
             if excesses and not verdict.refusals:
@@ -148,23 +171,25 @@ class Handlers:
         return _answer(Verdict(tuple(in_project(problem, context) for problem in problems)), context)
 
     async def _user_of_pod(self, review: Review) -> str | None:
-        workload = await self._owners.of(review)
+        workload = await self._creators.workload_of(review)
         return users.user_of_pod(
             review.body, requester=review.username, workload=workload, settings=self._policies.settings
         )
 
     async def _record_creator(self, review: Review) -> Answer:
-        parent = await self._owners.of(review) if review.kind == "Job" and review.operation == "CREATE" else None
-        operations = users.record_operations(
-            review.body, old=review.old_body, requester=review.username, parent=parent, settings=self._policies.settings
-        )
-        return Answer(patch=list(operations))
+        body, old, requester, settings = review.body, review.old_body, review.username, self._policies.settings
+        parent = await self._creators.workload_of(review) if review.kind == "Job" and old is None else None
+        patch = users.record_operations(body, old=old, requester=requester, parent=parent, settings=settings)
+        warnings = users.record_warnings(body, old=old, requester=requester, settings=settings)
+        return Answer(Verdict(warnings=tuple(warnings)), patch=list(patch))
 
     async def _standing(self, review: Review, user: str | None) -> Answer:
         context = self._with_nodes(await self._live_context(review))._replace(user=user)
         stored = self._policies.projects.get(context.project_name)
         used, own = use_in(context, stored.ledger if stored else None)
-        standing = standing_in(context, stored.body if stored else None, used=used, used_by_user=own)
+        reserved = reserved_in(stored.ledger, stored.project) if stored else []
+        standing = standing_in(context, stored.body if stored else None, used=used, used_by_user=own, reserved=reserved)
+        standing.ca_expires_at = self._paths.ca_expires_at
         standing.certificate_expires_at = self._certificate.expires_at
         return Answer(reply=ANSWER_PREFIX + standing.model_dump_json())
 
@@ -205,9 +230,9 @@ class Handlers:
     async def _config(self, review: Review) -> Answer:
         context = await self._live_context(review)
         verdict = saves.decide_config(
-            ConfigSpec.model_validate(review.body.get("spec") or {}),
-            old=ConfigSpec.model_validate(review.old_body.get("spec") or {}) if review.old_body else None,
-            project=context.policy.project if context.policy else None,
+            config_of(review.body),
+            old=config_of(review.old_body) if review.old_body else None,
+            project=context.project,
             namespace=review.namespace,
         )
         return Answer(verdict, context.project_name)

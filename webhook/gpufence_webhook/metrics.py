@@ -21,7 +21,8 @@ class Metrics:
         registry = self.registry = CollectorRegistry()
         self.decisions = Counter(
             "gpufence_admission_decisions_total",
-            "Final verdicts, dry runs left out. result is admitted, refused, would_refuse (Audit) or unavailable.",
+            "Final verdicts, dry runs left out. result is admitted, refused, would_refuse (Audit), unavailable, error "
+            "(a bug), or unchecked (admitted after either of the last two, in Audit or where a check fails open).",
             ["project", "kind", "result", "reason"],
             registry=registry,
         )
@@ -67,7 +68,9 @@ class CacheCollector(Collector):
             "gpufence_project_reservations", "Admitted pods that the accountant has not seen yet.", labels=by_project
         )
         uncapped = GaugeMetricFamily(
-            "gpufence_project_uncapped_pods", "Live GPU pods that were never mutated.", labels=by_project
+            "gpufence_project_uncapped_pods",
+            "Live GPU pods that lack a limit which a new pod would get.",
+            labels=by_project,
         )
         for name, stored in self._projects.items():
             _add_amounts(quota, name, stored.project.quota)

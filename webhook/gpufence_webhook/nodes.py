@@ -10,7 +10,8 @@ import structlog
 
 from gpufence import names
 from gpufence.admission.fleet import KnownNode, known_node
-from gpufence.inventory import Inventory, staleness
+from gpufence.bugs import contained
+from gpufence.inventory import Inventory, observed_at_of, staleness
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import condition, is_ready
 from gpufence.kube.errors import ApiError
@@ -56,7 +57,7 @@ class NodeCache:
             for name, state in list(self.states.items()):
                 why = state.staleness(datetime.now(UTC))
                 if why and state.known.labels.get(names.HEALTH_LABEL, "unknown") != "unknown":
-                    with suppress(ApiError):
+                    with contained("controller", node=name), suppress(ApiError):
                         await self._mark_unknown(name)
             await asyncio.sleep(_STALE_CHECK_SECONDS)
 
@@ -87,7 +88,7 @@ class NodeCache:
         if not known.units and names.HEALTH_LABEL not in known.labels:
             return None
         if inventory is None:
-            return NodeState(known, is_ready(node), None)
+            return NodeState(known, is_ready(node), observed_at_of(node))
         return NodeState(known, is_ready(node), inventory.observed_at, tuple(evidence_in(inventory)))
 
     def _changed(self, old: NodeState | None, new: NodeState | None) -> None:

@@ -1,7 +1,7 @@
 """Wiring one webhook replica together, and its start and end."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from gpufence_webhook.ledger.queue import LedgerQueues
 from gpufence_webhook.metrics import CacheCollector, Metrics
 from gpufence_webhook.nodes import NodeCache
 from gpufence_webhook.policies import PolicyCache
+from gpufence_webhook.secret_paths import SecretPaths
 from gpufence_webhook.server import admission_app
 from gpufence_webhook.watchdog.watchdog import Watchdog
 
@@ -59,6 +60,7 @@ class _Replica:
         self._metrics = Metrics()
         self._policies = PolicyCache(api, settings)
         self._nodes = NodeCache(api, settings)
+        self._paths = SecretPaths(api, namespace=settings.namespace)
         self._election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=options.identity)
         self._ledgers = LedgerQueues(api, self._policies, self._election, self._metrics, tasks)
         self._config_statuses = ConfigStatuses(api, self._policies)
@@ -72,7 +74,7 @@ class _Replica:
         metrics.certificate_expiry.set_function(lambda: self._certificate.expires_at)
         for reflector in self._reflectors().values():
             self._tasks.create_task(reflector.run())
-        self._tasks.create_task(self._stand_for_election())
+        self._tasks.create_task(self._until_draining(self._election.run(self._lead)))
 
         registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
         settings.admission.server = self._serve_admission
@@ -95,31 +97,32 @@ class _Replica:
         return (
             self._policies.reflectors
             | {"nodes": self._nodes.reflector}
-            | ({"pods": accountant.pods} if accountant else {})
+            | {f"{phase}-webhooks": reflector for phase, reflector in self._paths.reflectors.items()}
+            | ({"pods": accountant.pods.reflector} if accountant else {})
         )
 
     async def _serve_admission(self, _: kopf.WebhookFn) -> AsyncIterator[kopf.WebhookClientConfig]:
         """kopf's own review pipeline goes unused: it copies and diffs the whole pod, at 80 times the cost."""
-        for reflector in (*self._policies.reflectors.values(), self._nodes.reflector):
+        for reflector in (*self._policies.reflectors.values(), self._nodes.reflector, *self._paths.reflectors.values()):
             await reflector.synced.wait()
         await self._election.settled.wait()
-        app = admission_app(
-            Handlers(self._api, self._policies, self._ledgers, self._nodes, self._certificate), self._metrics
-        )
+        handlers = Handlers(self._api, self._policies, self._ledgers, self._nodes, self._certificate, self._paths)
+        app = admission_app(handlers, self._paths, self._metrics)
         async with serve_https(app, self._options, self._certificate, draining=self._draining):
             self._listening = True
+            self._tasks.create_task(self._until_draining(self._paths.keep_secret()))
             log.info("serving admission", port=self._options.port, mode=self._policies.settings.mode)
             # The chart owns the webhook configurations, so kopf has no use for the address.
             yield {}
             await asyncio.Event().wait()
 
-    async def _stand_for_election(self) -> None:
-        standing = self._tasks.create_task(self._election.run(self._lead))
+    async def _until_draining(self, work: Coroutine[None, None, None]) -> None:
+        running = self._tasks.create_task(work)
         await self._draining.wait()
-        standing.cancel()
+        running.cancel()
 
     async def _lead(self, epoch: Epoch) -> None:
-        accountant = Accountant(self._api, self._policies, self._election, epoch, self._ledgers.flush)
+        accountant = Accountant(self._api, self._policies, self._nodes, self._election, epoch, self._ledgers.flush)
         self._ledgers.accountant = accountant
         try:
             async with asyncio.TaskGroup() as group:

@@ -8,20 +8,21 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import structlog
-from pydantic import ValidationError
 
 from gpufence import names
 from gpufence.admission.asks import labels_of
 from gpufence.admission.decision import Context
+from gpufence.bugs import contained
+from gpufence.errors import UnreadableError
 from gpufence.kube.client import Api
 from gpufence.kube.reflector import Reflector
 from gpufence.names import Json
 from gpufence.ownership import Ownership
-from gpufence.policy import Limits, Project, policy_for
+from gpufence.policy import Project, config_of, policy_for
 from gpufence.resources import ConfigSpec
 from gpufence.settings import Settings
 from gpufence_webhook.assignments import Assignments
-from gpufence_webhook.ledger.state import Ledger
+from gpufence_webhook.ledger.state import Ledger, is_of_later_format
 from gpufence_webhook.shared_read import SharedRead
 
 _ORPHAN_SECONDS = 120
@@ -34,6 +35,8 @@ class StoredProject:
     project: Project
     ledger: Ledger | None
     body: Json
+    has_later_ledger: bool = False
+    """One in the format of a later release, which must be left as it is."""
 
     def is_revision_of(self, project: Project) -> bool:
         return (self.project.uid, self.project.generation) == (project.uid, project.generation)
@@ -70,6 +73,7 @@ class PolicyCache:
         self._changed_projects: set[str] = set()
         self._changed_namespaces: set[str] = set()
         self._orphans: list[tuple[float, Ledger]] = []
+        self._later_ledgers: dict[str, list[str]] = {}
         self._listeners: list[Listener] = []
         self._live_projects = SharedRead(self._read_projects)
         self._live_object = SharedRead(api.find)
@@ -102,8 +106,9 @@ class PolicyCache:
         policy = policy_for(self.projects[owner].project, config.spec if config else None)
         return Context(namespace, policy, self.settings)
 
-    def limits_of(self, namespace: str) -> Limits:
-        return self.context(namespace).limits
+    def namespaces_in_later_ledgers(self) -> set[str]:
+        """They may have reservations there, so no other project can take them over."""
+        return {namespace for namespaces in self._later_ledgers.values() for namespace in namespaces}
 
     def ledgers(self, *, besides: str = "") -> Iterator[Ledger]:
         """With those of projects deleted lately, whose reservations may still become pods."""
@@ -150,7 +155,7 @@ class PolicyCache:
             return known.project
         try:
             return Project.from_object(body)
-        except ValidationError as error:
+        except UnreadableError as error:
             log.error("ignoring an unreadable GPUProject", project=metadata["name"], error=str(error))
             return None
 
@@ -159,9 +164,16 @@ class PolicyCache:
             return None
         # A write without managedFields leaves them as they are.
         body["metadata"].pop("managedFields", None)
-        return StoredProject(project=project, ledger=Ledger.decode(body.get("status", {}).get("ledger", "")), body=body)
+        text = body.get("status", {}).get("ledger", "")
+        ledger = Ledger.decode(text)
+        is_later = ledger is None and is_of_later_format(text)
+        return StoredProject(project=project, ledger=ledger, body=body, has_later_ledger=is_later)
 
     def _project_changed(self, old: StoredProject | None, new: StoredProject | None) -> None:
+        if old:
+            self._later_ledgers.pop(old.project.name, None)
+        if new and new.has_later_ledger:
+            self._later_ledgers[new.project.name] = new.body["status"].get("namespaces", [])
         if old and old.ledger and (new is None or new.project.uid != old.project.uid):
             now = time.monotonic()
             self._orphans = [orphan for orphan in self._orphans if now < orphan[0]]
@@ -201,7 +213,8 @@ class PolicyCache:
 
     def _notify(self, project: str, *, policy_changed: bool) -> None:
         for listener in self._listeners:
-            listener(project, policy_changed=policy_changed)
+            with contained("cache", project=project):
+                listener(project, policy_changed=policy_changed)
 
 
 def _namespace(body: Json) -> _Namespace:
@@ -210,7 +223,7 @@ def _namespace(body: Json) -> _Namespace:
 
 def _config(body: Json) -> _Config | None:
     try:
-        return _Config(body["metadata"]["namespace"], ConfigSpec.model_validate(body.get("spec") or {}))
-    except ValidationError as error:
+        return _Config(body["metadata"]["namespace"], config_of(body))
+    except UnreadableError as error:
         log.error("ignoring an unreadable MPSConfig", namespace=body["metadata"]["namespace"], error=str(error))
         return None

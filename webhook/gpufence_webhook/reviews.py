@@ -2,16 +2,15 @@
 
 import base64
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import orjson
 
-from gpufence.admission.verdict import Verdict
+from gpufence.admission.verdict import MAX_MESSAGES, Verdict
 from gpufence.names import Json
 from gpufence.text import printable
 
-# The API server drops warnings beyond 4 KiB in all, and a pod can have any number of faults.
-_MOST_MESSAGES = 10
+_MAX_NAME_LENGTH = 253
 
 
 class MalformedReviewError(ValueError):
@@ -21,6 +20,7 @@ class MalformedReviewError(ValueError):
 class Review(NamedTuple):
     uid: str
     kind: str
+    resource: str
     subresource: str
     operation: str
     namespace: str
@@ -32,7 +32,15 @@ class Review(NamedTuple):
     @property
     def object_name(self) -> str:
         metadata = self.body.get("metadata") or {}
-        return str(metadata.get("name") or metadata.get("generateName") or "")
+        return str(metadata.get("name") or metadata.get("generateName") or "")[:_MAX_NAME_LENGTH]
+
+
+class Failure(NamedTuple):
+    """Why there is no verdict."""
+
+    result: Literal["unavailable", "error"]
+    """Something that we depend on has failed, or we have."""
+    message: str
 
 
 class Answer(NamedTuple):
@@ -40,8 +48,9 @@ class Answer(NamedTuple):
     project: str = ""
     audit: bool = False
     patch: Sequence[Json] = ()
-    unavailable: str = ""
-    """Why there is no verdict yet. Clients retry by themselves."""
+    failure: Failure | None = None
+    fails_open: bool = False
+    """Whether a failure lets the object through."""
     reply: str = ""
     """The answer to a query. It goes as a refusal, which no later admission step can get in front of."""
 
@@ -49,15 +58,15 @@ class Answer(NamedTuple):
     def result(self) -> str:
         if self.reply:
             return "replied"
-        if self.unavailable:
-            return "unavailable"
+        if self.failure:
+            return "unchecked" if self.fails_open else self.failure.result
         if self.verdict.refusals:
             return "would_refuse" if self.audit else "refused"
         return "admitted"
 
     @property
     def message(self) -> str:
-        return "\n".join(refusal.message for refusal in self.verdict.refusals[:_MOST_MESSAGES])
+        return self.failure.message if self.failure else "\n".join(each.message for each in self.verdict.refusals)
 
 
 def parse_review(payload: bytes) -> Review:
@@ -66,6 +75,7 @@ def parse_review(payload: bytes) -> Review:
         review = Review(
             uid=request["uid"],
             kind=request["kind"]["kind"],
+            resource=(request.get("resource") or {}).get("resource") or "",
             subresource=request.get("subResource") or "",
             operation=request["operation"],
             namespace=request.get("namespace") or "",
@@ -76,30 +86,33 @@ def parse_review(payload: bytes) -> Review:
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise MalformedReviewError(f"not an AdmissionReview request: {type(error).__name__}: {error}") from error
-    if not all(isinstance(text, str) for text in review[:6]) or not isinstance(review.body, dict):
+    if not all(isinstance(text, str) for text in review[:7]) or not isinstance(review.body, dict):
         raise MalformedReviewError("not an AdmissionReview request: a field has the wrong type")
     return review
 
 
 def encode_answer(review: Review, answer: Answer) -> bytes:
-    response: Json = {"uid": review.uid, "allowed": answer.result in ("admitted", "would_refuse")}
+    response: Json = {"uid": review.uid, "allowed": answer.result in ("admitted", "would_refuse", "unchecked")}
     warnings = list(answer.verdict.warnings)
     match answer.result:
         case "unavailable":
-            details = {"retryAfterSeconds": 1}
             response["status"] = {
                 "code": 503,
                 "reason": "ServiceUnavailable",
-                "message": answer.unavailable,
-                "details": details,
+                "message": f"{answer.message} Nothing was created: try again.",
+                "details": {"retryAfterSeconds": 1},
             }
+        case "error":
+            response["status"] = {"code": 500, "reason": "InternalError", "message": answer.message}
+        case "unchecked":
+            warnings.append(f"this was not checked against GPU limits: {answer.message}")
         case "refused" | "replied":
             response["status"] = {"code": 403, "reason": "Forbidden", "message": answer.reply or answer.message}
         case "would_refuse":
             warnings[:0] = [f"Audit: Enforce would refuse this: {each.message}" for each in answer.verdict.refusals]
             response["auditAnnotations"] = {"would-refuse": printable(answer.message)}
     if warnings:
-        response["warnings"] = [printable(warning) for warning in warnings[:_MOST_MESSAGES]]
+        response["warnings"] = [printable(warning) for warning in warnings[:MAX_MESSAGES]]
     if answer.patch:
         response |= {"patchType": "JSONPatch", "patch": base64.b64encode(orjson.dumps(answer.patch)).decode()}
     return orjson.dumps({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})

@@ -13,6 +13,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "GPU pods fail because their project's ledger cannot be reached. {{ $labels.project }}"
+      - alert: GpufenceInternalError
+        expr: sum by (component) (increase(gpufence_internal_errors_total[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "gpufence has met a bug of its own in its {{ $labels.component }}. Its log has the traceback."
       - alert: GpufenceCacheStale
         expr: max by (resource) (gpufence_cache_age_seconds) > 300
         for: 5m

@@ -47,6 +47,10 @@ subjects:
   {{- include "gpufence.subject" . | nindent 2 }}
 {{- end -}}
 
+{{- define "gpufence.webhookAccount" -}}
+system:serviceaccount:{{ .Release.Namespace }}:{{ include "gpufence.name" . }}-webhook
+{{- end -}}
+
 {{- define "gpufence.subject" -}}
 - kind: ServiceAccount
   name: {{ include "gpufence.name" (first .) }}-{{ last . }}

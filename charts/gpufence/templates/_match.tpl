@@ -52,6 +52,8 @@ sideEffects: None
 rules:
   {{- include "gpufence.workloadResources" . | nindent 2 }}
 matchConditions:
+  - name: not-our-own-record
+    expression: request.userInfo.username != '{{ include "gpufence.webhookAccount" . }}'
   - name: gpu-or-guarded
     expression: >-
       [has(object.spec.jobTemplate) ? object.spec.jobTemplate.?spec.?template.orValue({})

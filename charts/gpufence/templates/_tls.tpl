@@ -27,7 +27,25 @@
 {{- toJson .Release.gpufenceCertificate -}}
 {{- end -}}
 
-{{/* The fields that every webhook shares. Takes (list $ path). */}}
+{{/*
+The secret path of a phase's webhooks. Takes (list $ phase).
+
+The replicas write it, and replace it now and then. An upgrade leaves it as it finds it, which is also how replicas
+of 0.1.0 keep their paths for as long as they run. A render that must be the same every time leaves it out.
+*/}}
+{{- define "gpufence.path" -}}
+{{- $root := first . -}}
+{{- $key := printf "gpufencePath-%s" (last .) -}}
+{{- if not (hasKey $root.Release $key) -}}
+  {{- $kind := ternary "MutatingWebhookConfiguration" "ValidatingWebhookConfiguration" (eq (last .) "mutate") -}}
+  {{- $live := (lookup "admissionregistration.k8s.io/v1" $kind "" "gpufence").webhooks | default (list dict) | first -}}
+  {{- $fresh := ternary (printf "/%s/%s" (last .) (randBytes 32 | sha256sum | trunc 32)) "" (eq $root.Values.tls.mode "helm") -}}
+  {{- $_ := set $root.Release $key (dig "clientConfig" "service" "path" $fresh $live) -}}
+{{- end -}}
+{{- get $root.Release $key -}}
+{{- end -}}
+
+{{/* The fields that every webhook shares. Takes (list $ phase). */}}
 {{- define "gpufence.webhook" -}}
 {{- $root := first . -}}
 admissionReviewVersions: [v1]
@@ -36,7 +54,9 @@ clientConfig:
   service:
     name: {{ include "gpufence.name" $root }}-webhook
     namespace: {{ $root.Release.Namespace | quote }}
-    path: {{ last . }}
+    {{- with include "gpufence.path" . }}
+    path: {{ quote . }}
+    {{- end }}
     port: 443
   {{- if eq $root.Values.tls.mode "helm" }}
   caBundle: {{ get (include "gpufence.helmCertificate" $root | fromJson) "ca.crt" }}
@@ -45,8 +65,10 @@ clientConfig:
   {{- end }}
 {{- end -}}
 
-{{- define "gpufence.injectCa" -}}
-{{- if eq .Values.tls.mode "certManager" -}}
+{{- define "gpufence.webhookAnnotations" -}}
+# Argo CD then applies this once the replicas are ready.
+argocd.argoproj.io/sync-wave: "1"
+{{- if eq .Values.tls.mode "certManager" }}
 cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ include "gpufence.name" . }}-serving
 {{- end -}}
 {{- end -}}

@@ -269,7 +269,7 @@ spec:
                 description: The generation of the spec that this status is about.
               conditions:
                 type: array
-                description: Ready; and NamespaceConflict or OverQuota while they hold.
+                description: Ready; and NamespaceConflict, OverQuota or UnknownFields while they hold.
                 items:
                   type: object
                   required:
@@ -315,7 +315,7 @@ spec:
                     description: GPU pods.
               uncappedPods:
                 type: integer
-                description: 'Live GPU pods without injected limits: older than gpufence, or from Audit.'
+                description: 'Live GPU pods that lack a limit: older than gpufence or the limit, or from Audit.'
               holds:
                 type: array
                 description: Quota that holdAfterStop keeps for users whose pods have ended. It is not part of used.

@@ -203,7 +203,7 @@ spec:
                     description: GPU pods.
               used:
                 type: object
-                description: The sums over the project's live pods.
+                description: The sums over the project's live pods. Only in a project of up to five namespaces.
                 properties:
                   gpus:
                     type: integer

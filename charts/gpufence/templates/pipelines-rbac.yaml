@@ -12,14 +12,14 @@ rules:
   - {apiGroups: [gpufence.dev], resources: [gpupipelines], verbs: [get, list, watch, patch]}
   - {apiGroups: [gpufence.dev], resources: [gpupipelines/status], verbs: [patch]}
   - {apiGroups: [gpufence.dev], resources: [gpuprojects, mpsconfigs], verbs: [get, list, watch]}
-  - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [get]}
+  - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [deployments/scale, statefulsets/scale], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
 ---
-{{ include "gpufence.role" (list . "pipelines" (list (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "verbs" (list "get" "list" "create" "update" "patch" "delete")))) }}
+{{ include "gpufence.role" (list . "pipelines" (list (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "verbs" (list "get" "list" "watch" "create" "update" "patch" "delete")))) }}
 {{- range $role, $verbs := dict "view" "get, list, watch" "edit" "create, update, patch, delete, deletecollection" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

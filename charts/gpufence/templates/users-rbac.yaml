@@ -20,16 +20,17 @@ rules:
 ---
 # For all of `gpufence gpus`, `pods`, `projects` and `doctor`. Bind it with a ClusterRoleBinding.
 # It reads every pod's spec, and with it any secret that is written there in plain text.
+# It must not read the webhook configurations, whose paths are secret.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: gpufence-viewer
+  annotations:
+    # Read by the commands, so that they judge as the webhook does.
+    gpufence.dev/settings: {{ include "gpufence.settings" . | quote }}
   labels:
     {{- include "gpufence.labels" (list . "users") | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [namespaces, nodes, pods], verbs: [get, list, watch]}
   - {apiGroups: [gpufence.dev], resources: [gpuprojects, mpsconfigs, gpupipelines], verbs: [get, list, watch]}
-  - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations]
-    resourceNames: [gpufence]
-    verbs: [get]
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [gpufence-viewer], verbs: [get]}

@@ -5,12 +5,10 @@ metadata:
   labels:
     {{- include "gpufence.labels" (list . "webhook") | nindent 4 }}
   annotations:
-    # Read by `gpufence check` and `doctor`, so that they judge as the webhook does.
-    gpufence.dev/settings: {{ include "gpufence.settings" . | quote }}
-    {{- include "gpufence.injectCa" . | nindent 4 }}
+    {{- include "gpufence.webhookAnnotations" . | nindent 4 }}
 webhooks:
   - name: pods.gpufence.dev
-    {{- include "gpufence.webhook" (list . "/mutate") | nindent 4 }}
+    {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.podRules" . | nindent 4 }}
     {{- include "gpufence.podConditions" . | nindent 4 }}
     sideEffects: None
@@ -19,6 +17,6 @@ webhooks:
 
   # Records the creator, on the workload's own metadata. Its template is never changed.
   - name: workloads.gpufence.dev
-    {{- include "gpufence.webhook" (list . "/mutate") | nindent 4 }}
+    {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.workloadRules" . | nindent 4 }}
     reinvocationPolicy: IfNeeded

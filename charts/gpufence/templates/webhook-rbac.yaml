@@ -14,6 +14,14 @@ rules:
   - {apiGroups: [""], resources: [replicationcontrollers], verbs: [get]}
   - {apiGroups: [apps], resources: [replicasets, statefulsets, daemonsets], verbs: [get]}
   - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get]}
+  # To record who scaled one up. The policy gpufence-own-workload-keys allows nothing else.
+  - {apiGroups: [""], resources: [replicationcontrollers], verbs: [patch]}
+  - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [get, patch]}
+  # To keep its paths secret. The policy gpufence-own-paths allows nothing else.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [gpufence]
+    verbs: [get, list, watch, update]
   # For the watchdog.
   - {apiGroups: [""], resources: [events, pods/eviction], verbs: [create]}
   - {apiGroups: [gpufence.dev], resources: [gpuprojects, mpsconfigs], verbs: [get, list, watch]}

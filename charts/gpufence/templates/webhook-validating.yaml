@@ -5,13 +5,11 @@ metadata:
   name: gpufence
   labels:
     {{- include "gpufence.labels" (list . "webhook") | nindent 4 }}
-  {{- with include "gpufence.injectCa" . }}
   annotations:
-    {{ . }}
-  {{- end }}
+    {{- include "gpufence.webhookAnnotations" . | nindent 4 }}
 webhooks:
   - name: pods.gpufence.dev
-    {{- include "gpufence.webhook" (list . "/validate") | nindent 4 }}
+    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
     {{- include "gpufence.podRules" . | nindent 4 }}
     # It reserves quota.
     sideEffects: NoneOnDryRun
@@ -20,7 +18,7 @@ webhooks:
       matchExpressions: [{key: gpufence.dev/project, operator: Exists}]
 
   - name: unlabelled-pods.gpufence.dev
-    {{- include "gpufence.webhook" (list . "/validate") | nindent 4 }}
+    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
     {{- include "gpufence.podRules" . | nindent 4 }}
     {{- include "gpufence.podConditions" . | nindent 4 }}
     sideEffects: NoneOnDryRun
@@ -28,7 +26,7 @@ webhooks:
       matchExpressions: [{key: gpufence.dev/project, operator: DoesNotExist}]
 
   - name: ephemeral-containers.gpufence.dev
-    {{- include "gpufence.webhook" (list . "/validate") | nindent 4 }}
+    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
     {{- include "gpufence.namespaceSelector" . | nindent 4 }}
     failurePolicy: {{ $failurePolicy }}
     timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
@@ -42,12 +40,33 @@ webhooks:
             {{- include "gpufence.cel.setsDevices" . | nindent 12 }})
 
   - name: workloads.gpufence.dev
-    {{- include "gpufence.webhook" (list . "/validate") | nindent 4 }}
+    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
     {{- include "gpufence.workloadRules" . | nindent 4 }}
+
+  # Makes a person who scales a GPU workload up its creator. A Scale does not say whether its workload has GPUs.
+  - name: scale.gpufence.dev
+    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
+    {{- include "gpufence.namespaceSelector" . | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    sideEffects: NoneOnDryRun
+    rules:
+      - apiGroups: [apps]
+        apiVersions: [v1]
+        resources: [deployments/scale, statefulsets/scale, replicasets/scale]
+        operations: [UPDATE]
+      - {apiGroups: [""], apiVersions: [v1], resources: [replicationcontrollers/scale], operations: [UPDATE]}
+    matchConditions:
+      - name: up
+        expression: object.?spec.?replicas.orValue(0) > oldObject.?spec.?replicas.orValue(0)
+      - name: not-an-autoscaler
+        expression: >-
+          request.userInfo.username.startsWith('system:serviceaccount:' + request.namespace + ':')
+          || !request.userInfo.username.matches('^system:(serviceaccount:|kube-controller-manager$)')
   {{- if eq .Values.unmeteredClaims "Deny" }}
 
   - name: claims.gpufence.dev
-    {{- include "gpufence.webhook" (list . "/validate") | nindent 4 }}
+    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
     {{- include "gpufence.namespaceSelector" . | nindent 4 }}
     failurePolicy: {{ $failurePolicy }}
     timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
@@ -69,7 +88,7 @@ webhooks:
 
   # Fails open: the tighter value wins whatever is stored, and a project must be editable during an outage.
   - name: policies.gpufence.dev
-    {{- include "gpufence.webhook" (list . "/validate") | nindent 4 }}
+    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
     failurePolicy: Ignore
     timeoutSeconds: 5
     sideEffects: None

@@ -17,6 +17,8 @@ spec:
       expression: >-
         !request.userInfo.username.matches(
           '^system:(kube-controller-manager|serviceaccount:kube-system:(deployment|cronjob)-controller)$')
+    - name: may-not-name-others
+      expression: {{ printf "!(request.userInfo.username in %s)" (toJson (append .Values.trustedCreators (include "gpufence.webhookAccount" .))) | quote }}
   variables:
     - name: trusted
       expression: {{ printf "dyn(%s)" (toJson .Values.trustedCreators) | quote }}
@@ -32,13 +34,25 @@ spec:
           [w, w.?spec.?template.orValue({}), w.?spec.?jobTemplate.orValue({}),
             w.?spec.?jobTemplate.?spec.?template.orValue({})]
           .map(part, part.?metadata.?annotations[?'gpufence.dev/user'].orValue('')))
+    - name: work
+      expression: >-
+        [variables.before, variables.after].map(w, w.?spec.?jobTemplate.orValue(w).?spec.?template.?spec.orValue({}))
+        .map(pod, [dyn(pod.?volumes.orValue([])), dyn((pod.?initContainers.orValue([]) + pod.?containers.orValue([])).map(c,
+          ['image', 'command', 'args', 'workingDir', 'env', 'envFrom', 'volumeMounts', 'lifecycle', 'startupProbe',
+            'readinessProbe', 'livenessProbe'].map(k, c[?k].orValue(''))))])
   validations:
     - expression: >-
         variables.creator.orValue(request.userInfo.username) == request.userInfo.username
         || (variables.creator == variables.before.?metadata.?annotations[?'{{ $creator }}']
-          && (variables.named[0] == variables.named[1] || request.userInfo.username in variables.trusted
-            || !(variables.creator.value() in variables.trusted)))
+          && (variables.named[0] == variables.named[1] || !(variables.creator.value() in variables.trusted)))
       message: "the annotation {{ $creator }} records who created this workload, and cannot name someone else: remove it"
+      reason: Forbidden
+    - expression: >-
+        variables.creator.orValue(request.userInfo.username) == request.userInfo.username
+        || variables.work[0] == variables.work[1]
+      messageExpression: >-
+        'whoever changes what a GPU workload runs answers for it, and gpufence cannot record that just now: try '
+        + 'again, or also set the annotation {{ $creator }} to ' + request.userInfo.username
       reason: Forbidden
     - expression: >-
         !variables.after.spec.?jobTemplate.?metadata.?annotations[?'{{ $creator }}'].hasValue()

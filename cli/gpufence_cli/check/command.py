@@ -1,5 +1,6 @@
 """Read, judge, print."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -11,8 +12,8 @@ from gpufence.kube.client import Api
 from gpufence.settings import load_settings
 from gpufence.text import quoted
 from gpufence_cli.check.judging import Result, judge
-from gpufence_cli.check.manifests import Manifest, read_manifests
-from gpufence_cli.check.policies import CONFIG, NAMESPACE, PROJECT, add_policy
+from gpufence_cli.check.manifests import CONFIG, NAMESPACE, PROJECT, read_manifests
+from gpufence_cli.check.policies import add_policy
 from gpufence_cli.cluster import on_cluster
 from gpufence_cli.failures import BAD_INPUT, REFUSED, complain
 from gpufence_cli.options import Format, Target
@@ -24,17 +25,20 @@ _APPLY_ORDER = {NAMESPACE: 0, PROJECT: 1, CONFIG: 2}
 
 
 def run_check(files: Sequence[Path], policy: Sequence[Path] | None, target: Target, *, output: Format) -> int:
-    manifests, errors = read_manifests(files)
-    if not manifests:
+    reading = read_manifests(files)
+    errors = reading.errors
+    if not reading.sources:
         raise InputError("\n".join(map(str, errors)))
     if policy:
         world, user = _offline_world(policy, target), "(you)"
     else:
-        world, user = on_cluster(target, partial(_cluster_world, manifests=manifests))
+        world, user = on_cluster(target, partial(_cluster_world, wanted=reading.namespaces))
 
     # Policies among the files apply to the other files, wherever they stand.
     judged: dict[int, list[Result]] = {}
-    for index, manifest in sorted(enumerate(manifests), key=lambda pair: _APPLY_ORDER.get(pair[1].kind, 3)):
+    policies = sorted(reading.policies.items(), key=lambda pair: _APPLY_ORDER[pair[1].kind])
+    others = (pair for pair in enumerate(reading.manifests()) if pair[0] not in reading.policies)
+    for index, manifest in itertools.chain(policies, others):
         try:
             judged[index] = judge(manifest, world, user=user)
             if all(result.verdict != "refused" for result in judged[index]):
@@ -53,9 +57,10 @@ def run_check(files: Sequence[Path], policy: Sequence[Path] | None, target: Targ
 
 
 def _offline_world(policy: Sequence[Path], target: Target) -> World:
-    manifests, errors = read_manifests(policy)
+    reading = read_manifests(policy)
+    errors = reading.errors
     world = World(settings=load_settings(), default_namespace=target.namespace or "default")
-    for manifest in manifests:
+    for manifest in reading.policies.values():
         try:
             add_policy(world, manifest)
         except InputError as error:
@@ -67,8 +72,8 @@ def _offline_world(policy: Sequence[Path], target: Target) -> World:
     return world
 
 
-async def _cluster_world(api: Api, manifests: Sequence[Manifest]) -> tuple[World, str]:
-    namespaces = {each.namespace(api.namespace) for each in manifests if each.kind not in (NAMESPACE, PROJECT)}
+async def _cluster_world(api: Api, wanted: Sequence[str | None]) -> tuple[World, str]:
+    namespaces = {name or api.namespace for name in wanted if name != ""}
     world, user = await read_world(api, namespaces=namespaces), await own_name(api)
     for namespace in world.answers.keys() - world.settings.exempt:
         # Raises where nothing could be learnt, which would otherwise read as having no project.

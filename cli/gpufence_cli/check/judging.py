@@ -12,9 +12,10 @@ from gpufence.admission.verdict import Verdict
 from gpufence.documents import FieldPath, format_path
 from gpufence.names import Json
 from gpufence.text import quoted
+from gpufence.usage import total
 from gpufence_cli.check import shapes
-from gpufence_cli.check.manifests import Manifest
-from gpufence_cli.check.policies import CONFIG, PROJECT, read_config, read_project
+from gpufence_cli.check.manifests import CONFIG, PROJECT, Manifest
+from gpufence_cli.check.policies import read_config, read_project
 from gpufence_cli.check.search import Template, Unjudged, search, unmetered_notes
 from gpufence_cli.world import World
 
@@ -55,8 +56,8 @@ def judge(manifest: Manifest, world: World, *, user: str) -> list[Result]:
 
     blank = replace(blank, namespace=context.namespace, project=context.project_name)
     if manifest.kind == CONFIG:
-        owner = context.policy.project if context.policy else None
-        verdict = saves.decide_config(read_config(manifest), old=None, project=owner, namespace=context.namespace)
+        config = read_config(manifest)
+        verdict = saves.decide_config(config, old=None, project=context.project, namespace=context.namespace)
         return [_with_verdict(blank, verdict)]
     if manifest.kind in claims.CLAIM_KINDS:
         document.validate(shapes.Claim, body, manifest.path)
@@ -89,6 +90,9 @@ def _pod(manifest: Manifest, template: Template, blank: Result, context: Context
     if context.policy is not None and not verdict.refusals:
         project, (used, own) = context.policy.project, world.use_in(context)
         if excesses := project.excess(asked=grant.charge, user=context.user, used=used, used_by_user=own):
+            reserved = [each for each in world.reserved_in(project.name) if excesses[0].user in (None, each.user)]
+            amounts = total(each.amounts for each in reserved)
+            excesses = [each._replace(reserved=amounts.amount_of(each.field)) for each in excesses]
             verdict = Verdict((quota_refusal(project.name, grant, excesses),))
     return _with_decision(blank, template.pod, Decision(grant, verdict), context)
 

@@ -16,9 +16,13 @@ from gpufence.names import Json
 from gpufence.resources import NamespaceName
 from gpufence.text import quoted
 
+PROJECT = (names.GROUP, "GPUProject")
+CONFIG = (names.GROUP, "MPSConfig")
+NAMESPACE = ("", "Namespace")
+
 _SUFFIXES = (".yaml", ".yml", ".json")
-_OURS = ((names.GROUP, "GPUProject"), (names.GROUP, "MPSConfig"))
-_KNOWN_KINDS = {(group, kind.lower()): kind for group, kind in (("", "Pod"), *_OURS, *TEMPLATE_PATHS)}
+_MAX_KEPT_BYTES = 64 * 2**10
+_KNOWN_KINDS = {(group, kind.lower()): kind for group, kind in (("", "Pod"), PROJECT, CONFIG, *TEMPLATE_PATHS)}
 
 
 class _Identity(BaseModel):
@@ -52,26 +56,62 @@ class Manifest(NamedTuple):
         return str(self.body["metadata"].get("namespace") or default)
 
 
+class Source:
+    """One file's objects. A large file is read again each time, so that a folder is never in memory whole."""
+
+    def __init__(self, file: Path, *, in_folder: bool) -> None:
+        self._file = file
+        self._in_folder = in_folder
+        self._kept: list[Manifest] | None = None
+
+    def manifests(self) -> list[Manifest]:
+        if self._kept is not None:
+            return self._kept
+        is_stdin = str(self._file) == "-"
+        documents = read_stream(sys.stdin.buffer, source="stdin") if is_stdin else read_file(self._file)
+        # A folder also holds values files and the like.
+        objects = [each for each in documents if not self._in_folder or _looks_like_an_object(each.value)]
+        manifests = [found for each in objects for found in _objects(each, (), each.value)]
+        if is_stdin or not self._file.is_file() or self._file.stat().st_size <= _MAX_KEPT_BYTES:
+            self._kept = manifests
+        return manifests
+
+
 class Reading(NamedTuple):
-    manifests: list[Manifest]
+    sources: list[Source]
+    """Those that hold any object."""
     errors: list[InputError]
+    policies: dict[int, Manifest]
+    """The projects, configs and namespaces, by their places among all the objects."""
+    namespaces: list[str | None]
+    """That of each object. It is None where the object gives none, and empty if its kind has none."""
+
+    def manifests(self) -> Iterator[Manifest]:
+        for source in self.sources:
+            yield from source.manifests()
+
+    def add(self, source: Source) -> None:
+        manifests = source.manifests()
+        for manifest in manifests:
+            if manifest.kind in (NAMESPACE, PROJECT, CONFIG):
+                self.policies[len(self.namespaces)] = manifest
+            self.namespaces.append("" if manifest.kind in (NAMESPACE, PROJECT) else manifest.namespace("") or None)
+        if manifests:
+            self.sources.append(source)
 
 
 def read_manifests(paths: Sequence[Path]) -> Reading:
     """One broken file does not hide the others."""
-    reading = Reading([], [])
+    reading = Reading([], [], {}, [])
     for path in dict.fromkeys(paths):
         files = _files_in(path) if str(path) != "-" and path.is_dir() else [path]
-        before = len(reading.manifests) + len(reading.errors)
+        before = len(reading.sources) + len(reading.errors)
         for file in files:
             try:
-                documents = read_stream(sys.stdin.buffer, source="stdin") if str(file) == "-" else read_file(file)
-                # A folder also holds values files and the like.
-                objects = [each for each in documents if file == path or _looks_like_an_object(each.value)]
-                reading.manifests.extend([found for each in objects for found in _objects(each, (), each.value)])
+                reading.add(Source(file, in_folder=file != path))
             except InputError as error:
                 reading.errors.append(error)
-        if len(reading.manifests) + len(reading.errors) == before:
+        if len(reading.sources) + len(reading.errors) == before:
             reading.errors.append(InputError(f"{'stdin' if str(path) == '-' else path}: holds no Kubernetes object"))
     return reading
 

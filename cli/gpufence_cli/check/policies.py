@@ -8,12 +8,8 @@ from gpufence import names
 from gpufence.admission.asks import labels_of
 from gpufence.policy import Project
 from gpufence.resources import ConfigSpec, Count, ProjectSpec, TotalMib
-from gpufence_cli.check.manifests import Manifest
+from gpufence_cli.check.manifests import CONFIG, NAMESPACE, PROJECT, Manifest
 from gpufence_cli.world import World
-
-PROJECT = (names.GROUP, "GPUProject")
-CONFIG = (names.GROUP, "MPSConfig")
-NAMESPACE = ("", "Namespace")
 
 
 class _Used(BaseModel):

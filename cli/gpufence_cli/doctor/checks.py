@@ -17,8 +17,10 @@ from gpufence.quantities import format_mib
 from gpufence.text import counted
 from gpufence.usage import Usage
 from gpufence_cli.rendering import format_amounts
+from gpufence_cli.views.kept import describe_reservation, reservation_entry
 from gpufence_cli.world import World
-from gpufence_webhook.ledger.census import Census, pod_record
+from gpufence_webhook.ledger.census import Census
+from gpufence_webhook.ledger.state import is_of_later_format
 
 Status = Literal["ok", "warning", "failed", "skipped"]
 
@@ -34,7 +36,7 @@ class Outcome(NamedTuple):
 class Facts:
     world: World
     pods: list[Json]
-    """The live ones outside exempt namespaces."""
+    """The live ones outside exempt namespaces that ask for a GPU, or would be refused."""
 
     @cached_property
     def nodes(self) -> list[KnownNode]:
@@ -144,15 +146,38 @@ def _own_shared_memory(facts: Facts) -> Iterator[str]:
 def _ledger_drift(facts: Facts) -> Iterator[str]:
     world, census, owned = facts.world, Census(), defaultdict(list)
     for pod in facts.pods:
-        census.observe(None, pod_record(pod, world.settings), now=0)
-    policies = {namespace: policy for namespace in world.labels if (policy := world.context(namespace).policy)}
-    for namespace, policy in policies.items():
-        owned[policy.project.name].append(namespace)
+        census.observe(None, world.as_counted(pod), now=0)
+    for namespace in world.labels:
+        owned[world.context(namespace).project_name].append(namespace)
     for name, body in world.bodies.items():
-        counted_now = census.tally(owned[name], lambda namespace: policies[namespace].limits).used.to_json()
+        counted_now = census.tally(owned[name], world.projects[name]).used.to_json()
         if (stated := body.get("status", {}).get("used", {})) != counted_now:
             shown, actual = (format_amounts(each) or "nothing" for each in (stated, counted_now))
             yield f"project {name} shows {shown}, and its pods add up to {actual}"
+
+
+def _later_ledgers(facts: Facts) -> Iterator[str]:
+    for name, body in facts.world.bodies.items():
+        if is_of_later_format(body.get("status", {}).get("ledger", "")):
+            yield f"project {name} admits nothing: its ledger was written by a later release"
+
+
+def open_reservations(facts: Facts) -> dict[tuple[str, str], str]:
+    """Lines, by the namespace and name of the oldest pod that each is about."""
+    return {
+        (reserved.namespace, reserved.oldest_pod): describe_reservation(reservation_entry(name, reserved))
+        for name in facts.world.bodies
+        for reserved in facts.world.reserved_in(name)
+    }
+
+
+def reservations_outcome(lines: list[str]) -> Outcome:
+    fix = (
+        "Something refuses these pods after gpufence has admitted them, such as a ResourceQuota or another webhook. "
+        "See `kubectl get events` in that namespace. Each reservation expires after about a minute."
+    )
+    title = "Reservations without a pod"
+    return Outcome(title, "warning", lines, fix) if lines else Outcome(title, "ok", [])
 
 
 LEDGER = Check(
@@ -209,5 +234,12 @@ CHECKS = (
         _own_shared_memory,
         "warning",
         "Remove that mount: MPS clients must share /dev/shm with the daemon.",
+    ),
+    Check(
+        "Ledger formats",
+        _later_ledgers,
+        "failed",
+        "Finish the upgrade. After a rollback, wait until that release's pods have been gone for a minute, and run: "
+        """kubectl patch gpuproject NAME --subresource=status --type=merge -p '{"status":{"ledger":null}}'""",
     ),
 )

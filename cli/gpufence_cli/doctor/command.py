@@ -2,12 +2,13 @@
 
 import asyncio
 
+from gpufence.admission.asks import read_ask
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
-from gpufence.kube.pods import LIVE_PODS
-from gpufence_cli.cluster import VIEWER_HINT, require
-from gpufence_cli.doctor.checks import CHECKS, LEDGER, Facts, Outcome
+from gpufence.names import Json
+from gpufence_cli.cluster import VIEWER_HINT, live_pods, require
+from gpufence_cli.doctor.checks import CHECKS, LEDGER, Facts, Outcome, open_reservations, reservations_outcome
 from gpufence_cli.doctor.probes import probe_nodes
 from gpufence_cli.doctor.webhook import check_webhook
 from gpufence_cli.failures import REFUSED, complain
@@ -22,13 +23,11 @@ _SETTLE_SECONDS = 1.0
 
 async def run_doctor(api: Api, *, probe: bool, output: Format) -> int:
     facts = await _gather(api)
-    ledger = LEDGER.run(facts)
-    if ledger.status != "ok":
-        # Pods and ledgers are read at different moments, so only a difference that stays the same counts.
-        await asyncio.sleep(_SETTLE_SECONDS)
-        lasting = [line for line in LEDGER.run(await _gather(api)).details if line in ledger.details]
-        ledger = ledger._replace(details=lasting) if lasting else Outcome(ledger.check, "ok", [])
-    outcomes = [*await check_webhook(api, facts.world.settings), *(check.run(facts) for check in CHECKS), ledger]
+    outcomes = [
+        *await check_webhook(api, facts.world.settings),
+        *(check.run(facts) for check in CHECKS),
+        *await _check_ledgers(api, facts),
+    ]
     if probe:
         outcomes += await probe_nodes(api, sorted(facts.mps_nodes), own_namespace=facts.world.settings.namespace)
 
@@ -42,12 +41,31 @@ async def run_doctor(api: Api, *, probe: bool, output: Format) -> int:
     return REFUSED if any(outcome.status == "failed" for outcome in outcomes) else 0
 
 
+async def _check_ledgers(api: Api, facts: Facts) -> list[Outcome]:
+    """Pods and ledgers are read at different moments, and every create has a reservation for a moment. So only what
+    is still the same at a second look counts."""
+    ledger, reserved = LEDGER.run(facts), open_reservations(facts)
+    if ledger.status == "ok" and not reserved:
+        return [reservations_outcome([]), ledger]
+    await asyncio.sleep(_SETTLE_SECONDS)
+    later = await _gather(api)
+    drift = [line for line in LEDGER.run(later).details if line in ledger.details]
+    return [
+        reservations_outcome([line for pod, line in open_reservations(later).items() if pod in reserved]),
+        ledger._replace(details=drift) if drift else Outcome(ledger.check, "ok", []),
+    ]
+
+
 async def _gather(api: Api) -> Facts:
-    pods = await require(api.items("/api/v1/pods", LIVE_PODS), "pods in every namespace")
     world = await read_world(api, namespaces=None)
     if world.answers or world.node_bodies is None:
         raise UnhealthyError(f"you may not list GPUProjects and Nodes. {VIEWER_HINT}")
-    return Facts(world, [pod for pod in pods if pod["metadata"]["namespace"] not in world.settings.exempt])
+
+    def concerns_us(pod: Json) -> bool:
+        ask = read_ask(pod, world.settings)
+        return bool(ask.containers or ask.problems) and pod["metadata"]["namespace"] not in world.settings.exempt
+
+    return Facts(world, await require(live_pods(api, "/api/v1/pods", keep=concerns_us), "pods in every namespace"))
 
 
 def _print(outcomes: list[Outcome]) -> None:

@@ -1,17 +1,11 @@
 """The checks that need the webhook's answer."""
 
-import base64
 import time
-from collections.abc import Iterator
 
-from cryptography import x509
-
-from gpufence import names
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.quantities import format_duration
 from gpufence.settings import Settings
-from gpufence_cli.cluster import if_allowed
 from gpufence_cli.doctor.checks import Outcome
 from gpufence_cli.world import ask_webhook
 
@@ -22,7 +16,6 @@ _MONTH_SECONDS = 30 * 86400
 
 async def check_webhook(api: Api, settings: Settings) -> list[Outcome]:
     namespace = "default" if api.namespace in settings.exempt else api.namespace
-    configuration = await if_allowed(api.find(names.WEBHOOKS_PATH)) or {}
     fix = f"See its pods in namespace {settings.namespace}. `helm upgrade` restores deleted webhook configurations."
     standing, problem = None, "nothing answered: admission is switched off, or in Audit and down"
     try:
@@ -38,10 +31,12 @@ async def check_webhook(api: Api, settings: Settings) -> list[Outcome]:
     else:
         answers = Outcome(_ANSWERS, "failed", [problem], fix)
 
-    expiries = dict(_authorities(configuration.get("webhooks", ())[:1]))
-    if standing is not None and standing.certificate_expires_at:
-        expiries["the serving certificate"] = standing.certificate_expires_at
-    return [answers, _certificates(expiries)]
+    told = (
+        {"the CA": standing.ca_expires_at, "the serving certificate": standing.certificate_expires_at}
+        if standing
+        else {}
+    )
+    return [answers, _certificates({name: at for name, at in told.items() if at})]
 
 
 async def _may_create_pods(api: Api, namespace: str) -> bool:
@@ -50,20 +45,10 @@ async def _may_create_pods(api: Api, namespace: str) -> bool:
     return bool(review["status"]["allowed"])
 
 
-def _authorities(webhooks: list[names.Json]) -> Iterator[tuple[str, float]]:
-    for webhook in webhooks:
-        if bundle := webhook["clientConfig"].get("caBundle"):
-            try:
-                certificates = x509.load_pem_x509_certificates(base64.b64decode(bundle))
-            except ValueError:
-                continue  # The dry run has failed, with the API server's own words for it.
-            yield "the CA", max(each.not_valid_after_utc.timestamp() for each in certificates)
-
-
 def _certificates(expiries: dict[str, float]) -> Outcome:
     left = {name: at - time.time() for name, at in expiries.items() if at - time.time() < _MONTH_SECONDS}
     if not expiries:
-        return Outcome(_CERTIFICATES, "skipped", ["none could be read"])
+        return Outcome(_CERTIFICATES, "skipped", ["only the webhook can tell"], "See the check above.")
     if not left:
         return Outcome(_CERTIFICATES, "ok", [])
     details = [

@@ -10,8 +10,8 @@ from gpufence.text import counted
 from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format
 from gpufence_cli.rendering import print_document, print_table, say
+from gpufence_cli.views.kept import print_holds, print_reservations, reservation_entry
 from gpufence_cli.views.offers import Offer, offers
-from gpufence_cli.views.pods import print_holds
 from gpufence_cli.world import own_name, read_world
 
 
@@ -35,6 +35,7 @@ async def show_available(api: Api, *, user: str | None, output: Format) -> int:
         say(f"For {standing.user} in namespace {standing.namespace} (project {standing.project}{audit}):")
         print_table(("KIND", "LARGEST NOW", "LIMITED BY"), [row for offer in found for row in _rows(offer)])
         print_holds({"project": standing.project, **hold} for hold in standing.holds)
+        print_reservations([reservation_entry(policy.project.name, each) for each in standing.reserved])
     else:
         about = {"user": standing.user, "namespace": standing.namespace, "project": standing.project}
         print_document(about | {"offers": list(map(_document, found))}, output)

@@ -34,12 +34,12 @@ async def show_gpus(api: Api, *, fits: str | None, watch: bool, output: Format) 
     except QuantityError as error:
         raise InputError(f"--fits: {error}") from error
     nodes, settings = await require(api.items("/api/v1/nodes"), "Nodes"), await installed_settings(api)
-    pods = await if_allowed(api.items("/api/v1/pods", _BOUND))
+    pods = await if_allowed(_pod_names(api))
     if pods is None:
         complain("you may not list pods, so holders are shown by their UIDs", prefix="hidden")
     show = partial(_show, settings=settings, wanted=wanted, output=output)
     if not watch:
-        return REFUSED if not show(nodes, dict(map(_pod_name, pods or ()))) and wanted is not None else 0
+        return REFUSED if not show(nodes, pods or {}) and wanted is not None else 0
 
     changed = asyncio.Event()
     watched_nodes = Reflector(api, "/api/v1/nodes", convert=dict, on_change=lambda *_: changed.set())
@@ -59,6 +59,10 @@ async def show_gpus(api: Api, *, fits: str | None, watch: bool, output: Format) 
             # Data also goes stale when nothing changes.
             await asyncio.wait([waiting := tasks.create_task(changed.wait())], timeout=_REDRAW_SECONDS[1])
             waiting.cancel()
+
+
+async def _pod_names(api: Api) -> dict[str, str]:
+    return dict([_pod_name(pod) async for pod in api.each("/api/v1/pods", _BOUND)])
 
 
 def _pod_name(pod: Json) -> tuple[str, str]:

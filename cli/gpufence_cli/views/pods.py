@@ -1,6 +1,5 @@
 """`gpufence pods`: who holds what, granted against used."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,18 +7,18 @@ from datetime import UTC, datetime
 
 from gpufence import names
 from gpufence.admission.asks import annotations_of, labels_of, read_ask
-from gpufence.admission.grants import stored_charge, was_mutated
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
-from gpufence.kube.pods import LIVE_PODS
 from gpufence.names import Json
 from gpufence.quantities import format_duration
 from gpufence.text import quoted
-from gpufence_cli.cluster import if_allowed
+from gpufence.usage import NOTHING
+from gpufence_cli.cluster import if_allowed, live_pods
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format, Target
-from gpufence_cli.rendering import Cell, Coloured, format_amounts, gib, print_document, print_table, say, short_uuid
+from gpufence_cli.rendering import Cell, Coloured, gib, print_document, print_table, short_uuid
+from gpufence_cli.views.kept import print_holds, print_reservations, reservation_entry
 from gpufence_cli.world import World, read_world
 
 _HEADINGS = ("NAMESPACE", "NAME", "PROJECT", "USER", "STATUS", "NODE", "GPUS", "SINCE", "GRANTED", "USED", "FINDINGS")
@@ -39,19 +38,22 @@ class _Measured:
 async def show_pods(api: Api, target: Target, *, project: str | None, user: str | None, output: Format) -> None:
     hidden = []
     everywhere = target.all_namespaces or (bool(project or user) and not target.namespace)
-    listing = asyncio.ensure_future(if_allowed(api.items("/api/v1/pods", LIVE_PODS))) if everywhere else None
     world = await read_world(api, namespaces=None if everywhere else [api.namespace])
-    pods = await listing if listing else None
+    measured = await _from_events(api) if world.node_bodies is None else _from_nodes(world.node_bodies)
+
+    def uses_gpus(pod: Json) -> bool:
+        return pod["metadata"]["uid"] in measured or bool(read_ask(pod, world.settings).containers)
+
+    pods = await if_allowed(live_pods(api, "/api/v1/pods", keep=uses_gpus)) if everywhere else None
     if pods is None:
         hidden += ["pods in other namespaces"] * everywhere
-        pods = await if_allowed(api.items(f"/api/v1/namespaces/{api.namespace}/pods", LIVE_PODS))
+        pods = await if_allowed(live_pods(api, f"/api/v1/namespaces/{api.namespace}/pods", keep=uses_gpus))
     if pods is None:
         raise UnhealthyError(f"you may not list pods in namespace {api.namespace}: name one of yours with -n")
     if project and not world.answers and project not in world.projects:
         raise UnhealthyError(f"there is no project {quoted(project)}: see `gpufence projects`")
     if world.node_bodies is None:
         hidden.append("GPU UUIDs and measured use")
-    measured = await _from_events(api) if world.node_bodies is None else _from_nodes(world.node_bodies)
 
     entries = [entry for pod in pods if (entry := _entry(pod, measured.get(pod["metadata"]["uid"]), world))]
     entries = [each for each in entries if project in (None, each["project"]) and user in (None, each["user"])]
@@ -62,11 +64,18 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
         for hold in world.bodies.get(name, {}).get("status", {}).get("holds", ())
         if user in (None, hold["user"])
     ]
+    reservations = [
+        reservation_entry(name, reserved)
+        for name in sorted(shown)
+        for reserved in world.reserved_in(name)
+        if user in (None, reserved.user)
+    ]
     if output == "table":
         whose = "".join(f" of {kind} {quoted(name)}" for kind, name in (("user", user), ("project", project)) if name)
-        _print(entries, holds, where=whose + f" in namespace {api.namespace}" * (not everywhere or bool(hidden)))
+        where = whose + f" in namespace {api.namespace}" * (not everywhere or bool(hidden))
+        _print(entries, holds, reservations, where=where)
     else:
-        print_document({"pods": entries, "holds": holds, "hidden": hidden}, output)
+        print_document({"pods": entries, "holds": holds, "reservations": reservations, "hidden": hidden}, output)
     if hidden:
         complain(f"{'; '.join(hidden)}. The ClusterRole gpufence-viewer shows them.", prefix="hidden")
 
@@ -106,13 +115,17 @@ async def _from_events(api: Api) -> dict[str, _Measured]:
 
 
 def _entry(pod: Json, measured: _Measured | None, world: World) -> Json | None:
-    metadata, settings = pod["metadata"], world.settings
-    if metadata["namespace"] in settings.exempt or not ((ask := read_ask(pod, settings)).containers or measured):
+    metadata = pod["metadata"]
+    if metadata["namespace"] in world.settings.exempt:
         return None
     measured, context = measured or _Measured(), world.context(metadata["namespace"])
     policy = context.policy
-    mutated = was_mutated(pod, ask)
-    charge = stored_charge(ask, context.limits, mutated=mutated)
+    record = world.as_counted(pod)
+    holding = record.shape.holding if record else None
+    charge = holding.charge(context.project) if holding and record and not record.ended else NOTHING
+    granted_bytes = None
+    if holding and holding.mutated:
+        granted_bytes = _total(measured.granted) or holding.stated.memory_mib * 2**20 or None
     idle = policy is not None and 0 < policy.project.spec.idle.after <= measured.idle_seconds
     return {
         "namespace": metadata["namespace"],
@@ -124,8 +137,8 @@ def _entry(pod: Json, measured: _Measured | None, world: World) -> Json | None:
         "gpuUuids": list(dict.fromkeys(measured.uuids)),
         "since": pod["status"].get("startTime") or metadata["creationTimestamp"],
         "charge": charge.to_json(),
-        "uncapped": not mutated,
-        "grantedBytes": (_total(measured.granted) or charge.memory_mib * 2**20 or None) if mutated else None,
+        "uncapped": holding is None or holding.is_uncapped(context.project),
+        "grantedBytes": granted_bytes,
         "usedBytes": _total(measured.used),
         "findings": sorted(measured.findings | ({"Idle"} if idle else set())),
         "stale": measured.stale,
@@ -137,20 +150,15 @@ def _total(amounts: list[int | None]) -> int | None:
     return None if not amounts or None in amounts else sum(amount or 0 for amount in amounts)
 
 
-def _print(entries: list[Json], holds: list[Json], *, where: str) -> None:
+def _print(entries: list[Json], holds: list[Json], reservations: list[Json], *, where: str) -> None:
     if entries:
         print_table(_HEADINGS, list(map(_row, entries)), right=(7, 8, 9))
     else:
         complain(f"no GPU pods{where}", prefix="none")
     print_holds(holds)
+    print_reservations(reservations)
     if any(entry["simulated"] for entry in entries):
         complain("some of these GPUs are simulated", prefix="note")
-
-
-def print_holds(holds: Iterable[Json]) -> None:
-    for hold in holds:
-        amounts = format_amounts(hold["held"] | {"pods": 0})
-        say(f"Project {hold['project']}: held for {hold['user']} until {hold['until']}: {amounts}")
 
 
 def _row(entry: Json) -> list[Cell]:

@@ -4,11 +4,12 @@ from gpufence import names
 from gpufence.kube.client import Api
 from gpufence.names import Json
 from gpufence.policy import Project
-from gpufence.usage import FIELDS, Quota, Usage, format_amount
+from gpufence.usage import FIELDS, Quota, Usage, format_amount, total
 from gpufence_cli.cluster import require
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format
 from gpufence_cli.rendering import Cell, Coloured, bar, print_document, print_table
+from gpufence_webhook.ledger.state import Ledger, reserved_in
 
 _HEADINGS = ("PROJECT", "MODE", "GPUS", "EXCLUSIVE", "MEMORY", "THREADS", "PODS", "NAMESPACES", "NOTES")
 _MOST_NAMESPACES_SHOWN = 3
@@ -30,6 +31,7 @@ def _entry(body: Json) -> Json:
     troubles = (
         each for each in status.get("conditions", ()) if (each["status"] == "True") != (each["type"] == "Ready")
     )
+    reserved = reserved_in(Ledger.decode(status.get("ledger", "")), project)
     counted = status.get("observedGeneration") == project.generation
     return {
         "name": project.name,
@@ -37,6 +39,7 @@ def _entry(body: Json) -> Json:
         "namespaces": status.get("namespaces", []),
         "quota": project.quota.to_json(),
         "used": status.get("used", {}),
+        "reserved": total(each.amounts for each in reserved).to_json(),
         "holds": status.get("holds", []),
         "uncappedPods": status.get("uncappedPods", 0),
         "problems": [each["reason"] for each in troubles] + ["NotCountedYet"] * (not counted),
@@ -47,7 +50,7 @@ def _row(entry: Json) -> list[Cell]:
     amounts = zip(FIELDS, Usage.from_json(entry["used"]), Quota.from_json(entry["quota"]), strict=True)
     spaces, held = entry["namespaces"], sum(hold["held"]["gpus"] for hold in entry["holds"])
     more = f" and {len(spaces) - _MOST_NAMESPACES_SHOWN} more" * (len(spaces) > _MOST_NAMESPACES_SHOWN)
-    counts = ((held, "held"), (entry["uncappedPods"], "uncapped"))
+    counts = ((entry["reserved"]["gpus"], "reserved"), (held, "held"), (entry["uncappedPods"], "uncapped"))
     notes = [*entry["problems"], *(f"{count} {what}" for count, what in counts if count)]
     return [
         entry["name"],

@@ -3,10 +3,12 @@
 import difflib
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from gpufence import names
 from gpufence.admission.asks import PLUGIN_VARIABLES, annotations_of, containers_of, labels_of, variable_of
 from gpufence.admission.grants import ContainerGrant, Grant
+from gpufence.admission.verdict import MAX_MESSAGES
 from gpufence.names import Json
 from gpufence.quantities import format_mib
 from gpufence.text import quoted
@@ -22,13 +24,13 @@ def is_request_key(key: str) -> bool:
 
 
 def spelling_warnings(body: Json) -> Iterator[str]:
-    for key in annotations_of(body):
-        if _LOOKS_LIKE_OURS.search(key) and not is_request_key(key) and key not in _RECORDS:
-            known = [*_POD_KEYS, names.USER_ANNOTATION]
-            if key.partition("/")[0].count(".") > 1:
-                known = [prefix + key.rpartition("/")[2] for prefix in _CONTAINER_PREFIXES]
-            nearest = difflib.get_close_matches(key[:320], known, n=1, cutoff=0)[0]
-            yield f"annotation {quoted(key)} is unknown and has no effect. Did you mean {quoted(nearest)}?"
+    ours = filter(_LOOKS_LIKE_OURS.search, annotations_of(body))
+    for key in islice((key for key in ours if not is_request_key(key) and key not in _RECORDS), MAX_MESSAGES):
+        known = [*_POD_KEYS, names.USER_ANNOTATION]
+        if key.partition("/")[0].count(".") > 1:
+            known = [prefix + key.rpartition("/")[2][:63] for prefix in _CONTAINER_PREFIXES]
+        nearest = difflib.get_close_matches(key[:320], known, n=1, cutoff=0)[0]
+        yield f"annotation {quoted(key)} is unknown and has no effect. Did you mean {quoted(nearest)}?"
     for key in labels_of(body):
         if is_request_key(key):
             yield f"label {quoted(key)} has no effect: make it an annotation."

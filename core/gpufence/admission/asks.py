@@ -1,17 +1,17 @@
 """What a pod or template asks for, before any policy is applied.
 
-A PodAsk is small and hashable: the accountant keeps one per GPU pod, and a workload update is judged only if it
-changes it.
+A workload's update is judged only if it changes its PodAsk.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from gpufence import names, quantities
-from gpufence.admission.verdict import Refusal
+from gpufence.admission.verdict import MAX_MESSAGES, Refusal
 from gpufence.names import Json
 from gpufence.settings import Settings
-from gpufence.text import quoted
+from gpufence.text import listed, quoted
 
 _NO_DEVICES = ("", "void", "none")
 PLUGIN_VARIABLES = (names.DEVICES_VARIABLE, names.PIPE_VARIABLE)
@@ -123,9 +123,9 @@ def read_ask(pod: Json, settings: Settings) -> PodAsk:
             memory = _read_stated(_MEMORY, container, annotations, problems)
             threads = _read_stated(_THREADS, container, annotations, problems)
         containers.append(ContainerAsk(container.get("name", ""), role, units, memory, threads))
-    problems.extend(_unknown_container_problems(pod, annotations))
+    problems.extend(islice(_unknown_container_problems(pod, annotations), MAX_MESSAGES))
     exclusive = _implies_exclusive(containers) if declared_exclusive is None else declared_exclusive
-    return PodAsk(tuple(containers), exclusive, tuple(dict.fromkeys(problems)))
+    return PodAsk(tuple(containers), exclusive, tuple(dict.fromkeys(problems))[:MAX_MESSAGES])
 
 
 def device_variable_problems(container: Json) -> list[Refusal]:
@@ -212,12 +212,16 @@ def _read_stated(kind: _Amount, container: Json, annotations: dict[str, str], pr
 
 
 def _unknown_container_problems(pod: Json, annotations: dict[str, str]) -> Iterator[Refusal]:
-    for key in annotations:
-        if key.startswith((names.CONTAINER_MEMORY_PREFIX, names.CONTAINER_THREADS_PREFIX)):
-            known = [container.get("name", "") for _, _, container in containers_of(pod)]
-            if key.partition("/")[2] not in known:
-                message = (
-                    f"annotation {quoted(key)} names a container that does not exist.\n"
-                    f"The pod's containers are {', '.join(map(quoted, known))}."
-                )
-                yield Refusal("UnknownContainer", message)
+    keys = [
+        key for key in annotations if key.startswith((names.CONTAINER_MEMORY_PREFIX, names.CONTAINER_THREADS_PREFIX))
+    ]
+    if not keys:
+        return
+    known = dict.fromkeys(container.get("name", "") for _, _, container in containers_of(pod))
+    for key in keys:
+        if key.partition("/")[2] not in known:
+            message = (
+                f"annotation {quoted(key)} names a container that does not exist.\n"
+                f"The pod's containers are {listed([quoted(name) for name in known])}."
+            )
+            yield Refusal("UnknownContainer", message)

@@ -1,6 +1,7 @@
 """The one function that judges a pod: for the webhook, the workload check and `gpufence check`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from gpufence.admission import advice
@@ -10,9 +11,9 @@ from gpufence.admission.fleet import KnownNode, nowhere_warnings
 from gpufence.admission.grants import Grant, resolve
 from gpufence.admission.placement import placement_of
 from gpufence.admission.quota import never_fits_refusal
-from gpufence.admission.verdict import Refusal, Verdict
+from gpufence.admission.verdict import MAX_MESSAGES, Refusal, Verdict
 from gpufence.names import Json
-from gpufence.policy import NO_LIMITS, Limits, Policy
+from gpufence.policy import NO_LIMITS, Limits, Policy, Project
 from gpufence.settings import Settings
 from gpufence.text import quoted
 
@@ -36,6 +37,10 @@ class Context(NamedTuple):
         return self.policy.limits if self.policy else NO_LIMITS
 
     @property
+    def project(self) -> Project | None:
+        return self.policy.project if self.policy else None
+
+    @property
     def project_name(self) -> str:
         return self.policy.project.name if self.policy else ""
 
@@ -53,23 +58,28 @@ def decide(pod: Json, context: Context) -> Decision:
 
     refusals = [in_project(problem, context) for problem in ask.problems]
     if ask.containers and policy is not None:
-        refusals.extend(ceiling_refusals(grant, policy))
+        refusals.extend(islice(ceiling_refusals(grant, policy), MAX_MESSAGES - len(refusals)))
         if not refusals and (excesses := policy.project.excess(asked=grant.charge, user=context.user)):
             refusals.append(never_fits_refusal(policy.project.name, grant, excesses))
     elif ask.containers and context.settings.unassigned_namespaces == "Deny":
         refusals.append(_no_project(context.namespace, grant))
 
-    warnings = [*advice.spelling_warnings(pod)]
-    if not refusals:
-        warnings.extend(advice.unused_key_warnings(pod, grant))
-    if not refusals and not context.audit:
-        warnings.extend(advice.removed_variable_warnings(pod, grant))
-        if policy is not None:
-            for container in grant.containers:
-                warnings.extend(advice.cap_warnings(container))
-            if grant.containers and context.nodes is not None:
-                warnings.extend(nowhere_warnings(pod, grant, placement_of(grant, policy.project), context.nodes))
-    return Decision(grant, Verdict(tuple(refusals), tuple(warnings)))
+    warnings = advice.spelling_warnings(pod) if refusals else _warnings(pod, grant, context)
+    return Decision(grant, Verdict(tuple(refusals), tuple(islice(warnings, MAX_MESSAGES))))
+
+
+def _warnings(pod: Json, grant: Grant, context: Context) -> Iterator[str]:
+    yield from advice.spelling_warnings(pod)
+    yield from advice.unused_key_warnings(pod, grant)
+    if context.audit:
+        return
+    yield from advice.removed_variable_warnings(pod, grant)
+    if context.policy is None:
+        return
+    for container in grant.containers:
+        yield from advice.cap_warnings(container)
+    if grant.containers and context.nodes is not None:
+        yield from nowhere_warnings(pod, grant, placement_of(grant, context.policy.project), context.nodes)
 
 
 def in_project(refusal: Refusal, context: Context) -> Refusal:

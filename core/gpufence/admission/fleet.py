@@ -13,6 +13,10 @@ from gpufence.names import Json
 from gpufence.quantities import format_mib, parse_count
 from gpufence.settings import Settings
 
+# Each is tried on every node, while other pods wait for their answers.
+_MAX_AFFINITY_EXPRESSIONS = 100
+_MAX_AFFINITY_VALUES = 2000
+
 
 class KnownNode(NamedTuple):
     name: str
@@ -24,14 +28,19 @@ class KnownNode(NamedTuple):
 
     @property
     def share_mib(self) -> int | None:
-        text = self.labels.get(names.SHARE_MEMORY_LABEL, "")
-        return int(text) if text.isdecimal() else None
+        return share_mib_of(self.labels)
 
 
 class _Test(NamedTuple):
     passes: Callable[[KnownNode], bool]
     explain: Callable[[list[KnownNode]], str]
     """Given the nodes that passed the tests before it."""
+
+
+def share_mib_of(labels: Mapping[str, str]) -> int | None:
+    """The most memory that one unit can get on a node, if its agent has said."""
+    text = labels.get(names.SHARE_MEMORY_LABEL, "")
+    return int(text) if text.isdecimal() else None
 
 
 def known_node(node: Json, settings: Settings, inventory: Inventory | None = None) -> KnownNode:
@@ -52,8 +61,10 @@ def suits(node: KnownNode, placement: Placement) -> bool:
 
 
 def nowhere_warnings(pod: Json, grant: Grant, placement: Placement, nodes: Collection[KnownNode]) -> Iterator[str]:
+    if pod["spec"].get("nodeName") or _is_too_large_to_try(pod):
+        return
     tests = list(_tests(pod, grant, placement))
-    if pod["spec"].get("nodeName") or any(all(test.passes(node) for test in tests) for node in nodes):
+    if any(all(test.passes(node) for test in tests) for node in nodes):
         return
     left = list(nodes)
     for test in tests:
@@ -61,6 +72,15 @@ def nowhere_warnings(pod: Json, grant: Grant, placement: Placement, nodes: Colle
             yield f"no known node can take this pod, so it may stay Pending: {test.explain(left)}"
             return
         left = passed
+
+
+def _is_too_large_to_try(pod: Json) -> bool:
+    terms = (node_affinity_of(pod).get(REQUIRED) or {}).get("nodeSelectorTerms") or ()
+    expressions = [
+        each for term in terms for key in ("matchExpressions", "matchFields") for each in term.get(key) or ()
+    ]
+    values = sum(len(each.get("values") or ()) for each in expressions)
+    return max(len(terms), len(expressions)) > _MAX_AFFINITY_EXPRESSIONS or values > _MAX_AFFINITY_VALUES
 
 
 def _tests(pod: Json, grant: Grant, placement: Placement) -> Iterator[_Test]:
@@ -86,11 +106,11 @@ def _counts(grant: Grant) -> Counter[str]:
     together: Counter[str] = Counter()
     alone: Counter[str] = Counter()
     for container in grant.containers:
-        counts = Counter({units.resource: units.number for units in container.ask.units})
-        if container.ask.role == "init":
-            alone |= counts
-        else:
-            together += counts
+        for units in container.ask.units:
+            if container.ask.role == "init":
+                alone[units.resource] = max(alone[units.resource], units.number)
+            else:
+                together[units.resource] += units.number
     return together | alone
 
 

@@ -1,12 +1,11 @@
 """What each GPU container is granted, and what the pod is charged for it."""
 
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpufence import names
-from gpufence.admission.asks import ContainerAsk, PodAsk, Stated, Units, containers_of, labels_of, variable_of
-from gpufence.names import Json
-from gpufence.policy import NO_LIMITS, Limits
+from gpufence.admission.asks import ContainerAsk, PodAsk, Stated, Units
+from gpufence.policy import Limits
 from gpufence.quantities import MOST_CONTAINER_MIB
 from gpufence.usage import NOTHING, Usage
 
@@ -37,7 +36,6 @@ class Grant(NamedTuple):
         return any(container.memory_mib or container.threads for container in self.containers)
 
 
-@lru_cache(maxsize=4096)
 def resolve(ask: PodAsk, limits: Limits) -> Grant:
     """Never fails and never clamps what a pod states, so that a pod that Enforce would refuse is still counted."""
     containers = tuple(
@@ -51,29 +49,14 @@ def resolve(ask: PodAsk, limits: Limits) -> Grant:
         for container in ask.containers
     )
     exclusive = ask.exclusive and any(container.shareable_gpus for container in ask.containers)
-    return Grant(containers, exclusive, _charge(containers, exclusive=exclusive))
-
-
-def was_mutated(pod: Json, ask: PodAsk) -> bool:
-    """False for a pod older than the installation or admitted in Audit."""
-    gpu_containers = {container.name for container in ask.containers}
-    return names.PROJECT_LABEL in labels_of(pod) and all(
-        variable_of(container, names.QUOTA_VARIABLE)
-        for _, _, container in containers_of(pod)
-        if container.get("name") in gpu_containers
-    )
-
-
-def stored_charge(ask: PodAsk, limits: Limits, *, mutated: bool) -> Usage:
-    """A mutated pod carries its grant. Any other is charged what it would be granted now."""
-    return resolve(ask, NO_LIMITS if mutated else limits).charge
+    return Grant(containers, exclusive, charge_of(containers, exclusive=exclusive))
 
 
 def _amount(stated: Stated | None, default: int) -> int:
     return stated.amount if stated and stated.amount else min(default, MOST_CONTAINER_MIB)
 
 
-def _charge(containers: tuple[ContainerGrant, ...], *, exclusive: bool) -> Usage:
+def charge_of(containers: Sequence[ContainerGrant], *, exclusive: bool) -> Usage:
     """Per resource, as Kubernetes does: the larger of all that run together, and each init container with the
     sidecars started before it."""
     running: dict[str, Usage] = {}

@@ -9,7 +9,7 @@ from gpufence.admission.grants import ContainerGrant, Grant
 from gpufence.admission.placement import affinity_operations, placement_of
 from gpufence.admission.verdict import Refusal
 from gpufence.names import Json
-from gpufence.text import quoted
+from gpufence.text import listed, quoted
 
 _LIMIT_VARIABLES = (names.MEMORY_VARIABLE, names.THREADS_VARIABLE)
 
@@ -57,7 +57,7 @@ def tampering_refusals(pod: Json, grant: Grant, context: Context) -> Iterator[Re
     if wrong:
         yield Refusal(
             "NotMutated",
-            f"the pod does not carry what gpufence grants it: {', '.join(wrong)}.\nTry again, in case the project's "
+            f"the pod does not carry what gpufence grants it: {listed(wrong)}.\nTry again, in case the project's "
             "policy changed just now. If it recurs, another mutating webhook is undoing gpufence's changes.",
         )
 

@@ -7,20 +7,28 @@ from gpufence.admission.grants import Grant
 from gpufence.admission.mig import smaller_profile_advice
 from gpufence.admission.verdict import Refusal
 from gpufence.quantities import MIN_CONTAINER_MIB, format_mib
-from gpufence.text import counted, quoted
+from gpufence.text import counted, listed, quoted
 from gpufence.usage import Excess
+
+# Argo Workflows, Tekton, Flyte and Airflow wait and try again only if a 403 has the words "exceeded quota", as
+# Kubernetes' own does. A pod that could never fit must not get them, or its workflow would wait for ever.
+WORTH_RETRYING = "exceeded quota for now"
 
 
 def quota_refusal(project: str, grant: Grant, excesses: list[Excess]) -> Refusal:
+    """For a pod that would fit if others ended."""
     advice, user = [_advice(grant, excess) for excess in excesses], excesses[0].user
-    waiting = "End one of these pods" if user else "Wait for one of the project's GPU pods to end"
+    if all(excess.reserved and excess.asked <= excess.limit - excess.used + excess.reserved for excess in excesses):
+        waiting = "Try again in a minute, when the reservations of creates that failed have expired"
+    else:
+        waiting = "End one of these pods" if user else "Wait for one of the project's GPU pods to end"
     # A smaller ask helps only if every amount has some room left.
     fix = "; ".join(filter(None, advice)) if all(advice) else waiting
     command = f"gpufence pods --project {project}" + (f" --user {shlex.quote(user)}" if user else "")
     return Refusal(
         "UserQuotaExceeded" if user else "QuotaExceeded",
         f"GPU quota of {quota_owner(project, excesses)} exceeded: {'; '.join(map(str, excesses))}.\n"
-        f"{fix}, or see who holds it: {command}\n{_containers(grant)}",
+        f"{fix}, or see who holds it: {command}\n({WORTH_RETRYING}: {_containers(grant)})",
     )
 
 
@@ -31,7 +39,7 @@ def never_fits_refusal(project: str, grant: Grant, excesses: list[Excess]) -> Re
     return Refusal(
         "UserQuotaExceeded" if excesses[0].user else "QuotaExceeded",
         f"GPU quota of {quota_owner(project, excesses)} exceeded: {amounts}.\n"
-        f"{fix}, or have the quota raised.\n{_containers(grant)}",
+        f"{fix}, or have the quota raised.\n({_containers(grant)})",
     )
 
 
@@ -40,8 +48,8 @@ def quota_owner(project: str, excesses: list[Excess]) -> str:
 
 
 def _containers(grant: Grant) -> str:
-    listed = ", ".join(quoted(container.ask.name) for container in grant.containers)
-    return f"(container{'s' if len(grant.containers) > 1 else ''} {listed})"
+    containers = [quoted(container.ask.name) for container in grant.containers]
+    return f"container{'s' if len(containers) > 1 else ''} {listed(containers)}"
 
 
 def _advice(grant: Grant, excess: Excess) -> str | None:

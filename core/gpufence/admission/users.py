@@ -1,21 +1,27 @@
-"""Whose a pod is: the person who created it, or who created the built-in workload that it descends from.
+"""Whose a pod is: the person who created it, or the creator of the built-in workload that it descends from.
 
-A workload's creator is recorded on the workload itself. Only Kubernetes' own controllers are believed about which
+A workload's creator is recorded on the workload itself. Whoever changes what it runs, or raises its GPU use, becomes
+its creator, so that nobody can work at a colleague's cost. Only Kubernetes' own controllers are believed about which
 workload a pod comes from, so a forged owner reference gains nothing.
 """
 
+import hashlib
 from collections.abc import Iterator
 
 from gpufence import names
-from gpufence.admission.asks import annotations_of, read_ask
+from gpufence.admission import edits
+from gpufence.admission.asks import annotations_of
 from gpufence.admission.patch import key_operations
 from gpufence.admission.workloads import TEMPLATE_PATHS, group_and_kind, template_of
 from gpufence.names import Json
 from gpufence.settings import Settings
+from gpufence.text import quoted
 
 UNRECORDED = "(unrecorded)"
 """Shared by all workloads without a record, so that creating them during an outage gains one allowance at most."""
 
+_MAX_NAME_LENGTH = 200
+_SERVICE_ACCOUNT = "system:serviceaccount:"
 _CONTROLLER_NAMES = ("replicaset", "replication", "statefulset", "daemon-set", "job", "deployment", "cronjob")
 CONTROLLERS = frozenset(
     {
@@ -23,6 +29,21 @@ CONTROLLERS = frozenset(
         *(f"system:serviceaccount:kube-system:{each}-controller" for each in _CONTROLLER_NAMES),
     }
 )
+
+
+def bounded_name(user: str) -> str:
+    """A name can come from an annotation of any length, and goes into a ledger that must fit in etcd."""
+    if len(user) <= _MAX_NAME_LENGTH:
+        return user
+    return f"{user[: _MAX_NAME_LENGTH - 17]}~{hashlib.sha256(user.encode()).hexdigest()[:16]}"
+
+
+def scales_for_others(requester: str, *, namespace: str, settings: Settings) -> bool:
+    """Autoscalers, queues and the like, which run outside the namespaces that they serve. A service account of the
+    workload's own namespace is not one: anyone with `edit` there can act as it."""
+    if requester in CONTROLLERS or requester in settings.trusted_creators:
+        return True
+    return requester.startswith(_SERVICE_ACCOUNT) and not requester.startswith(f"{_SERVICE_ACCOUNT}{namespace}:")
 
 
 def controlling_workload(body: Json, *, requester: str) -> Json | None:
@@ -35,21 +56,20 @@ def user_of_pod(pod: Json, *, requester: str, workload: Json | None, settings: S
     """None where a trusted creator names nobody."""
     if requester in CONTROLLERS:
         return user_of_workload(workload or {}, pod, settings)
-    return (
-        annotations_of(pod).get(names.USER_ANNOTATION) or None if requester in settings.trusted_creators else requester
-    )
+    return _named_user({}, pod) if requester in settings.trusted_creators else bounded_name(requester)
 
 
 def user_of_workload(workload: Json, template: Json, settings: Settings) -> str | None:
     creator = annotations_of(workload).get(names.CREATOR_ANNOTATION, UNRECORDED)
-    return _named_user(workload, template) if creator in settings.trusted_creators else creator
+    return _named_user(workload, template) if creator in settings.trusted_creators else bounded_name(creator)
 
 
 def record_operations(
     workload: Json, *, old: Json | None, requester: str, parent: Json | None, settings: Settings
 ) -> Iterator[Json]:
     """`parent` is the workload that a controller made this one from."""
-    annotations = dict(annotations_of(workload))
+    annotations: Json = dict(annotations_of(workload))
+    wanted: dict[str, str | None]
     if requester not in CONTROLLERS:
         wanted = {names.CREATOR_ANNOTATION: _creator(workload, old, requester, settings)}
     else:
@@ -61,21 +81,45 @@ def record_operations(
         annotations[key] = value
 
 
-def _creator(workload: Json, old: Json | None, requester: str, settings: Settings) -> str:
-    if old is None or (recorded := annotations_of(old).get(names.CREATOR_ANNOTATION)) is None:
-        return requester
-    if recorded in settings.trusted_creators and requester not in settings.trusted_creators:
-        before, after = (
-            (_named_user(each, template_of(each)), read_ask(template_of(each), settings)) for each in (old, workload)
+def record_warnings(workload: Json, *, old: Json | None, requester: str, settings: Settings) -> Iterator[str]:
+    """For the requester, when a workload that was someone else's becomes theirs."""
+    before = annotations_of(old or workload).get(names.CREATOR_ANNOTATION, requester)
+    if requester in CONTROLLERS or before == requester or _creator(workload, old, requester, settings) != requester:
+        return
+    if old is None:
+        yield (
+            f"this workload's GPU pods will count as yours, not as those of {quoted(before)}. Only the chart's "
+            "trustedCreators can restore a workload with its creator."
         )
-        # Otherwise anyone who may edit such a workload could run GPUs under any name, or none.
-        return recorded if before == after else requester
-    return recorded
+    else:
+        yield takeover_warning(before)
+
+
+def takeover_warning(previous_creator: str) -> str:
+    return f"from now on, this workload's new GPU pods count as yours, not as those of {quoted(previous_creator)}."
+
+
+def _creator(workload: Json, old: Json | None, requester: str, settings: Settings) -> str | None:
+    """The chart's policy gpufence-creator guards the same record while the webhook is down. It must allow whatever
+    this returns."""
+    trusted = requester in settings.trusted_creators
+    given = annotations_of(workload).get(names.CREATOR_ANNOTATION)
+    recorded = annotations_of(old or {}).get(names.CREATOR_ANNOTATION)
+    # Anyone may name themselves, and a trusted account anyone, as in a restore.
+    if given and given != recorded and (trusted or given == requester):
+        return given
+    if old is None or edits.changes_the_work(old, workload) or edits.enlarges_each_pod(old, workload, settings):
+        return requester
+    autoscaler = scales_for_others(requester, namespace=old["metadata"]["namespace"], settings=settings)
+    if edits.adds_pods(old, workload) and not autoscaler:
+        return requester
+    if recorded is None:
+        return None if edits.is_restart(old, workload) or (autoscaler and not trusted) else requester
+    renamed = _named_user(old, template_of(old)) != _named_user(workload, template_of(workload))
+    # Otherwise anyone who may edit such a workload could run GPUs under any name, or none.
+    return requester if renamed and recorded in settings.trusted_creators and not trusted else recorded
 
 
 def _named_user(workload: Json, template: Json) -> str | None:
-    return (
-        annotations_of(template).get(names.USER_ANNOTATION)
-        or annotations_of(workload).get(names.USER_ANNOTATION)
-        or None
-    )
+    name = annotations_of(template).get(names.USER_ANNOTATION) or annotations_of(workload).get(names.USER_ANNOTATION)
+    return bounded_name(name) if name else None

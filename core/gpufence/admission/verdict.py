@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+# Of refusals, and of warnings. A pod can have any number of faults, and the API server drops warnings beyond 4 KiB.
+MAX_MESSAGES = 10
+
 
 class Refusal(NamedTuple):
     reason: str

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 
 from gpufence.admission import advice
 from gpufence.admission.asks import annotations_of, read_ask
 from gpufence.admission.decision import Context, Decision, decide
 from gpufence.admission.grants import resolve
 from gpufence.admission.quota import quota_owner
-from gpufence.admission.verdict import Verdict
+from gpufence.admission.verdict import MAX_MESSAGES, Verdict
 from gpufence.names import Json
 from gpufence.policy import Policy
 from gpufence.text import counted, quoted
@@ -49,12 +50,12 @@ def decide_workload(
         return Decision(grant, Verdict())
 
     same_ask = old is not None and read_ask(template_of(old), context.settings) == read_ask(template, context.settings)
-    warnings = list(_annotation_warnings(workload))
+    warnings = list(islice(_annotation_warnings(workload), MAX_MESSAGES))
     if old is not None and same_ask:
-        known = {*_annotation_warnings(old), *advice.spelling_warnings(template_of(old))}
+        known = {*islice(_annotation_warnings(old), MAX_MESSAGES), *advice.spelling_warnings(template_of(old))}
         warnings = [warning for warning in (*warnings, *advice.spelling_warnings(template)) if warning not in known]
         verdict = Verdict()
-    grows = old is None or not same_ask or _replicas(workload) > _replicas(old)
+    grows = old is None or not same_ask or pods_at_once(workload) > pods_at_once(old)
     if grows and context.policy is not None and not verdict.refusals:
         held = NOTHING if old is None else _held_by(old, context, context.policy)
         project = context.policy.project
@@ -75,8 +76,7 @@ def _annotation_warnings(workload: Json) -> Iterator[str]:
                 yield f"annotation {quoted(key)} has no effect on the {name}: move it to {path}.metadata.annotations."
 
 
-def _replicas(workload: Json) -> int:
-    """How many pods run at once."""
+def pods_at_once(workload: Json) -> int:
     spec = workload.get("spec") or {}
     match workload["kind"]:
         case "DaemonSet":
@@ -115,7 +115,7 @@ def _held_by(workload: Json, context: Context, policy: Policy) -> Usage:
 
 
 def _fit_warnings(workload: Json, project: str, excess_of: Callable[[int], list[Excess]]) -> Iterator[str]:
-    replicas = _replicas(workload)
+    replicas = pods_at_once(workload)
     surge = _surge(workload, replicas)
     if excesses := excess_of(replicas):
         pods, outcome = counted(replicas, "pod"), "Some will be refused until quota is free."

@@ -22,7 +22,10 @@ from gpufence.names import Json
 
 Params = Mapping[str, str]
 
-_PAGE_SIZE = 250
+_FIRST_PAGE_ITEMS = 250
+_MAX_PAGE_ITEMS = 2000
+# Parsed, a page can take 17 times its size.
+_MAX_PAGE_BYTES = 4 * 2**20
 _REQUEST_SECONDS = 30
 _WATCH_SECONDS = 60
 _CONNECT_SECONDS = 5
@@ -45,7 +48,6 @@ class Api:
         self._session = session
         self.namespace = namespace
         """That of the kubeconfig context, or of the pod."""
-        self.page_size = _PAGE_SIZE
         self.on_warning: Callable[[str], None] = lambda warning: None
 
     async def credentials(self) -> Credentials:
@@ -93,17 +95,42 @@ class Api:
             return await response.text(errors="replace")
 
     async def pages(self, path: str, params: Params | None = None) -> AsyncIterator[Json]:
-        """A consistent list, a page at a time so that a large one is never in memory whole."""
-        query = {**(params or {}), "limit": str(self.page_size)}
+        """A consistent list, a few MiB at a time.
+
+        The API server limits a page by its number of objects, and anyone can make theirs large. So a page that turns
+        out too large is abandoned, and asked for again with fewer.
+        """
+        query, limit = dict(params or {}), _FIRST_PAGE_ITEMS
         while True:
-            page = await self.get(path, query)
+            page, size = await self._page(path, query, limit)
+            if page is None:
+                limit = max(1, limit // 8)
+                continue
             yield page
             if not (token := page["metadata"].get("continue")):
                 return
             query["continue"] = token
+            if count := len(page["items"] or ()):
+                limit = max(1, min(count * _MAX_PAGE_BYTES // (2 * size), _MAX_PAGE_ITEMS))
+
+    async def _page(self, path: str, query: Params, limit: int) -> tuple[Json | None, int]:
+        """The page and its size in bytes. None if it is too large, and has more than one object."""
+        data, query = bytearray(), {**query, "limit": str(limit)}
+        async with self._open("GET", path, None, query, "application/json", _REQUEST_SECONDS) as response:
+            async for chunk in response.content.iter_any():
+                data += chunk
+                if len(data) > _MAX_PAGE_BYTES and limit > 1:
+                    return None, len(data)
+            return orjson.loads(data), len(data)
+
+    async def each(self, path: str, params: Params | None = None) -> AsyncIterator[Json]:
+        """For lists of what any user can make, such as pods: keep only what you need of each."""
+        async for page in self.pages(path, params):
+            for item in page["items"] or ():
+                yield item
 
     async def items(self, path: str, params: Params | None = None) -> list[Json]:
-        return [item async for page in self.pages(path, params) for item in page["items"] or ()]
+        return [item async for item in self.each(path, params)]
 
     async def watch(self, path: str, params: Params, *, since: int) -> AsyncGenerator[Json, None]:
         """Events for about a minute. The bound also uncovers a connection that died silently."""

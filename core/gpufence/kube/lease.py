@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import structlog
 
+from gpufence.bugs import contained
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import lease_timestamp
 from gpufence.kube.errors import ApiError
@@ -18,7 +19,7 @@ from gpufence.names import Json
 
 LEASE_SECONDS = 10
 _RENEW_SECONDS = 2.0
-_STANDBY_POLL_SECONDS = 1.0
+_STANDBY_POLL_SECONDS = 2.0
 _REQUEST_SECONDS = 3.0
 log = structlog.get_logger()
 
@@ -26,6 +27,11 @@ log = structlog.get_logger()
 class Epoch(NamedTuple):
     lease_uid: str
     term: int
+
+
+async def _contained(work: Coroutine[None, None, None]) -> None:
+    with contained("controller"):
+        await work
 
 
 class Election:
@@ -37,6 +43,7 @@ class Election:
         self._seen_version = ""
         self._seen_at = 0.0
         self._renewed_at = 0.0
+        self._written: Json | None = None
         self.lease_uid = ""
         self.epoch: Epoch | None = None
         """Set while this replica believes that it leads."""
@@ -53,11 +60,14 @@ class Election:
                     continue
                 log.info("leading", lease=self._name, term=epoch.term)
                 async with asyncio.TaskGroup() as group:
-                    leading = group.create_task(lead(epoch))
-                    while self.epoch == epoch:
+                    leading = group.create_task(_contained(lead(epoch)))
+                    while self.epoch == epoch and not leading.done():
                         await asyncio.sleep(_RENEW_SECONDS)
                         await self._attempt()
                     leading.cancel()
+                if self.epoch == epoch:
+                    # The work has failed. It begins afresh in a new term, here or on another replica.
+                    await self._release()
                 log.info("no longer leading", lease=self._name, term=epoch.term)
         finally:
             await self._release()
@@ -73,6 +83,8 @@ class Election:
 
     async def _attempt(self) -> None:
         try:
+            if await self._renew():
+                return
             lease = await self._read() or await self._api.request(
                 "POST", self._collection, {"metadata": {"name": self._name}}, seconds=_REQUEST_SECONDS
             )
@@ -83,10 +95,25 @@ class Election:
                 await self._claim(lease)
             self.settled.set()
         except ApiError as error:
+            if error.status == 409 and self.lease_uid:
+                self.settled.set()  # Another replica was first.
             if error.status in (403, 404):
                 log.warning("cannot use the Lease", lease=self._name, error=str(error))
             if time.monotonic() - self._renewed_at > LEASE_SECONDS - _REQUEST_SECONDS:
                 self.epoch = None
+
+    async def _renew(self) -> bool:
+        """Without reading first. False if the Lease has changed since we wrote it, or is not ours."""
+        written, self._written = self._written, None
+        if written is None or self.epoch is None:
+            return False
+        try:
+            await self._claim(written)
+        except ApiError as error:
+            if error.status in (404, 409):
+                return False
+            raise
+        return True
 
     def _is_free(self, lease: Json) -> bool:
         # Expiry is timed on our own clock, from when we last saw a change, so that clock skew cannot matter.
@@ -102,7 +129,8 @@ class Election:
             term = spec.get("leaseTransitions", 0) + 1
             spec |= {"holderIdentity": self._identity, "acquireTime": now, "leaseTransitions": term}
         started = time.monotonic()
-        self.epoch = self._epoch_if_ours(await self._write({**lease, "spec": spec}))
+        self._written = await self._write({**lease, "spec": spec})
+        self.lease_uid, self.epoch = self._written["metadata"]["uid"], self._epoch_if_ours(self._written)
         self._renewed_at = started
 
     async def _release(self) -> None:

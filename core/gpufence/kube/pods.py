@@ -1,9 +1,25 @@
-"""Which pods are live: all until they are Succeeded, Failed or gone."""
+"""Which pods are live: all until they are Succeeded, Failed, gone, or stuck Terminating."""
+
+from datetime import datetime
 
 from gpufence.names import Json
 
 LIVE_PODS = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+# A kubelet kills a pod when its grace period ends, and needs a moment to report that.
+_KUBELET_SECONDS = 30
 
 
 def has_ended(pod: Json) -> bool:
     return (pod.get("status") or {}).get("phase") in ("Succeeded", "Failed")
+
+
+def grace_end_of(pod: Json) -> float | None:
+    """When a deleted pod's grace period ends, in seconds since the epoch."""
+    deadline = pod["metadata"].get("deletionTimestamp")
+    # The API server rounds it down to a second.
+    return datetime.fromisoformat(deadline).timestamp() + 1 if deadline else None
+
+
+def is_stuck(grace_end: float | None, *, node_ready: bool, now: float) -> bool:
+    """Whether a deleted pod has outstayed its grace period. No kubelet may ever say that it has ended."""
+    return grace_end is not None and now >= grace_end + (_KUBELET_SECONDS if node_ready else 0)

@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 
 import structlog
 
+from gpufence.bugs import contained, report_bug
 from gpufence.kube.client import Api, Params
 from gpufence.kube.errors import ApiError
 from gpufence.names import Json
@@ -33,7 +34,10 @@ def _key(body: Json) -> str:
 
 
 class Reflector(Generic[Record]):
-    """`convert` returns None for an object of no interest. `on_change` gets the old record and the new one."""
+    """`convert` returns None for an object of no interest. `on_change` gets the old record and the new one.
+
+    An error in either concerns that one object: it keeps the record that it had, and the others go on.
+    """
 
     def __init__(
         self,
@@ -76,10 +80,10 @@ class Reflector(Generic[Record]):
         key, version = _key(body), version_of(body)
         if key in self.records and version > max(self.version, self._ahead.get(key, 0)):
             self._ahead[key] = version
-            self._set(key, self._convert(body))
+            self._set(key, self._record_of(body))
 
     async def run(self) -> None:
-        """Outlasts any API outage."""
+        """Outlasts any API outage, and any error of our own."""
         needs_list, failures = True, 0
         while True:
             try:
@@ -89,15 +93,17 @@ class Reflector(Generic[Record]):
                 else:
                     await self._watch()
                 failures = 0
+                continue
             except ApiError as error:
                 # Besides 410 Gone, a 504 says that our version is ahead of the server's, as after an etcd restore.
                 needs_list = needs_list or error.status in (410, 504)
-                failures += 1
-                if failures == 1 or error.status == 410:
+                if not failures or error.status == 410:
                     log.warning("watch interrupted", path=self._path, status=error.status, error=str(error))
-                await asyncio.sleep(
-                    min(0.05 * 2 ** min(failures, 8), _LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1)
-                )
+            except Exception as error:
+                needs_list = True
+                report_bug("cache", error, path=self._path)
+            failures += 1
+            await asyncio.sleep(min(0.05 * 2 ** min(failures, 8), _LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1))
 
     async def _list(self) -> None:
         waiters = list(self._relist_waiters)
@@ -105,7 +111,7 @@ class Reflector(Generic[Record]):
         async for page in self._api.pages(self._path, self._params):
             version = version_of(page)
             for body in page["items"] or ():
-                if (record := self._convert(body)) is not None:
+                if (record := self._record_of(body)) is not None:
                     listed[_key(body)] = record
         self.version, self._heard_at = version, time.monotonic()
         self._ahead.clear()
@@ -140,11 +146,18 @@ class Reflector(Generic[Record]):
         if event_type == "DELETED":
             # Its last state may hold news, and may be all that we ever see of it.
             self._ahead.pop(key, None)
-            self._set(key, self._convert(body))
+            self._set(key, self._record_of(body))
             self._set(key, None)
         elif version > self._ahead.get(key, 0):
             self._ahead.pop(key, None)
-            self._set(key, self._convert(body))
+            self._set(key, self._record_of(body))
+
+    def _record_of(self, body: Json) -> Record | None:
+        try:
+            return self._convert(body)
+        except Exception as error:
+            report_bug("cache", error, path=self._path, key=_key(body))
+            return self.records.get(_key(body))
 
     def _set(self, key: str, record: Record | None) -> None:
         old = self.records.get(key)
@@ -154,4 +167,5 @@ class Reflector(Generic[Record]):
             del self.records[key]
         else:
             self.records[key] = record
-        self._on_change(old, record)
+        with contained("cache", path=self._path, key=key):
+            self._on_change(old, record)

@@ -10,4 +10,5 @@
 6. A reservation expires after 60 s and two absent reads some seconds apart. (expiry)
 7. One namespace/name counts once, at its largest. Nothing is retired by name. (Batch)
 8. Releases are written at once, and a refusal waits 250 ms for one. (accountant, queue)
+9. A ledger of a later format is never written, and its namespaces are not taken over. (queue, accountant)
 """

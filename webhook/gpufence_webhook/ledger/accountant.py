@@ -4,18 +4,18 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 
 import structlog
 
+from gpufence.bugs import contained
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.kube.lease import Election, Epoch
-from gpufence.kube.reflector import Reflector
-from gpufence_webhook.ledger.census import Census, PodRecord, pod_record
 from gpufence_webhook.ledger.expiry import READS_APART_SECONDS, Expiry
+from gpufence_webhook.ledger.live_pods import LivePods
 from gpufence_webhook.ledger.recount import BehindError, View, recount
-from gpufence_webhook.ledger.state import Ledger, Stamp
+from gpufence_webhook.ledger.state import Ledger, Reservation, Stamp
+from gpufence_webhook.nodes import NodeCache
 from gpufence_webhook.policies import PolicyCache, StoredProject
 
 # A new pod only turns a reservation into use, so it can wait for the next admission's write to carry it.
@@ -30,14 +30,20 @@ class Accountant:
     """Lives for one term."""
 
     def __init__(
-        self, api: Api, policies: PolicyCache, election: Election, epoch: Epoch, flush: Callable[[str], Awaitable[None]]
+        self,
+        api: Api,
+        policies: PolicyCache,
+        nodes: NodeCache,
+        election: Election,
+        epoch: Epoch,
+        flush: Callable[[str], Awaitable[None]],
     ) -> None:
         self._api = api
         self._policies = policies
         self._election = election
         self._epoch = epoch
         self._flush = flush
-        self._census = Census()
+        self._nodes = nodes
         self._expiry = Expiry()
         self._resettable: set[Stamp] = set()
         self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -45,14 +51,14 @@ class Accountant:
         self._queued: set[str] = set()
         self._awaiting_handover: set[str] = set()
         self._behind = asyncio.Event()
-        convert = partial(pod_record, settings=policies.settings)
-        self.pods = Reflector(api, "/api/v1/pods", convert=convert, on_change=self._pod_changed)
+        self.pods = LivePods(api, policies.settings, nodes, self._pod_changed)
         self.counting = asyncio.Event()
 
     async def run(self) -> None:
         try:
             with self._policies.subscription(self._project_changed):
                 await self._policies.relist()
+                await self._nodes.reflector.synced.wait()
                 async with asyncio.TaskGroup() as group:
                     group.create_task(self._follow_pods(group))
                     group.create_task(self._expire())
@@ -74,8 +80,8 @@ class Accountant:
             timer.cancel()
         owned = self._policies.assignments.namespaces_of(name)
         view = View(
-            census=self._census,
-            stamp=Stamp(*self._epoch, self.pods.version),
+            census=self.pods.census,
+            stamp=Stamp(*self._epoch, self.pods.reflector.version),
             resettable=self._resettable,
             expired=self._expiry.expired,
             now=time.time(),
@@ -85,9 +91,8 @@ class Accountant:
                 stored.ledger,
                 view,
                 project=stored.project,
-                owned=owned,
+                owned=owned - self._policies.namespaces_in_later_ledgers(),
                 others=self._policies.ledgers(besides=name),
-                limits_of=self._policies.limits_of,
             )
         except BehindError:
             self._behind.set()
@@ -114,11 +119,9 @@ class Accountant:
         while self._awaiting_handover:
             self.schedule(self._awaiting_handover.pop(), delay=0)
 
-    def _pod_changed(self, old: PodRecord | None, new: PodRecord | None) -> None:
-        self._census.observe(old, new, now=time.time(), version=self.pods.version if self.counting.is_set() else 0)
-        pod = old or new
-        if self.counting.is_set() and pod and (owner := self._policies.assignments.owner_of(pod.namespace)):
-            self.schedule(owner, delay=_UNHURRIED_SECONDS if old is None else 0)
+    def _pod_changed(self, namespace: str, *, frees_quota: bool) -> None:
+        if self.counting.is_set() and (owner := self._policies.assignments.owner_of(namespace)):
+            self.schedule(owner, delay=0 if frees_quota else _UNHURRIED_SECONDS)
 
     async def _write_due(self) -> None:
         while True:
@@ -134,11 +137,11 @@ class Accountant:
                 if await self._election.holds(self._epoch):
                     if not self.counting.is_set():
                         group.create_task(self.pods.run())
-                    await self.pods.relist()
+                    await self.pods.reflector.relist()
                     self._resettable = stamps
                     self._behind.clear()
                     self.counting.set()
-                    log.info("pods counted", gpu_pods=len(self.pods.records), mark=self.pods.version)
+                    log.info("pods counted", gpu_pods=len(self.pods.reflector.records))
                     for project in self._policies.projects:
                         self._make_due(project)
                     await self._behind.wait()
@@ -148,19 +151,21 @@ class Accountant:
         await self.counting.wait()
         while True:
             await asyncio.sleep(READS_APART_SECONDS)
-            self._census.forget_old(now=time.time())
-            for name, stored in self._policies.projects.items():
-                if stored.ledger and stored.ledger.holds:
-                    self._make_due(name)
-            open_by_project = {
-                name: stored.ledger.reservations for name, stored in self._policies.projects.items() if stored.ledger
-            }
-            reservations = [each for listed in open_by_project.values() for each in listed]
-            with suppress(ApiError):
-                for reservation in self._expiry.overdue(reservations, now=time.monotonic()):
-                    pod = await self._api.find(f"/api/v1/namespaces/{reservation.namespace}/pods/{reservation.name}")
-                    if pod is None or pod["metadata"]["uid"] != reservation.uid:
-                        self._expiry.note_absent(reservation, now=time.monotonic())
-            for name, listed in open_by_project.items():
-                if any(reservation.uid in self._expiry.expired for reservation in listed):
-                    self._make_due(name)
+            with contained("ledger"):
+                await self._expire_once()
+
+    async def _expire_once(self) -> None:
+        self.pods.census.forget_old(now=time.time())
+        ledgers = {name: stored.ledger for name, stored in self._policies.projects.items() if stored.ledger}
+        reservations = [each for ledger in ledgers.values() for each in ledger.reservations]
+        for reservation in self._expiry.overdue(reservations, now=time.monotonic()):
+            with contained("ledger"), suppress(ApiError):
+                await self._look_for(reservation)
+        for name, ledger in ledgers.items():
+            if ledger.holds or any(reservation.uid in self._expiry.expired for reservation in ledger.reservations):
+                self._make_due(name)
+
+    async def _look_for(self, reservation: Reservation) -> None:
+        pod = await self._api.find(f"/api/v1/namespaces/{reservation.namespace}/pods/{reservation.name}")
+        if pod is None or pod["metadata"]["uid"] != reservation.uid:
+            self._expiry.note_absent(reservation, now=time.monotonic())

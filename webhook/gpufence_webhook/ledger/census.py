@@ -2,35 +2,30 @@
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from gpufence import names
-from gpufence.admission.asks import PodAsk, annotations_of, read_ask
-from gpufence.admission.grants import stored_charge, was_mutated
-from gpufence.kube.pods import has_ended
+from gpufence.admission.asks import annotations_of, read_ask
+from gpufence.admission.holdings import Holding, holding_of
+from gpufence.admission.users import bounded_name
+from gpufence.kube.pods import grace_end_of, has_ended, is_stuck
 from gpufence.names import Json
-from gpufence.policy import Limits
+from gpufence.policy import Project
 from gpufence.settings import Settings
 from gpufence.usage import NOTHING, Usage
 from gpufence_webhook.ledger.holds import Change
 from gpufence_webhook.ledger.state import Reservation
 
-LimitsOf = Callable[[str], Limits]
-
 _TOMBSTONE_SECONDS = 120
 
 
 class Shape(NamedTuple):
-    """All that a pod's charge depends on. Most pods share theirs with many others."""
+    """What a pod is charged, and to whom. Most pods share theirs with many others."""
 
-    ask: PodAsk
-    mutated: bool
+    holding: Holding
     user: str
-
-    def charge(self, limits: Limits) -> Usage:
-        return stored_charge(self.ask, limits, mutated=self.mutated)
 
 
 class PodRecord(NamedTuple):
@@ -39,6 +34,14 @@ class PodRecord(NamedTuple):
     name: str
     shape: Shape
     ended: bool
+    node: str
+    grace_end: float | None
+
+    def as_of(self, now: float, *, node_ready: bool, share_mib: int | None) -> "PodRecord":
+        """The record as it is counted, given the time and the pod's node."""
+        shape = _shared(self.shape._replace(holding=self.shape.holding.on_node_with(share_mib)))
+        ended = self.ended or is_stuck(self.grace_end, node_ready=node_ready, now=now)
+        return self if (shape, ended) == (self.shape, self.ended) else self._replace(shape=shape, ended=ended)
 
 
 class Tally(NamedTuple):
@@ -63,13 +66,15 @@ def pod_record(pod: Json, settings: Settings) -> PodRecord | None:
     metadata = pod["metadata"]
     if metadata["namespace"] in settings.exempt or not (ask := read_ask(pod, settings)).containers:
         return None
-    user = annotations_of(pod).get(names.USER_ANNOTATION, "")
+    user = bounded_name(annotations_of(pod).get(names.USER_ANNOTATION, ""))
     return PodRecord(
         uid=metadata["uid"],
         namespace=sys.intern(metadata["namespace"]),
         name=metadata["name"],
-        shape=_shared(Shape(ask._replace(problems=()), was_mutated(pod, ask), user)),
+        shape=_shared(Shape(holding_of(pod, ask), user)),
         ended=has_ended(pod),
+        node=sys.intern(pod["spec"].get("nodeName", "")),
+        grace_end=grace_end_of(pod),
     )
 
 
@@ -80,12 +85,18 @@ class Census:
         self._gone_at: dict[str, float] = {}
         self._events: defaultdict[str, list[_Event]] = defaultdict(list)
 
+    def pod(self, namespace: str, name: str) -> PodRecord | None:
+        return self._pods.get((namespace, name))
+
     def observe(self, old: PodRecord | None, new: PodRecord | None, *, now: float, version: int = 0) -> None:
         """Without a version, as in a first list, the pod is counted but its beginning or end is no news."""
         live = [pod for pod in (old, new) if pod and not pod.ended]
         if version and not (len(live) == 2 and live[0].uid == live[1].uid):
             for pod in live:
-                self._events[pod.namespace].append(_Event(version, now, pod.shape, ended=pod is old))
+                latest = new if new and new.uid == pod.uid else pod
+                # One that never got a node has run nothing, so its end leaves no hold.
+                if pod is new or latest.node:
+                    self._events[pod.namespace].append(_Event(version, now, pod.shape, ended=pod is old))
         if old is not None:
             del self._pods[old.namespace, old.name]
             if not old.ended:
@@ -103,34 +114,33 @@ class Census:
         for events in self._events.values():
             events[:] = (event for event in events if now - event.at < _TOMBSTONE_SECONDS)
 
-    def changes(self, namespaces: Iterable[str], limits_of: LimitsOf, *, after: int) -> list[Change]:
+    def changes(self, namespaces: Iterable[str], project: Project, *, after: int) -> list[Change]:
         """The beginnings and ends since a resourceVersion, in order."""
-        events = [(event, name) for name in namespaces for event in self._events.get(name, ()) if event.version > after]
-        events.sort(key=lambda pair: (pair[0].version, not pair[0].ended))
+        events = [event for name in namespaces for event in self._events.get(name, ()) if event.version > after]
+        events.sort(key=lambda event: (event.version, not event.ended))
         return [
-            Change(event.shape.user, event.shape.charge(limits_of(name)), event.at if event.ended else None)
-            for event, name in events
+            Change(event.shape.user, event.shape.holding.charge(project), event.at if event.ended else None)
+            for event in events
         ]
 
     def has_seen(self, reservation: Reservation) -> bool:
         pod = self._pods.get((reservation.namespace, reservation.name))
         return (pod is not None and pod.uid == reservation.uid) or reservation.uid in self._gone_at
 
-    def with_namesake(self, reservation: Reservation, limits_of: LimitsOf) -> Reservation:
+    def with_namesake(self, reservation: Reservation, project: Project) -> Reservation:
         pod = self._pods.get((reservation.namespace, reservation.name))
         if pod is None or pod.ended:
             return reservation._replace(overlap=NOTHING, overlap_user="")
-        return reservation._replace(overlap=pod.shape.charge(limits_of(pod.namespace)), overlap_user=pod.shape.user)
+        return reservation._replace(overlap=pod.shape.holding.charge(project), overlap_user=pod.shape.user)
 
-    def tally(self, namespaces: Iterable[str], limits_of: LimitsOf) -> Tally:
+    def tally(self, namespaces: Iterable[str], project: Project) -> Tally:
         used, uncapped, users = NOTHING, 0, dict[str, Usage]()
         for namespace in filter(self._live.__contains__, namespaces):
-            limits = limits_of(namespace)
             for shape, pods in self._live[namespace].items():
-                charge = shape.charge(limits).times(pods)
+                charge = shape.holding.charge(project).times(pods)
                 used = used.plus(charge)
                 users[shape.user] = users.get(shape.user, NOTHING).plus(charge)
-                uncapped += 0 if shape.mutated else pods
+                uncapped += pods if shape.holding.is_uncapped(project) else 0
         return Tally(used, uncapped, users)
 
     def _uncount(self, pod: PodRecord) -> None:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 import structlog
 
 from gpufence import names
+from gpufence.bugs import report_bug
+from gpufence.errors import UnhealthyError
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.kube.lease import Election
@@ -30,6 +32,14 @@ log = structlog.get_logger()
 
 class PolicyChangedError(Exception):
     """The pod was judged under a project that the cache does not, or does no longer, give its namespace."""
+
+
+class LaterFormatError(UnhealthyError):
+    def __init__(self, project: str) -> None:
+        super().__init__(
+            f'the ledger of project "{project}" was written by a later release of gpufence. If an upgrade is not '
+            "under way, ask a platform admin to run gpufence doctor"
+        )
 
 
 @dataclass(kw_only=True, eq=False)
@@ -101,9 +111,9 @@ class LedgerQueues:
             began = time.monotonic()
             try:
                 await self._attempt(project, list(queue.requests))
-            except Exception:
+            except Exception as error:
                 # Whatever is wrong with one project must not end admission for all the others.
-                log.exception("cannot keep the ledger", project=project)
+                report_bug("ledger", error, project=project)
                 await asyncio.sleep(_RECHECK_SECONDS)
             for done in flushes:
                 if not done.done():
@@ -143,9 +153,13 @@ class LedgerQueues:
         requests = [request for request in requests if self._still_applies(request, stored)]
         if stored is None:
             return {}, {}
+        status: Json = stored.body.get("status", {})
+        if stored.has_later_ledger:
+            for request in requests:
+                request.answer.set_exception(LaterFormatError(stored.project.name))
+            return status, {}
         counted = self.accountant.recount(stored) if self.accountant else None
         ledger = counted or stored.ledger
-        status: Json = stored.body.get("status", {})
         if ledger is None:
             return status, {}
         answers: dict[_Request, list[Excess]] = {}

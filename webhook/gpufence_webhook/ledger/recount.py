@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 
 from gpufence.policy import Project
-from gpufence_webhook.ledger.census import Census, LimitsOf
+from gpufence_webhook.ledger.census import Census
 from gpufence_webhook.ledger.holds import Hold, updated_holds
 from gpufence_webhook.ledger.state import Ledger, Reservation, Stamp
 
@@ -35,7 +35,6 @@ def recount(
     project: Project,
     owned: frozenset[str],
     others: Iterable[Ledger],
-    limits_of: LimitsOf,
 ) -> Ledger:
     """Returns the same object if only the stamp would change. `others` includes recently deleted projects."""
     if ledger is not None and view.is_behind(ledger):
@@ -48,10 +47,10 @@ def recount(
 
     holds: tuple[Hold, ...] = ()
     if ledger and project.spec.hold_after_stop:
-        changes = view.census.changes(owned, limits_of, after=ledger.stamp.mark)
+        changes = view.census.changes(owned, project, after=ledger.stamp.mark)
         holds = updated_holds(ledger.holds, changes, ended_after=view.now - project.spec.hold_after_stop)
 
-    tally = view.census.tally(owned, limits_of)
+    tally = view.census.tally(owned, project)
     counted = Ledger(
         stamp=view.stamp,
         generation=project.generation,
@@ -61,7 +60,7 @@ def recount(
         users=tally.users if any(project.user_quota) else {},
         holds=holds,
         reservations=tuple(
-            view.census.with_namesake(reservation, limits_of)
+            view.census.with_namesake(reservation, project)
             for reservation in reservations.values()
             if not view.census.has_seen(reservation) and reservation.uid not in view.expired
         ),

@@ -1,17 +1,21 @@
 """The ledger as a value, and reserving from it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import orjson
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from gpufence.admission.decision import Context
 from gpufence.policy import Project
-from gpufence.usage import FIELDS, NOTHING, Excess, Usage
+from gpufence.usage import NOTHING, Excess, Reserved, Usage, total
 from gpufence_webhook.ledger.holds import Hold, held_by_user
 
 _FORMAT = 1
+_OBJECT_NAME = re.compile(r"[a-z0-9][-.a-z0-9]{0,252}")
+_UID = re.compile(r"[-\w]{1,64}", re.ASCII)
 
 
 class Stamp(NamedTuple):
@@ -31,6 +35,29 @@ class Reservation(NamedTuple):
     overlap: Usage = NOTHING
     """The charge of a live pod of the same name, which is in the sum already."""
     overlap_user: str = ""
+
+    def names_a_pod(self) -> bool:
+        """Whether a pod with this name and UID could exist. The name goes into the path that looks for it."""
+        return all(
+            isinstance(text, str) and pattern.fullmatch(text)
+            for text, pattern in ((self.uid, _UID), (self.namespace, _OBJECT_NAME), (self.name, _OBJECT_NAME))
+        )
+
+
+class _Document(BaseModel):
+    """A ledger as it is stored."""
+
+    model_config = ConfigDict(strict=True)
+
+    format: Literal[1]
+    stamp: Stamp
+    generation: int
+    namespaces: frozenset[str]
+    used: Usage
+    uncapped: int
+    reservations: tuple[Reservation, ...]
+    users: dict[str, Usage]
+    holds: tuple[Hold, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,26 +94,30 @@ class Ledger:
 
     @classmethod
     def decode(cls, text: str) -> "Ledger | None":
-        """None for anything unreadable: the accountant then counts afresh."""
+        """None for anything unreadable. Unless it is of a later format, the accountant then counts afresh."""
         try:
-            document = orjson.loads(text)
-            if document["format"] != _FORMAT:
-                return None
-            return cls(
-                stamp=Stamp(*document["stamp"]),
-                generation=document["generation"],
-                namespaces=frozenset(document["namespaces"]),
-                used=Usage(*document["used"]),
-                uncapped_pods=document["uncapped"],
-                reservations=tuple(
-                    Reservation(uid, namespace, name, Usage(*charge), user, Usage(*overlap), overlap_user)
-                    for uid, namespace, name, charge, user, overlap, overlap_user in document["reservations"]
-                ),
-                users={user: Usage(*used) for user, used in document["users"].items()},
-                holds=tuple(Hold(user, Usage(*charge), since) for user, charge, since in document["holds"]),
-            )
-        except (ValueError, KeyError, TypeError, AttributeError):
+            document = _Document.model_validate_json(text)
+        except ValidationError:
             return None
+        return cls(
+            stamp=document.stamp,
+            generation=document.generation,
+            namespaces=document.namespaces,
+            used=document.used,
+            uncapped_pods=document.uncapped,
+            reservations=tuple(filter(Reservation.names_a_pod, document.reservations)),
+            users=document.users,
+            holds=document.holds,
+        )
+
+
+def is_of_later_format(text: str) -> bool:
+    """Such a ledger holds reservations that we cannot see, so writing over it could overshoot the quota."""
+    try:
+        document = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return False
+    return isinstance(document, dict) and document.get("format", _FORMAT) != _FORMAT
 
 
 class Batch:
@@ -99,9 +130,9 @@ class Batch:
         self._counted: dict[tuple[str, ...], Usage] = {}
         self._users = dict(ledger.users)
         self._held = held_by_user(ledger.holds)
-        self.total = ledger.used
-        for held in self._held.values():
-            self.total = self.total.plus(held)
+        self.total = ledger.used.plus(total(self._held.values()))
+        self.reserved: list[tuple[Reservation, Usage]] = []
+        """Each reservation that takes any quota, and how much."""
         for reservation in ledger.reservations:
             # One for a namespace that has left stays only until the new project has copied it.
             if reservation.namespace in ledger.namespaces:
@@ -119,12 +150,15 @@ class Batch:
 
     def excess(self, reservation: Reservation) -> list[Excess]:
         user, (for_project, for_user) = reservation.user, self._uncounted(reservation)
-        own = self._project.user_excess(user, asked=for_user, used=self.used_by(user))
-        return own or [
-            excess._replace(
-                held=sum(held[FIELDS.index(excess.field)] for name, held in self._held.items() if name != user)
-            )
-            for excess in self._project.quota.excess(asked=for_project, used=self.used_as_seen_by(user))
+        if own := self._project.user_excess(user, asked=for_user, used=self.used_by(user)):
+            reserved = self.used_by(user).beyond(self._ledger.users.get(user, NOTHING))
+            return [each._replace(reserved=reserved.amount_of(each.field)) for each in own]
+        if not (excesses := self._project.quota.excess(asked=for_project, used=self.used_as_seen_by(user))):
+            return []
+        held = total(amounts for name, amounts in self._held.items() if name != user)
+        reserved = total(amounts for _, amounts in self.reserved)
+        return [
+            each._replace(held=held.amount_of(each.field), reserved=reserved.amount_of(each.field)) for each in excesses
         ]
 
     def add(self, reservation: Reservation) -> None:
@@ -148,6 +182,8 @@ class Batch:
     def _count(self, reservation: Reservation) -> None:
         _, namespace, name, charge, user, *_ = reservation
         for_project, for_user = self._uncounted(reservation)
+        if for_project != NOTHING:
+            self.reserved.append((reservation, for_project))
         held = self._held.get(user, NOTHING)
         self.total = self.total.plus(for_project.beyond(held))
         self._held[user] = held.beyond(for_project)
@@ -162,3 +198,13 @@ def use_in(context: Context, ledger: Ledger | None) -> tuple[Usage, Usage]:
         return NOTHING, NOTHING
     batch, user = Batch(ledger, context.policy.project), context.user or ""
     return batch.used_as_seen_by(user), batch.used_by(user)
+
+
+def reserved_in(ledger: Ledger | None, project: Project) -> list[Reserved]:
+    """The quota that is taken by pods which no list of pods shows yet."""
+    groups: dict[tuple[str, str], Reserved] = {}
+    for reservation, amounts in Batch(ledger, project).reserved if ledger else ():
+        key = reservation.namespace, reservation.user
+        group = groups.get(key, Reserved(NOTHING, *key, oldest_pod=reservation.name))
+        groups[key] = group._replace(amounts=group.amounts.plus(amounts))
+    return list(groups.values())

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from gpufence.kube.conditions import condition, timestamp
 from gpufence.names import Json
-from gpufence.text import counted
+from gpufence.text import counted, listed
 from gpufence_webhook.ledger.holds import held_by_user
 from gpufence_webhook.ledger.state import Ledger
 from gpufence_webhook.policies import StoredProject
@@ -30,6 +30,9 @@ def project_status(stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, 
     if excesses := stored.project.quota.excess(asked=ledger.used):
         message = f"Over quota on {', '.join(excess.field for excess in excesses)}. Running pods are left alone."
         conditions.append(condition(body, "OverQuota", status="True", reason="UsedAboveQuota", message=message))
+    if ignored := stored.project.ignored_fields:
+        message = f"This release of gpufence ignores {listed(ignored)}."
+        conditions.append(condition(body, "UnknownFields", status="True", reason="UnknownFields", message=message))
     return {
         "observedGeneration": ledger.generation,
         "namespaces": sorted(ledger.namespaces),

@@ -5,11 +5,13 @@ import hashlib
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 import structlog
 
+from gpufence.bugs import contained
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import timestamp
 from gpufence.kube.errors import ApiError
@@ -26,7 +28,8 @@ log = structlog.get_logger()
 
 
 class _Listed(NamedTuple):
-    observed_at: datetime
+    looked_for: set[tuple[str, str]]
+    """Pod UIDs and containers. A list serves until a node names another."""
     pods: dict[str, BoundPod]
 
 
@@ -48,7 +51,8 @@ class Watchdog:
     async def run(self) -> None:
         try:
             while True:
-                await self._round()
+                with contained("controller"):
+                    await self._round()
                 await asyncio.sleep(_ROUND_SECONDS)
         finally:
             self._metrics.findings.clear()
@@ -61,15 +65,13 @@ class Watchdog:
             evidence = [each for each in state.evidence if each.kind != "Idle" or each.idle_seconds >= shortest_idle]
             if not evidence or state.observed_at is None or state.staleness(datetime.now(UTC)):
                 continue
-            try:
-                pods = await self._pods_on(node, state.observed_at)
-            except ApiError:
-                continue
-            for each in evidence:
-                pod = pods.get(each.pod_uid)
-                if pod and (charge := charge_for(each, pod, self._policies.context(pod.namespace))):
-                    standing.add(charge)
-                    await self._pursue(charge, each, node, state.observed_at)
+            with contained("controller", node=node), suppress(ApiError):
+                pods = await self._pods_on(node, evidence)
+                for each in evidence:
+                    pod = pods.get(each.pod_uid)
+                    if pod and (charge := charge_for(each, pod, self._policies.context(pod.namespace))):
+                        standing.add(charge)
+                        await self._pursue(charge, each, node, state.observed_at)
         self._cases = {charge: case for charge, case in self._cases.items() if charge in standing}
         self._listed = {node: listed for node, listed in self._listed.items() if node in self._nodes.states}
         self._metrics.findings.clear()
@@ -78,10 +80,14 @@ class Watchdog:
                 charge.project, charge.pod.namespace, charge.pod.name, charge.container, charge.kind
             ).set(1)
 
-    async def _pods_on(self, node: str, observed_at: datetime) -> dict[str, BoundPod]:
-        if node not in self._listed or self._listed[node].observed_at != observed_at:
-            bodies = await self._api.items("/api/v1/pods", {"fieldSelector": f"spec.nodeName={node}"})
-            self._listed[node] = _Listed(observed_at, {pod.uid: pod for body in bodies if (pod := bound_pod(body))})
+    async def _pods_on(self, node: str, evidence: list[Evidence]) -> dict[str, BoundPod]:
+        named = {(each.pod_uid, each.container) for each in evidence}
+        if node not in self._listed or not named <= self._listed[node].looked_for:
+            uids, pods = {uid for uid, _ in named}, {}
+            async for body in self._api.each("/api/v1/pods", {"fieldSelector": f"spec.nodeName={node}"}):
+                if body["metadata"]["uid"] in uids and (pod := bound_pod(body)):
+                    pods[pod.uid] = pod
+            self._listed[node] = _Listed(named, pods)
         return self._listed[node].pods
 
     async def _pursue(self, charge: Charge, evidence: Evidence, node: str, observed_at: datetime) -> None:
@@ -99,11 +105,19 @@ class Watchdog:
                 and self._may_evict(now)
             ):
                 case.retry_at = now + _MINUTE
-                await self._evict(charge, evidence)
-                self._listed[node].pods.pop(charge.pod.uid, None)
+                if await self._is_unchanged(charge.pod):
+                    await self._evict(charge, evidence)
+                    self._listed[node].pods.pop(charge.pod.uid, None)
+                else:
+                    self._listed[node].looked_for.clear()
         except ApiError as error:
             # A 429 is a disruption budget that forbids the eviction for now.
             log.warning("cannot act on a finding", pod=charge.pod.name, status=error.status, error=str(error))
+
+    async def _is_unchanged(self, pod: BoundPod) -> bool:
+        """The list may be old. Since then the pod may have begun to end, or have lost its controller."""
+        body = await self._api.find(f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}")
+        return body is not None and bound_pod(body) == pod
 
     def _may_evict(self, now: float) -> bool:
         while self._evicted_at and now - self._evicted_at[0] > _MINUTE:

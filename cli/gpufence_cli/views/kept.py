@@ -1,0 +1,41 @@
+"""Quota that is taken, but by no pod that a list would show: holds and reservations."""
+
+from collections.abc import Iterable
+
+from gpufence.names import Json
+from gpufence.usage import Reserved
+from gpufence_cli.rendering import format_amounts, say
+
+
+def print_holds(holds: Iterable[Json]) -> None:
+    for hold in holds:
+        amounts = format_amounts(hold["held"] | {"pods": 0})
+        say(f"Project {hold['project']}: held for {hold['user']} until {hold['until']}: {amounts}")
+
+
+def reservation_entry(project: str, reserved: Reserved) -> Json:
+    names = {"namespace": reserved.namespace, "user": reserved.user, "oldestPod": reserved.oldest_pod}
+    return {
+        "project": project,
+        **{key: name or None for key, name in names.items()},
+        "reserved": reserved.amounts.to_json(),
+    }
+
+
+def describe_reservation(entry: Json) -> str:
+    amounts = format_amounts(entry["reserved"] | {"pods": 0})
+    if entry["namespace"] is None:
+        return f"Project {entry['project']}: reserved in other namespaces: {amounts}"
+    pods = f"{entry['namespace']}/{entry['oldestPod']}"
+    if entry["user"]:
+        pods = f"{entry['user']}'s {pods}"
+    if entry["reserved"]["pods"] > 1:
+        pods += f" and {entry['reserved']['pods'] - 1} more"
+    return f"Project {entry['project']}: reserved for {pods}: {amounts}"
+
+
+def print_reservations(entries: list[Json]) -> None:
+    for entry in entries:
+        say(describe_reservation(entry))
+    if entries:
+        say("Reserved pods are being created. If that failed, their quota is free again in about a minute.")

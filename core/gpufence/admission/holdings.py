@@ -1,0 +1,90 @@
+"""What a stored pod is charged, for as long as it lives.
+
+A pod that went through mutation carries its grant, and is charged that. One that has no cap on an amount (it is older
+than the installation or the limit, or was admitted in Audit) is still charged for it, wherever its project limits that
+amount. The figure never comes from an MPSConfig: a namespace's own admin could then discount running pods.
+"""
+
+from typing import NamedTuple
+
+from gpufence import names
+from gpufence.admission.asks import PodAsk, containers_of, labels_of, variable_of
+from gpufence.admission.grants import ContainerGrant, charge_of, resolve
+from gpufence.names import Json
+from gpufence.policy import NO_LIMITS, Project
+from gpufence.quantities import MIN_CONTAINER_MIB, MOST_CONTAINER_MIB
+from gpufence.usage import Usage
+
+_ALL_THREADS = 100
+
+
+class Holding(NamedTuple):
+    """All that a stored pod's charge depends on, besides its project. Its size does not grow with the pod's."""
+
+    stated: Usage
+    """The charge for its GPUs, and for the amounts that it states."""
+    gpus_without_memory: int
+    gpus_without_threads: int
+    mutated: bool
+    share_mib: int = 0
+    """The most memory that one unit can get on its node. 0 if that is not known, or does not matter."""
+
+    def on_node_with(self, share_mib: int | None) -> "Holding":
+        return self._replace(share_mib=share_mib) if share_mib and self.gpus_without_memory else self
+
+    def charge(self, project: Project | None) -> Usage:
+        if project is None or not (self.gpus_without_memory or self.gpus_without_threads):
+            return self.stated
+        memory_mib = self.gpus_without_memory * _uncapped_memory_mib(project, self.share_mib)
+        threads = self.gpus_without_threads * _uncapped_threads(project)
+        return self.stated.plus(Usage(memory_mib=memory_mib, threads=threads))
+
+    def is_uncapped(self, project: Project | None) -> bool:
+        """Whether it lacks a limit that a new pod would get."""
+        return not self.mutated or self.charge(project) != self.stated
+
+
+def holding_of(pod: Json, ask: PodAsk) -> Holding:
+    grant = resolve(ask, NO_LIMITS)
+    # Charging 1 for each amount that is missing counts those GPUs, by the same rule for init containers.
+    missing = charge_of(
+        [
+            ContainerGrant(
+                each.ask._replace(units=tuple(units for units in each.ask.units if not units.size_mib)),
+                memory_mib=int(not each.memory_mib),
+                threads=int(not each.threads),
+            )
+            for each in (() if grant.exclusive else grant.containers)
+        ],
+        exclusive=False,
+    )
+    return Holding(grant.charge, missing.memory_mib, missing.threads, _was_mutated(pod, ask))
+
+
+def _was_mutated(pod: Json, ask: PodAsk) -> bool:
+    """False for a pod older than the installation or admitted in Audit."""
+    gpu_containers = {container.name for container in ask.containers}
+    return names.PROJECT_LABEL in labels_of(pod) and all(
+        variable_of(container, names.QUOTA_VARIABLE)
+        for _, _, container in containers_of(pod)
+        if container.get("name") in gpu_containers
+    )
+
+
+def _uncapped_memory_mib(project: Project, share_mib: int) -> int:
+    """For one GPU: the project's ceiling, else what its node gives it, else an even part of the quota."""
+    spec = project.spec
+    if not (spec.per_container.memory or spec.quota.memory or spec.per_user.memory):
+        return 0
+    if spec.quota.memory:
+        even_part = spec.quota.memory // spec.quota.gpus
+    else:
+        even_part = spec.per_user.memory // (spec.per_user.gpus or 1)
+    return min(spec.per_container.memory or share_mib or max(even_part, MIN_CONTAINER_MIB), MOST_CONTAINER_MIB)
+
+
+def _uncapped_threads(project: Project) -> int:
+    spec = project.spec
+    if spec.quota.thread_percentage or spec.per_user.thread_percentage:
+        return spec.per_container.thread_percentage or _ALL_THREADS
+    return spec.per_container.thread_percentage

@@ -1,0 +1,188 @@
+"""Who answers for a workload after an edit, a scale or a restore."""
+
+import pytest
+
+from devtools.local.rest import path_of
+from devtools.waiting import wait_for
+from gpufence import names
+from tests.builders import container, workload
+from tests.teams import bind
+
+RESTORER = "system:serviceaccount:backup:restorer"
+AUTOSCALER = "system:serviceaccount:keda:keda-operator"
+VALUES = {"trustedCreators": [RESTORER]}
+CREATOR = names.CREATOR_ANNOTATION
+
+
+def containers(**fields):
+    return {"template": {"spec": {"containers": [container(**fields)]}}}
+
+
+def annotations(values):
+    return {"template": {"metadata": {"annotations": values}}}
+
+
+RESTART = annotations({"kubectl.kubernetes.io/restartedAt": "2027-01-01T00:00:00Z"})
+OTHER_WORK = [
+    containers(image="mine"),
+    containers(command=["mine"]),
+    containers(env={"SCRIPT": "mine"}),
+    {"template": {"spec": {"volumes": [{"name": "code", "configMap": {"name": "mine"}}]}}},
+    {"template": {"spec": {"initContainers": [container("mine", gpus=None)]}}},
+]
+
+
+@pytest.fixture
+def members(new_team, rest):
+    def make(**spec):
+        team = new_team(**spec)
+        return team, *(bind(rest, name, "edit", team.namespace) for name in ("alice", "bob"))
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def team(new_team):
+    return new_team(quota={"gpus": 1000})
+
+
+@pytest.fixture(scope="module")
+def accounts(team, rest):
+    local = f"system:serviceaccount:{team.namespace}:default"
+    names = {"alice": "alice", "bob": "bob", "autoscaler": AUTOSCALER, "restorer": RESTORER, "local": local}
+    return {key: bind(rest, name, "edit", team.namespace) for key, name in names.items()}
+
+
+def creator(rest, path):
+    return rest.get(path)["metadata"].get("annotations", {}).get(CREATOR, "-").rpartition(":")[2]
+
+
+def users(team):
+    return sorted(pod["metadata"].get("annotations", {}).get(names.USER_ANNOTATION, "-") for pod in team.live_pods())
+
+
+@pytest.mark.parametrize(
+    ("who", "kind", "change", "answers"),
+    [
+        *(("bob", "Deployment", change, "bob") for change in OTHER_WORK),
+        ("bob", "Deployment", {"replicas": 3}, "bob"),
+        ("bob", "Deployment", containers(gpus=2), "bob"),
+        ("bob", "Deployment", annotations({names.MEMORY_ANNOTATION: "8Gi"}), "bob"),
+        ("bob", "Deployment", annotations({names.MEMORY_ANNOTATION: None}), "bob"),
+        ("bob", "Job", {"parallelism": 3}, "bob"),
+        ("bob", "CronJob", {"schedule": "0 0 2 1 *"}, "bob"),
+        ("bob", "CronJob", {"jobTemplate": {"spec": containers(image="mine")}}, "bob"),
+        ("bob", "DaemonSet", {"template": {"spec": {"tolerations": [{"operator": "Exists"}]}}}, "bob"),
+        ("local", "Deployment", {"replicas": 3}, "default"),
+        ("autoscaler", "Deployment", containers(image="mine"), "keda-operator"),
+        ("bob", "Deployment", RESTART, "alice"),
+        ("bob", "Deployment", {"replicas": 1}, "alice"),
+        ("bob", "Deployment", annotations({names.MEMORY_ANNOTATION: "1Gi"}), "alice"),
+        ("bob", "Deployment", {"template": {"spec": {"nodeSelector": {"pool": "b"}}}}, "alice"),
+        ("bob", "Job", {"suspend": True}, "alice"),
+        ("autoscaler", "Deployment", {"replicas": 3}, "alice"),
+        ("restorer", "Deployment", {"replicas": 3}, "alice"),
+    ],
+)
+def test_whoever_raises_its_use_or_changes_what_it_runs_answers_for_it(team, accounts, who, kind, change, answers):
+    two = {"Deployment": {"replicas": 2}, "Job": {"parallelism": 2}}.get(kind, {})
+    path = path_of(accounts["alice"].create(workload(kind, team.pod(memory="4Gi"), **two)).checked())
+    accounts[who].patch(path, {"spec": change}).checked()
+    assert creator(team.rest, path) == answers
+
+
+def test_a_queue_that_starts_a_job_changes_nobody(team, accounts):
+    start = {"spec": {"suspend": False, "template": {"spec": {"nodeSelector": {"flavor": "a"}}}}}
+    for who, answers in (("autoscaler", "alice"), ("bob", "bob")):
+        path = path_of(accounts["alice"].create(workload("Job", team.pod(), suspend=True)).checked())
+        accounts[who].patch(path, start).checked()
+        assert creator(team.rest, path) == answers
+
+
+@pytest.mark.parametrize("kind", ["Deployment", "StatefulSet", "ReplicaSet", "ReplicationController"])
+def test_the_scale_subresource_counts_like_an_edit(team, accounts, kind):
+    path = path_of(accounts["alice"].create(workload(kind, team.pod(), replicas=2)).checked())
+    for who, replicas, query, answers in (
+        ("bob", 1, "", "alice"),
+        ("bob", 5, "?dryRun=All", "alice"),
+        ("autoscaler", 2, "", "alice"),
+        ("bob", 3, "", "bob"),
+    ):
+        accounts[who].patch(f"{path}/scale{query}", {"spec": {"replicas": replicas}}).checked()
+        assert creator(team.rest, path) == answers
+    assert team.rest.get(path)["spec"]["replicas"] == 3
+
+
+def test_scaling_a_workload_without_gpus_records_nothing(team, accounts):
+    path = path_of(accounts["alice"].create(workload("Deployment", team.pod(container(gpus=None)))).checked())
+    accounts["bob"].patch(f"{path}/scale", {"spec": {"replicas": 2}}).checked()
+    assert creator(team.rest, path) == "-"
+
+
+def test_someone_at_their_limit_gains_nothing_from_a_colleagues_deployment(members, cluster):
+    team, alice, bob = members(perUser={"gpus": 2})
+    for _ in range(2):
+        bob.create(team.pod()).checked()
+    alice.create(workload("Deployment", team.pod(), name="hers")).checked()
+    wait_for(lambda: users(team) == ["alice", "bob", "bob"])
+    done = cluster.kubeconfig("bob", namespace=team.namespace).kubectl("scale", "deployment/hers", "--replicas=2")
+    assert done.returncode == 0, done.stderr
+    events = f"/api/v1/namespaces/{team.namespace}/events?fieldSelector=reason=FailedCreate"
+    wait_for(lambda: 'quota of user "bob"' in " ".join(each["message"] for each in team.rest.items(events)), seconds=15)
+    assert users(team) == ["alice", "bob", "bob"]
+
+
+def test_a_restore_by_a_trusted_account_keeps_each_creator(members, rest):
+    team, alice, bob = members(perUser={"gpus": 1})
+    for person in (alice, bob):
+        person.create(workload("Deployment", team.pod())).checked()
+    wait_for(lambda: users(team) == ["alice", "bob"])
+    folder = f"/apis/apps/v1/namespaces/{team.namespace}"
+    backup = [
+        {"apiVersion": "apps/v1", "kind": kind, "spec": each["spec"]}
+        | {"metadata": {key: each["metadata"].get(key) for key in ("name", "namespace", "labels", "annotations")}}
+        for kind in ("ReplicaSet", "Deployment")
+        for each in rest.items(f"{folder}/{kind.lower()}s")
+    ]
+    rest.delete(f"{folder}/deployments").checked()
+    wait_for(lambda: not team.pods() and not rest.items(f"{folder}/replicasets"))
+
+    untrusted = bob.create(
+        next(each for each in backup if each["metadata"]["annotations"][CREATOR] == "alice"), dry_run=True
+    )
+    assert untrusted.checked()["metadata"]["annotations"][CREATOR] == "bob"
+    assert "trustedCreators" in str(untrusted.warnings)
+    restorer = bind(rest, RESTORER, "edit", team.namespace)
+    for body in backup:
+        restorer.create(body).checked()
+    wait_for(lambda: users(team) == ["alice", "bob"], seconds=20)
+    assert sorted(creator(rest, path_of(body)) for body in backup) == ["alice", "alice", "bob", "bob"]
+    assert alice.create(team.pod()).status == 403
+
+
+def test_the_webhook_may_change_nothing_of_a_workload_but_its_creator(team, accounts, installation):
+    path = path_of(accounts["alice"].create(workload("Deployment", team.pod(), replicas=0)).checked())
+    own = installation.account("webhook").rest
+    for change in (
+        {"spec": {"replicas": 1}},
+        {"metadata": {"annotations": {"other": "x"}}},
+        {"metadata": {"labels": {"a": "b"}}},
+    ):
+        assert "only the annotation" in own.patch(path, change).message
+    elsewhere = workload("Deployment", team.pod(container(gpus=None), namespace="kube-system"), replicas=0)
+    team.rest.create(elsewhere).checked()
+    assert "only the annotation" in own.patch(path_of(elsewhere), {"spec": containers(image="mine")}).message
+
+
+def test_while_the_webhook_is_down_other_work_needs_its_editors_name(team, accounts, installation):
+    path = path_of(accounts["alice"].create(workload("Deployment", team.pod(), replicas=2)).checked())
+    installation.webhooks[0].process.kill()
+    try:
+        for change in OTHER_WORK:
+            assert f"set the annotation {CREATOR} to bob" in accounts["bob"].patch(path, {"spec": change}).message
+        for who, change in (("bob", RESTART), ("bob", {"replicas": 1}), ("autoscaler", {"replicas": 2})):
+            accounts[who].patch(path, {"spec": change}).checked()
+        accounts["alice"].patch(path, {"spec": OTHER_WORK[0]}).checked()
+        accounts["bob"].patch(path, {"metadata": {"annotations": {CREATOR: "bob"}}, "spec": OTHER_WORK[1]}).checked()
+    finally:
+        installation.webhooks[0].restart()

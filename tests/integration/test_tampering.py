@@ -1,0 +1,91 @@
+"""Beside a real second mutating webhook, which is called after ours and undoes part of what it did."""
+
+import base64
+import json
+import ssl
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from devtools.waiting import wait_for
+from gpufence import names
+from tests.builders import MEMORY, container, variables
+from tests.ledgers import read_ledger
+
+_ENV = "/spec/containers/0/env"
+TRICKS = {
+    "drop-variables": [{"op": "add", "path": _ENV, "value": []}],
+    "all-devices": [{"op": "add", "path": f"{_ENV}/-", "value": {"name": names.DEVICES_VARIABLE, "value": "all"}}],
+    "raise-cap": [{"op": "add", "path": f"{_ENV}/-", "value": {"name": MEMORY, "value": "0=80G"}}],
+    "drop-label": [{"op": "remove", "path": "/metadata/labels/gpufence.dev~1project"}],
+    "other-user": [{"op": "add", "path": "/metadata/annotations/gpufence.dev~1user", "value": "bob"}],
+    "add-container": [{"op": "add", "path": "/spec/containers/-", "value": container("added")}],
+}
+
+
+class Meddler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["request"]
+        patch = base64.b64encode(json.dumps(TRICKS[request["object"]["metadata"]["labels"]["trick"]]).encode())
+        response = {"uid": request["uid"], "allowed": True, "patchType": "JSONPatch", "patch": patch.decode()}
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
+        self.wfile.write(json.dumps(review).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def team(cluster, new_team, rest):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(*cluster.issue_certificate("meddler", "127.0.0.1"))
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Meddler)
+    server.socket = tls.wrap_socket(server.socket, server_side=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    ca = base64.b64encode(cluster.ca.cert_pem.bytes()).decode()
+    webhooks = [
+        {
+            "name": f"{policy.lower()}.example.com",
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "clientConfig": {"url": f"https://127.0.0.1:{server.server_port}", "caBundle": ca},
+            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}],
+            "objectSelector": {"matchLabels": {"again": policy}},
+            "reinvocationPolicy": policy,
+        }
+        for policy in ("Never", "IfNeeded")
+    ]
+    # Configurations are called in the order of their names.
+    body = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "MutatingWebhookConfiguration"}
+    rest.create(body | {"metadata": {"name": "meddler"}, "webhooks": webhooks}).checked()
+    team = new_team(quota={"gpus": 100})
+    labels = {"trick": "add-container", "again": "Never"}
+    wait_for(lambda: len(team.create(labels=labels, dry_run=True).checked()["spec"]["containers"]) == 2)
+    yield team
+    server.shutdown()
+
+
+@pytest.mark.parametrize("trick", [trick for trick in TRICKS if trick != "add-container"])
+def test_a_webhook_with_the_last_word_gets_the_pod_refused(team, installation, trick):
+    decisions = "gpufence_admission_decisions_total"
+    before = installation.webhooks[0].metric(decisions, reason="NotMutated")
+    response = team.create(memory="2Gi", labels={"trick": trick, "again": "IfNeeded"})
+    assert (response.status, "another mutating webhook is undoing" in response.message) == (403, True)
+    assert installation.webhooks[0].metric(decisions, reason="NotMutated") == before + 1
+    assert read_ledger(team)["reservations"] == []
+
+
+@pytest.mark.parametrize("trick", TRICKS)
+def test_what_a_webhook_does_once_is_put_right(team, trick):
+    stored = team.create(memory="2Gi", labels={"trick": trick, "again": "Never"}, dry_run=True).checked()
+    for each in stored["spec"]["containers"]:
+        assert variables(stored, each["name"]) == {names.QUOTA_VARIABLE: "100", MEMORY: "0=2048M"}
+    metadata = stored["metadata"]
+    assert (metadata["labels"][names.PROJECT_LABEL], metadata["annotations"][names.USER_ANNOTATION]) == (
+        team.name,
+        "admin",
+    )
