@@ -76,9 +76,10 @@ class UsageCollector(Collector):
         yield from self._memory()
 
     def _gpu_energy(self) -> Iterator[Metric]:
-        measured, idle, unattributed = (
+        device, measured, idle, unattributed = (
             CounterMetricFamily(f"gpufence_gpu_{name}_total", meaning, labels=["gpu_uuid"])
             for name, meaning in (
+                ("device_joules", "The device's own counter, since its driver was loaded."),
                 ("joules", "Energy drawn since the agent started."),
                 ("idle_joules", "The part of it that the GPU would have drawn at rest."),
                 ("unattributed_joules", "The active part of it that no container explains."),
@@ -86,12 +87,14 @@ class UsageCollector(Collector):
         )
         at_rest = GaugeMetricFamily("gpufence_gpu_idle_watts", "Idle power, once it is known.", labels=["gpu_uuid"])
         for uuid, account in self._meter.gpus.items():
+            if account.reading.energy_joules is not None:
+                device.add_metric([uuid], account.reading.energy_joules)
             measured.add_metric([uuid], account.measured_joules)
             idle.add_metric([uuid], account.idle_joules)
             unattributed.add_metric([uuid], account.unattributed_joules)
             if (watts := self._meter.idle_watts(account)) is not None:
                 at_rest.add_metric([uuid], watts)
-        yield from (measured, idle, unattributed, at_rest)
+        yield from (device, measured, idle, unattributed, at_rest)
 
     def _memory(self) -> Iterator[Metric]:
         holders: dict[Series, list[Holder]] = {}

@@ -30,8 +30,11 @@ ODD = '=HYPERLINK("x"),é\\"} or up{a="'
 ALICE = local_pod(1, 8)
 BOB = local_pod(2, 4)._replace(project="speech", namespace="audio", user=ODD)
 START = int(time.time()) - 3 * HOUR - 60
-# The agent restarts here, and Prometheus misses ten minutes there.
-RESTART, GAP = HOUR + 1200, range(2 * HOUR + 630, 2 * HOUR + 1201)
+# The agent is down for three minutes, twice. The second time it comes back in a new pod, and so as new series.
+DOWN = 180
+RESTART, NEW_POD = HOUR + 1200, HOUR + 2400
+# Later it runs on, but Prometheus misses ten minutes.
+GAP = range(2 * HOUR + 630, 2 * HOUR + 1201)
 
 
 def history():
@@ -39,6 +42,9 @@ def history():
     The agent had been counting for an hour before Prometheus first saw it."""
     series, meter = defaultdict(list), Meter(idle_watts=100)
     for now in range(-HOUR, 3 * HOUR + 1, STEP):
+        if any(stop < now < stop + DOWN for stop in (RESTART, NEW_POD)):
+            meter = Meter(idle_watts=100)
+            continue
         both = HOUR < now <= 2 * HOUR
         processes = [process(1, 6, sm=20), *[process(2, 1, sm=40)] * both]
         gpu = reading(*processes, energy_joules=400 * (now + HOUR), temperature_celsius=60)
@@ -49,10 +55,8 @@ def history():
         registry.register(UsageCollector(lambda latest=latest: latest, meter))
         for line in generate_latest(registry).decode().splitlines() if now >= 0 and now not in GAP else ():
             if not line.startswith("#"):
+                line = line.replace("{", f'{{instance="pod-{int(now > NEW_POD)}",', 1)
                 series[line.rpartition(" ")[0]].append(f"{line} {START + now}\n")
-        if now == RESTART:
-            meter = Meter(idle_watts=100)
-            meter.update(latest, now=now)
     lines = sorted((line for own in series.values() for line in own), key=lambda line: line.rpartition(" ")[2])
     return "".join(lines) + "# EOF\n"
 
@@ -85,31 +89,53 @@ def report(url, cluster):
     return run
 
 
-def test_totals_are_exact_across_an_agent_restart(report):
-    document = json.loads(report(0, 2 * HOUR, "-o", "json").stdout)
-    assert document["rows"] == [
-        {"project": "speech", "gpuHours": 1, "grantedGibHours": 4, "usedGibHours": 1, "kwh": 0.2},
-        {"project": "vision", "gpuHours": 2, "grantedGibHours": 16, "usedGibHours": 12, "kwh": 0.4},
+def kwh(watts, seconds):
+    return pytest.approx(watts * seconds / 3.6e6, abs=1e-6)
+
+
+def spans_of(document):
+    gaps = document["gaps"]
+    return [[datetime.fromisoformat(gap[side]).timestamp() - START for side in ("from", "to")] for gap in gaps]
+
+
+def test_totals_are_exact_while_the_agent_runs(report):
+    document = json.loads(report(0, RESTART, "-o", "json").stdout)
+    assert [list(row.values()) for row in document["rows"]] == [
+        ["speech", *(pytest.approx(amount / 3, abs=1e-6) for amount in (1, 4, 1)), kwh(200, 1200)],
+        ["vision", *(pytest.approx(amount * 4 / 3, abs=1e-6) for amount in (1, 8, 6)), kwh(300, HOUR + 400)],
     ]
-    assert (document["idleKwh"], document["unattributedKwh"], document["gaps"]) == (0.2, 0, [])
+    assert (document["idleKwh"], document["unattributedKwh"], document["gaps"]) == (kwh(100, RESTART), 0, [])
+
+
+def test_energy_that_is_drawn_while_the_agent_restarts_is_unattributed_and_not_lost(report):
+    document = json.loads(report(0, 2 * HOUR, "-o", "json").stdout)
+    counted = HOUR - 2 * DOWN
+    assert [row["kwh"] for row in document["rows"]] == [kwh(200, counted), kwh(300, HOUR + counted / 3)]
+    assert (document["idleKwh"], document["unattributedKwh"]) == (kwh(100, HOUR + counted), kwh(400, 2 * DOWN))
+    parts = [*(row["kwh"] for row in document["rows"]), document["idleKwh"], document["unattributedKwh"]]
+    assert sum(parts) == pytest.approx(0.8, abs=1e-5)
+    assert spans_of(document) == [pytest.approx([stop, stop + DOWN], abs=60) for stop in (RESTART, NEW_POD)]
 
 
 def test_gaps_are_named_and_energy_from_before_the_first_scrape_is_left_out(report):
     document = json.loads(report(-25 * HOUR, 3 * HOUR, "--by", "namespace", "-o", "json").stdout)
-    assert [(row["namespace"], row["kwh"]) for row in document["rows"]] == [("audio", 0.2), ("dev", 0.7)]
-    assert document["rows"][1]["gpuHours"] == pytest.approx(3 - 1 / 6, abs=0.01)
-    spans = [
-        [datetime.fromisoformat(gap[side]).timestamp() - START for side in ("from", "to")] for gap in document["gaps"]
+    counted = HOUR - 2 * DOWN
+    assert [(row["namespace"], row["kwh"]) for row in document["rows"]] == [
+        ("audio", kwh(200, counted)),
+        ("dev", kwh(300, 2 * HOUR + counted / 3)),
     ]
-    assert spans == [pytest.approx([-25 * HOUR, 0], abs=60), pytest.approx([GAP.start, GAP.stop], abs=60)]
+    assert document["unattributedKwh"] == kwh(400, 2 * DOWN)
+    assert document["rows"][1]["gpuHours"] == pytest.approx(3 - (600 + 2 * (DOWN - STEP)) / HOUR, abs=0.01)
+    first, *_, last = spans_of(document)
+    assert [first, last] == [pytest.approx([-25 * HOUR, 0], abs=60), pytest.approx([GAP.start, GAP.stop], abs=60)]
     table = report(0, 3 * HOUR)
     assert "gap: no data for any GPU" in table.stderr
-    assert table.stdout.splitlines()[-2].split() == ["(idle)", "0.300"]
+    assert table.stdout.splitlines()[-2].split() == ["(idle)", "0.290"]
 
 
 def test_a_name_stays_text_in_promql_and_in_a_spreadsheet(report):
     rows = list(csv.reader(report(0, 2 * HOUR, "--by", "user", "--user", ODD, "-o", "csv").stdout.splitlines()))
-    assert [row[:2] for row in rows] == [["user", "gpu_hours"], [f"'{ODD}", "1.000000"]]
+    assert [row[:2] for row in rows] == [["user", "gpu_hours"], [f"'{ODD}", "0.916667"]]
 
 
 @pytest.mark.parametrize(

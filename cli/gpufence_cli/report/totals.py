@@ -5,6 +5,7 @@ which for a short job is most of it.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ _DAY = 86400
 _GIB = 2**30
 _JOULES_PER_KWH = 3.6e6
 _MEASURED = "gpufence_gpu_joules_total"
+_DEVICE = "gpufence_gpu_device_joules_total"
 _GRANTED = "gpufence_container_gpu_memory_granted_bytes"
 _USED = "gpufence_container_gpu_memory_used_bytes"
 _ATTRIBUTED = "gpufence_container_gpu_estimated_joules_total"
@@ -80,6 +82,8 @@ def add_up(prometheus: Prometheus, period: Span, *, by: str, only: Mapping[str, 
     for name, metric in () if only else _SHARED_ROWS.items():
         increases = _increases(prometheus, metric, {}, period, first_seen)
         totals.shared_kwh[name] = sum(joules for _, joules in increases) / _JOULES_PER_KWH
+    if not only:
+        totals.shared_kwh["unattributed"] += _uncounted_joules(prometheus, period, first_seen) / _JOULES_PER_KWH
     return totals
 
 
@@ -128,6 +132,30 @@ def _first_seen(prometheus: Prometheus, period: Span) -> dict[str, float]:
                 series = prometheus.samples(selector(_MEASURED, {"gpu_uuid": uuid}) + day.range, at=day.end)
                 first_seen[uuid] = min(samples[0][0] for samples in series.values())
     return first_seen
+
+
+def _uncounted_joules(prometheus: Prometheus, period: Span, first_seen: Mapping[str, float]) -> float:
+    """What GPUs drew while their agent restarted: its counters begin again at 0, but each device's own goes on.
+
+    Across a reload of the driver, which resets that too, this finds too little, and never too much.
+    """
+
+    def device_counters(at: int) -> dict[str, float]:
+        found = prometheus.values(f"max by (gpu_uuid) (last_over_time({_DEVICE}[{_DAY}s]))", at=at)
+        return {dict(labels).get("gpu_uuid", ""): joules for labels, joules in found.items()}
+
+    previous = device_counters(period.start)
+    for uuid, at in first_seen.items():
+        for joules in prometheus.values(f"max({selector(_DEVICE, {'gpu_uuid': uuid})})", at=math.ceil(at)).values():
+            previous[uuid] = joules
+    uncounted: defaultdict[str, float] = defaultdict(float)
+    for day in period.days():
+        for uuid, joules in device_counters(day.end).items():
+            uncounted[uuid] += max(0, joules - previous.get(uuid, joules))
+            previous[uuid] = joules
+    for labels, joules in _increases(prometheus, _MEASURED, {}, period, first_seen):
+        uncounted[dict(labels).get("gpu_uuid", "")] -= joules
+    return sum(max(0, joules) for joules in uncounted.values())
 
 
 def _increases(
