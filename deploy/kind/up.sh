@@ -17,6 +17,6 @@ kind load docker-image localhost/gpufence:e2e --name gpufence
 cat <<END
 gpufence is running on simulated GPUs.
   Use it:     export KUBECONFIG=$kubeconfig
-  Test it:    .venv/bin/pytest tests/e2e --kubeconfig=$kubeconfig
+  Test it:    .venv/bin/pytest tests/e2e --kubeconfig=$kubeconfig -k "not test_upgrade"
   Remove it:  kind delete cluster --name gpufence
 END

@@ -24,6 +24,7 @@ _PACKAGES = {
     "buildah": "buildah",
     "debootstrap": "debootstrap",
     "unshare": "util-linux",
+    "git": "git",
 }
 _UNSHARE = ["unshare", "--net", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"]
 

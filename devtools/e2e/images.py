@@ -1,4 +1,4 @@
-"""The gpufence image and a sandbox image, built without Docker or a registry."""
+"""The images of this tree and of the last release, and a sandbox image, built without Docker or a registry."""
 
 import shutil
 import subprocess
@@ -12,15 +12,22 @@ REPOSITORY, TAG = "localhost/gpufence", "e2e"
 IMAGE = f"{REPOSITORY}:{TAG}"
 SANDBOX_IMAGE = "localhost/sandbox:e2e"
 FOLDER = CACHE / "e2e"
-ARCHIVES = {IMAGE: FOLDER / "gpufence.tar", SANDBOX_IMAGE: FOLDER / "sandbox.tar"}
+# What the upgrade test starts from: 0.1.0.
+RELEASED_COMMIT, RELEASED_TAG = "2e8ea84", "released"
+RELEASED_TREE = FOLDER / f"tree-{RELEASED_COMMIT}"
+_RELEASED_IMAGE = f"{REPOSITORY}:{RELEASED_TAG}"
+ARCHIVES = {
+    IMAGE: FOLDER / "gpufence.tar",
+    _RELEASED_IMAGE: FOLDER / f"gpufence-{RELEASED_COMMIT}.tar",
+    SANDBOX_IMAGE: FOLDER / "sandbox.tar",
+}
 _BASE = FOLDER / "base.tar"
-_WHEELS = CACHE / "wheels"
 
 
-def _run(*command: object) -> str:
+def _run(*command: object, folder: Path = ROOT) -> str:
     # In a mount namespace of its own, so that an interrupted build leaves no mount.
     words = ["unshare", "--mount", *map(str, command)]
-    done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, check=False)
+    done = subprocess.run(words, cwd=folder, capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(f"{' '.join(words[2:])} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
     return done.stdout.strip()
@@ -31,8 +38,13 @@ def build_images() -> None:
     print("Building the image", file=sys.stderr)
     if not _BASE.exists():
         _bootstrap_base()
-    wheels = ["--python-version=3.11", "--only-binary=:all:", "--constraint=constraints.txt", f"--dest={_WHEELS}"]
-    _run(sys.executable, "-m", "pip", "download", *wheels, ".", "hatchling")
+    trees = {IMAGE: ROOT}
+    if not (ARCHIVES[_RELEASED_IMAGE].exists() and RELEASED_TREE.exists()):
+        _export_released_tree()
+        trees[_RELEASED_IMAGE] = RELEASED_TREE
+    wheels = ["--python-version=3.11", "--only-binary=:all:", "--constraint=constraints.txt", "--dest=.cache/wheels"]
+    for tree in trees.values():
+        _run(sys.executable, "-m", "pip", "download", *wheels, ".", "hatchling", folder=tree)
     with tempfile.TemporaryDirectory() as storage:
         buildah = ["buildah", f"--root={storage}/root", f"--runroot={storage}/run", "--storage-driver=vfs"]
 
@@ -48,10 +60,22 @@ def build_images() -> None:
             "--build-arg=BASE=localhost/base",
             "--build-arg=PIP_FLAGS=--no-index --find-links=/src/.cache/wheels",
         ]
-        _run(*buildah, "bud", "--isolation=chroot", *arguments, "--file=deploy/Dockerfile", f"--tag={IMAGE}", ".")
-        for image, archive in ARCHIVES.items():
-            archive.unlink(missing_ok=True)
-            _run(*buildah, "push", image, f"docker-archive:{archive}:{image}")
+        for image, tree in trees.items():
+            build = ["bud", "--isolation=chroot", *arguments, "--file=deploy/Dockerfile", f"--tag={image}", "."]
+            _run(*buildah, *build, folder=tree)
+        for image in (*trees, SANDBOX_IMAGE):
+            draft = Path(storage, "image.tar")
+            _run(*buildah, "push", image, f"docker-archive:{draft}:{image}")
+            shutil.move(draft, ARCHIVES[image])
+
+
+def _export_released_tree() -> None:
+    """This needs the repository's history, which a shallow clone lacks."""
+    shutil.rmtree(RELEASED_TREE, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        _run("git", "archive", f"--output={scratch}/tree.tar", RELEASED_COMMIT)
+        RELEASED_TREE.mkdir()
+        _run("tar", "-C", RELEASED_TREE, "-xf", f"{scratch}/tree.tar")
 
 
 def _bootstrap_base() -> None:

@@ -12,7 +12,7 @@ from devtools import device_plugin, programs
 from devtools.e2e.images import IMAGE, REPOSITORY, TAG
 from devtools.local.kubeconfig import Kubeconfig, output_of
 from devtools.local.rest import Rest
-from devtools.paths import CHART, ROOT
+from devtools.paths import ROOT
 from devtools.waiting import wait_for
 from gpufence import names
 from gpufence.names import Json
@@ -60,15 +60,23 @@ class Release:
     name: str = "gpufence"
     namespace: str = names.DEFAULT_NAMESPACE
     helm_version: str = programs.HELM_VERSIONS[0]
+    tree: Path = ROOT
+    """The checkout whose chart is installed, with the image of this `tag`."""
+    tag: str = TAG
 
     def install(self, values: Json | None = None) -> str:
         """Or upgrade."""
         file = self.kubeconfig.path.with_name("values.json")
         file.write_text(
-            json.dumps({"image": {"repository": REPOSITORY, "tag": TAG, "pullPolicy": "Never"}, **(values or {})})
+            json.dumps({"image": {"repository": REPOSITORY, "tag": self.tag, "pullPolicy": "Never"}, **(values or {})})
         )
-        files = [f"--values={ROOT}/deploy/values/simulated.yaml", f"--values={file}"]
-        return self._helm("upgrade", "--install", self.name, CHART, "--create-namespace", *files)
+        files = [f"--values={self.tree}/deploy/values/simulated.yaml", f"--values={file}"]
+        return self._helm(
+            "upgrade", "--install", self.name, self.tree / "charts/gpufence", "--create-namespace", *files
+        )
+
+    def roll_back(self, *, revision: int) -> None:
+        self._helm("rollback", self.name, revision)
 
     def uninstall(self) -> None:
         self._helm("uninstall", self.name, "--ignore-not-found")

@@ -78,7 +78,8 @@ class SecretPaths:
         if time.monotonic() < self._served_until[phase].get(path, 0):
             return True
         # The API server may have heard of a new path before we have.
-        return bool(_SECRET_PATH.fullmatch(path)) and path in await self._look_up(_COLLECTIONS[phase])
+        could_be_named = path == f"/{phase}" or _SECRET_PATH.fullmatch(path)
+        return bool(could_be_named) and path in await self._look_up(phase)
 
     @property
     def ca_expires_at(self) -> float | None:
@@ -129,13 +130,13 @@ class SecretPaths:
         self.reflectors[phase].offer(stored)
         return stored
 
-    async def _read_paths(self, collection: str) -> set[str]:
+    async def _read_paths(self, phase: Phase) -> set[str]:
         # Anyone can cause this read, so it is paced.
         await asyncio.sleep(max(0, self._looked_up_at + _LOOKUP_PAUSE_SECONDS - time.monotonic()))
         self._looked_up_at = time.monotonic()
         with suppress(ApiError):
-            if body := await self._api.find(f"{collection}/{_NAME}"):
-                self.reflectors["mutate" if collection == _COLLECTIONS["mutate"] else "validate"].offer(body)
+            if body := await self._api.find(f"{_COLLECTIONS[phase]}/{_NAME}"):
+                self.reflectors[phase].offer(body)
                 return _paths_in(body)
         return set()
 
