@@ -6,7 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gpufence import names
+from gpufence.admission.asks import labels_of, read_ask
 from gpufence.admission.decision import Context
+from gpufence.admission.fleet import share_mib_of
+from gpufence.admission.holdings import holding_of
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.pods import LIVE_PODS, grace_end_of, is_stuck
@@ -14,6 +17,7 @@ from gpufence.kube.reflector import Reflector
 from gpufence.names import Json
 from gpufence.policy import Project, config_of, policy_for
 from gpufence.settings import Settings
+from gpufence.usage import Usage, total
 from gpufence_pipelines.errors import InvalidService, NotFound
 from gpufence_pipelines.holds import Holds
 from gpufence_pipelines.observed import Observed, ObservedService
@@ -61,7 +65,8 @@ class Cluster:
             workload = await self.api.find(_target_path(pipeline, spec.target))
             pods = await self._pods_of(workload) if workload else []
             own = [hold for hold in holds if hold.service == spec.name]
-            return ObservedService(spec=spec, context=context, workload=workload, pods=pods, holds=own)
+            charged = total([await self._charge_of(pod, context) for pod in pods])
+            return ObservedService(spec=spec, context=context, workload=workload, pods=pods, holds=own, charged=charged)
 
         services = {each.spec.name: each for each in await asyncio.gather(*map(observe, pipeline.spec.services))}
         return Observed(pipeline=pipeline, context=context, project_status=status, services=services)
@@ -112,6 +117,12 @@ class Cluster:
         config = await self.api.find(names.config_path(namespace))
         policy = policy_for(Project.from_object(body), config_of(config))
         return Context(namespace, policy, self._settings), body.get("status", {})
+
+    async def _charge_of(self, pod: Json, context: Context) -> Usage:
+        holding = holding_of(pod, read_ask(pod, self._settings))
+        if holding.is_uncapped(context.project) and (name := pod["spec"].get("nodeName")):
+            holding = holding.on_node_with(share_mib_of(labels_of(await self.api.find(f"/api/v1/nodes/{name}") or {})))
+        return holding.charge(context.project)
 
     async def _pods_of(self, workload: Json) -> list[Json]:
         selector = workload["spec"]["selector"]

@@ -15,6 +15,8 @@ from gpufence_pipelines.holds import Hold
 from gpufence_pipelines.resource import Pipeline, phase_to_json
 from gpufence_pipelines.transition import Transition
 
+# Planning costs little and stops nothing, so these are tried again without being asked.
+_RETRIED = ("InsufficientVRAM", "TargetNotFound", "InvalidService", "Unavailable")
 log = structlog.get_logger()
 
 
@@ -83,7 +85,7 @@ class Conductor:
         pipeline, unfinished = turn.pipeline, turn.pipeline.status.get("transition") or {}
         requested = pipeline.request != pipeline.status.get("observedRequest", "")
         edited = pipeline.body["metadata"]["generation"] != pipeline.status.get("observedGeneration")
-        retry = status.failure_of(pipeline) in status.RETRIED
+        retry = status.failure_of(pipeline) in _RETRIED
         with suppress(errors.PipelineError):
             if unfinished.get("service") in turn.observed.services:
                 await self.ensure(turn, unfinished["service"], force=unfinished["force"])

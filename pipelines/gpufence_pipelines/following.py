@@ -8,7 +8,7 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -22,7 +22,7 @@ from gpufence_pipelines import status
 from gpufence_pipelines.cluster import Cluster, ProjectRecord
 from gpufence_pipelines.holds import Hold
 from gpufence_pipelines.observed import Observed
-from gpufence_pipelines.resource import Pipeline
+from gpufence_pipelines.resource import Pipeline, pipelines_path
 
 RETRY_SECONDS = 5.0
 # A busy project's use changes many times a second.
@@ -34,6 +34,7 @@ class Followed:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
+        self.is_deleted = False
         self._due_at = math.inf
         self._moved = asyncio.Event()
 
@@ -45,12 +46,8 @@ class Followed:
     def begin_look(self) -> None:
         self._due_at = math.inf
 
-    @property
-    def is_due(self) -> bool:
-        return self._due_at <= time.monotonic()
-
     async def wait_until_due(self) -> None:
-        while not self.is_due:
+        while time.monotonic() < self._due_at:
             self._moved.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(None if self._due_at == math.inf else self._due_at - time.monotonic()):
@@ -78,9 +75,11 @@ class _Version(NamedTuple):
 class Following:
     """The pipelines, and the watches that tell of changes to what they depend on."""
 
-    def __init__(self, api: Api, cluster: Cluster) -> None:
+    def __init__(self, api: Api, cluster: Cluster, *, on_new: Callable[[Followed], None]) -> None:
+        self._on_new = on_new
         self._by_namespace: defaultdict[str, dict[str, Followed]] = defaultdict(dict)
         self.reflectors: list[Reflector[Any]] = [
+            Reflector(api, pipelines_path(), convert=_pipeline, on_change=self._pipeline_changed),
             cluster.watch_projects(self._project_changed),
             cluster.holds.watch(self._hold_changed),
             Reflector(api, names.CONFIGS_PATH, convert=_spec_version, on_change=self._config_changed),
@@ -98,29 +97,27 @@ class Following:
     def __iter__(self) -> Iterator[Followed]:
         return iter([each for own in self._by_namespace.values() for each in own.values()])
 
-    def note(self, pipeline: Pipeline) -> Followed | None:
-        """Returns it if it is new. A deletion is no different from an edit: the next look finds the pipeline gone."""
+    def _pipeline_changed(self, old: Pipeline | None, new: Pipeline | None) -> None:
+        if (pipeline := new or old) is None:
+            return
         own = self._by_namespace[pipeline.namespace]
-        if (known := own.get(pipeline.path)) is None:
+        if old is None:
             own[pipeline.path] = Followed(pipeline)
-            return own[pipeline.path]
-        if known.pipeline.spec != pipeline.spec:
-            self._retry_in(pipeline.namespace)
-        known.pipeline = pipeline
-        known.look_again()
-        return None
-
-    def forget(self, pipeline: Pipeline) -> None:
-        del self._by_namespace[pipeline.namespace][pipeline.path]
-        # Another may have been waiting for one of its targets.
-        self._retry_in(pipeline.namespace)
+            self._on_new(own[pipeline.path])
+            return
+        followed = own[pipeline.path] if new else own.pop(pipeline.path)
+        followed.pipeline, followed.is_deleted = pipeline, new is None
+        followed.look_again()
+        if new is None or new.spec != old.spec:
+            # Another may have been waiting for one of its targets.
+            self._retry_in(pipeline.namespace, "InvalidService")
 
     def _in(self, namespace: str) -> list[Followed]:
         return list(self._by_namespace.get(namespace, {}).values())
 
-    def _retry_in(self, namespace: str, *, after: float = 0) -> None:
+    def _retry_in(self, namespace: str, failure: str, *, after: float = 0) -> None:
         for followed in self._in(namespace):
-            if status.failure_of(followed.pipeline) in status.RETRIED:
+            if status.failure_of(followed.pipeline) == failure:
                 followed.look_again(after=after)
 
     def _workload_changed(self, kind: str, old: _Version | None, new: _Version | None) -> None:
@@ -139,7 +136,7 @@ class Following:
         only_use_changed = old and new and old._replace(use=new.use) == new
         for namespace in {name for project in (old, new) if project for name in project.namespaces}:
             if only_use_changed:
-                self._retry_in(namespace, after=_QUOTA_PAUSE_SECONDS)
+                self._retry_in(namespace, "InsufficientVRAM", after=_QUOTA_PAUSE_SECONDS)
             else:
                 for followed in self._in(namespace):
                     followed.look_again()
@@ -150,6 +147,12 @@ class Following:
             for followed in self:
                 if followed.pipeline.uid == hold.pipeline_uid:
                     followed.look_again()
+
+
+def _pipeline(body: Json) -> Pipeline:
+    """Only enough to know when to look. A look reads the pipeline afresh."""
+    metadata = {key: body["metadata"][key] for key in ("name", "namespace", "uid", "resourceVersion")}
+    return Pipeline.from_object({**body, "metadata": metadata})
 
 
 def _version(body: Json) -> _Version:

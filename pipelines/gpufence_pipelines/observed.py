@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 
-from gpufence.admission.asks import read_ask
 from gpufence.admission.decision import Context, Decision, decide
-from gpufence.admission.holdings import holding_of
 from gpufence.admission.users import user_of_workload
 from gpufence.admission.workloads import template_of
 from gpufence.kube.conditions import find_condition, is_ready
 from gpufence.names import Json
-from gpufence.usage import Usage, total
+from gpufence.usage import Usage
 from gpufence_pipelines.errors import InsufficientVRAM, InvalidService, TargetNotFound
 from gpufence_pipelines.holds import Hold
 from gpufence_pipelines.planner import Candidate, Footprint, Room
@@ -27,6 +25,8 @@ class ObservedService:
     pods: Sequence[Json]
     """The live ones, those that are terminating included."""
     holds: Sequence[Hold]
+    charged: Usage
+    """What its pods count for in the project's ledger."""
 
     @property
     def target(self) -> str:
@@ -81,11 +81,6 @@ class ObservedService:
     @cached_property
     def decision(self) -> Decision:
         return decide(template_of(self.workload) if self.workload else {}, self.context._replace(user=self.user))
-
-    @cached_property
-    def charged(self) -> Usage:
-        holdings = (holding_of(pod, read_ask(pod, self.context.settings)) for pod in self.pods)
-        return total(holding.charge(self.context.project) for holding in holdings)
 
     @property
     def present(self) -> Footprint:

@@ -1,4 +1,4 @@
-"""Wiring the controller together: kopf reports the pipelines, and the Lease holder acts on them."""
+"""Wiring the controller together: watches report the pipelines, and the Lease holder acts on them."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -11,7 +11,6 @@ import kopf
 import structlog
 from prometheus_client import CollectorRegistry
 
-from gpufence import names
 from gpufence.bugs import contained, report_bug
 from gpufence.errors import UnreadableError
 from gpufence.https import Certificate, ServerOptions, serve_https
@@ -51,15 +50,11 @@ class _Controller:
         self._conductor: Conductor | None = None
         self._leading = asyncio.Event()
         self._draining = asyncio.Event()
-        self._following = Following(api, self._cluster)
+        self._following = Following(api, self._cluster, on_new=self._begin_following)
         self._term_tasks: set[asyncio.Task[Any]] = set()
 
     async def run(self, certificate: Certificate) -> None:
         options, registry, reflectors = self._options, kopf.OperatorRegistry(), self._following.reflectors
-
-        @kopf.on.event(names.GROUP, names.VERSION, "gpupipelines", registry=registry)
-        async def pipeline_changed(event: kopf.RawEvent, **_: Any) -> None:
-            self._note(Pipeline.from_object(dict(event["object"])))
 
         def is_ready() -> bool:
             return all(each.synced.is_set() for each in reflectors) and not self._draining.is_set()
@@ -75,8 +70,8 @@ class _Controller:
             for watch in watches:
                 watch.cancel()
 
-    def _note(self, pipeline: Pipeline) -> None:
-        if (followed := self._following.note(pipeline)) and self._conductor is not None:
+    def _begin_following(self, followed: Followed) -> None:
+        if self._conductor is not None:
             self._spawn(self._follow(self._conductor, followed))
 
     async def _stand_for_election(self) -> None:
@@ -114,7 +109,7 @@ class _Controller:
 
     async def _follow(self, conductor: Conductor, followed: Followed) -> None:
         path = followed.pipeline.path
-        while True:
+        while not followed.is_deleted:
             followed.begin_look()
             pause = RETRY_SECONDS
             try:
@@ -122,9 +117,7 @@ class _Controller:
                     await conductor.follow_spec(turn)
                     pause = seconds_until_next_look(turn.observed)
             except NotFound:
-                if not followed.is_due:
-                    self._following.forget(followed.pipeline)
-                    return
+                pass  # The watch is about to say so.
             except (ApiError, UnreadableError) as error:
                 log.warning("cannot follow a pipeline", pipeline=path, error=str(error))
             except Exception as error:

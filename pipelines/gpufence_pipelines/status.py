@@ -9,8 +9,6 @@ from gpufence_pipelines.observed import Observed
 from gpufence_pipelines.resource import Pipeline
 
 PREPARING = "Preparing"
-# Planning costs little and stops nothing, so these are tried again without being asked.
-RETRIED = ("InsufficientVRAM", "TargetNotFound", "InvalidService", "Unavailable")
 
 
 def failure_of(pipeline: Pipeline) -> str | None:

@@ -85,8 +85,8 @@ def test_an_upgrade_fails_no_create_and_keeps_what_users_stored(release, rest, n
     assert [team.create(**GATED).status for _ in range(2)] == [201, 403]
     assert variables(bob.create(team.pod(**GATED)).checked())[MEMORY] == "0=2048M"
 
-    current.roll_back(revision=1)
-    wait_for(lambda: versions(rest) == {RELEASED_TAG}, "this tree's pods to go", pause=0.5)
+    with stream_of_creates(roomy, tight):
+        current.roll_back(revision=1)
+        wait_for(lambda: versions(rest) == {RELEASED_TAG}, "this tree's pods to go", pause=0.5)
     assert "in use 4 of 4" in team.create(**GATED).message
-    assert roomy.create(**GATED).ok
     current.uninstall()

@@ -73,6 +73,13 @@ def users(team):
         ("bob", "CronJob", {"schedule": "0 0 2 1 *"}, "bob"),
         ("bob", "CronJob", {"jobTemplate": {"spec": containers(image="mine")}}, "bob"),
         ("bob", "DaemonSet", {"template": {"spec": {"tolerations": [{"operator": "Exists"}]}}}, "bob"),
+        ("bob", "Deployment", annotations({"sidecar.example.com/image": "mine"}), "bob"),
+        ("bob", "Deployment", {"strategy": {"rollingUpdate": {"maxSurge": "100%"}}}, "bob"),
+        ("bob", "Job", {"suspend": True, "parallelism": 50}, "bob"),
+        ("bob", "CronJob", {"jobTemplate": {"spec": {"completions": 1000}}}, "bob"),
+        ("autoscaler", "Deployment", annotations({"reloader.example.com/checksum": "2"}), "alice"),
+        ("restorer", "Deployment", containers(image="from-the-backup"), "alice"),
+        ("restorer", "Deployment", containers(image="new") | {"replicas": 3}, "alice"),
         ("local", "Deployment", {"replicas": 3}, "default"),
         ("autoscaler", "Deployment", containers(image="mine"), "keda-operator"),
         ("bob", "Deployment", RESTART, "alice"),
@@ -89,6 +96,14 @@ def test_whoever_raises_its_use_or_changes_what_it_runs_answers_for_it(team, acc
     path = path_of(accounts["alice"].create(workload(kind, team.pod(memory="4Gi"), **two)).checked())
     accounts[who].patch(path, {"spec": change}).checked()
     assert creator(team.rest, path) == answers
+
+
+def test_a_trusted_deployer_that_names_a_user_takes_its_workload_back(team, accounts):
+    body = workload("Deployment", team.pod(), annotations={names.USER_ANNOTATION: "carol"}, replicas=0)
+    path = path_of(accounts["restorer"].create(body).checked())
+    for who, image, answers in (("bob", "hotfix", "bob"), ("restorer", "release", "restorer")):
+        accounts[who].patch(path, {"spec": containers(image=image)}).checked()
+        assert creator(team.rest, path) == answers
 
 
 def test_a_queue_that_starts_a_job_changes_nobody(team, accounts):
@@ -178,7 +193,7 @@ def test_while_the_webhook_is_down_other_work_needs_its_editors_name(team, accou
     path = path_of(accounts["alice"].create(workload("Deployment", team.pod(), replicas=2)).checked())
     installation.webhooks[0].process.kill()
     try:
-        for change in OTHER_WORK:
+        for change in (*OTHER_WORK, {"replicas": 3}):
             assert f"set the annotation {CREATOR} to bob" in accounts["bob"].patch(path, {"spec": change}).message
         for who, change in (("bob", RESTART), ("bob", {"replicas": 1}), ("autoscaler", {"replicas": 2})):
             accounts[who].patch(path, {"spec": change}).checked()

@@ -7,10 +7,11 @@ import pytest
 
 from devtools.bench.rig import resident_mib
 from devtools.local.nodes import SimulatedNode, gpu
+from devtools.local.rest import collection_of, path_of
 from devtools.paths import GPUFENCE
 from devtools.waiting import wait_for
 from gpufence import names
-from tests.builders import container
+from tests.builders import config, container, workload
 from tests.inventories import events, finding, publish
 from tests.teams import in_parallel
 
@@ -72,12 +73,49 @@ def test_many_large_reviews_at_once(installation, new_team, rest):
         inits = [container(f"init-{number}-{n}") for n in range(400)]
         body = team.pod(initContainers=inits, memory="1Gi")
         body["spec"]["containers"][0]["env"] = [{"name": f"V{n}"} for n in range(20_000)]
-        return rest.create(body, dry_run=True).status
+        return rest.create(body, dry_run=True)
 
     before = resident_mib(installation.webhooks[0].process.pid)
-    assert set(in_parallel(dry_run, range(16), workers=16)) <= {201, 500, 503}
+    assert any(response.ok for response in in_parallel(dry_run, range(16), workers=16))
     assert team.create().ok
     assert resident_mib(installation.webhooks[0].process.pid) - before < 60
+
+
+def create_deeply_nested(rest, body):
+    """The API server takes any depth in managedFields, and Python's JSON readers do not."""
+    entry = {"manager": "deep", "operation": "Update", "apiVersion": body["apiVersion"], "fieldsType": "FieldsV1"}
+    body["metadata"]["managedFields"] = [entry | {"fieldsV1": "DEEP"}]
+    text = json.dumps(body).replace('"DEEP"', '{"f:a":' * 3000 + "{}" + "}" * 3000)
+    headers = rest.headers | {"Content-Type": "application/json"}
+    answer = rest.pool.request("POST", rest.server + collection_of(body), body=text, headers=headers)
+    assert (answer.status, answer.data.count(b"f:a") >= 3000) == (201, True), answer.data[:500]
+
+
+def test_objects_that_are_nested_thousands_deep(installation, cluster, new_team, rest):
+    installation.install({"pipelines": {"enabled": True}})
+    controller = installation.start_server("pipelines")
+    controller.wait_until_ready()
+    team = new_team(quota={"gpus": 2})
+    service = {"name": "deep", "target": {"kind": "Deployment", "name": "deep"}}
+    pipeline = config(team.namespace, "deep", memoryBudget="8Gi", services=[service]) | {"kind": "GPUPipeline"}
+    for body in (
+        team.pod(container(gpus=None)),
+        config(team.namespace, defaults={"memory": "1Gi"}),
+        workload("Deployment", team.pod(), name="deep", replicas=0),
+        pipeline,
+        team.pod(),
+    ):
+        create_deeply_nested(rest, body)
+    for _ in range(2):
+        held = team.create().checked()
+        team.wait_for_use(gpus=2, seconds=20)
+        rest.delete(path_of(held)).checked()
+        team.wait_for_use(gpus=1, seconds=20)
+        installation.start_webhooks(1)
+    assert "Stopped" in cluster.admin.gpufence("pipeline", "status", "-n", team.namespace).stdout
+    assert controller.process.exit_code is None
+    controller.process.kill()
+    cluster.admin.kubectl("delete", "pods,deployments,mpsconfigs,gpupipelines", "--all", "-n", team.namespace)
 
 
 def test_a_user_name_of_any_length_fits_the_ledger(installation, new_team, rest):

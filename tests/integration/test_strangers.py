@@ -5,7 +5,7 @@ import json
 import jsonpatch
 import pytest
 
-from devtools.local.rest import path_of
+from devtools.local.rest import collection_of, path_of
 from devtools.waiting import wait_for
 from gpufence import names
 from gpufence.standing import query_pod
@@ -75,10 +75,32 @@ def test_a_path_that_an_outage_gave_away_is_replaced_and_no_create_fails(install
     assert set(load.statuses) == {201}, load.messages
 
 
-def test_the_released_paths_stay_until_the_released_replicas_are_gone(installation, new_team, rest):
-    labels = {"name": "gpufence", "component": "webhook", "version": "0.1.0"}
-    labels = {f"app.kubernetes.io/{key}": value for key, value in labels.items()}
-    released = rest.create(pod(container(gpus=None), namespace=names.DEFAULT_NAMESPACE, labels=labels)).checked()
+def test_a_path_is_replaced_as_soon_as_a_call_on_it_is_given_up(installation, new_team, rest):
+    """A user can cause that, with a short timeout of their own, and the error may quote the path."""
+    team = new_team(quota={"gpus": 1})
+    team.create().checked()
+    for _ in range(2):
+        before = path_in_use(rest, "validate")
+        body = team.pod()
+        wait_for(
+            lambda before=before, body=body: (
+                rest.request("POST", f"{collection_of(body)}?timeout=200ms", body).status >= 500
+                and path_in_use(rest, "validate") != before
+            ),
+            seconds=30,
+        )
+
+
+@pytest.mark.parametrize("chart", ["0.1.0", "0.2.0"], ids=["the released chart", "this chart with the released image"])
+def test_the_released_paths_stay_until_the_released_replicas_are_gone(installation, new_team, rest, chart):
+    def replica(version, image):
+        labels = {"name": "gpufence", "component": "webhook", "version": version}
+        labels = {f"app.kubernetes.io/{key}": value for key, value in labels.items()}
+        body = pod(container("webhook", gpus=None, image=image), namespace=names.DEFAULT_NAMESPACE, labels=labels)
+        return rest.create(body).checked()
+
+    replica("0.2.0", "new")
+    released = replica(chart, "old")
     team = new_team(quota={"gpus": 1000})
     with churn(team, workers=2, pause=0.05) as load:
         set_paths(installation, "/{phase}")

@@ -17,12 +17,12 @@ class ByteBudget:
         self._freed = asyncio.Event()
 
     @asynccontextmanager
-    async def room_for(self, size: int) -> AsyncIterator[None]:
-        """In order of arrival. One that is larger than the whole budget goes alone."""
+    async def room_for(self, size: int, *, deadline: float) -> AsyncIterator[None]:
+        """In order of arrival. One that is larger than the whole budget goes alone. Raises TimeoutError."""
         if size <= _SMALL_BYTES:
             yield
             return
-        async with self._turn:
+        async with asyncio.timeout_at(deadline), self._turn:
             while self._taken and self._taken + size > _BUDGET_BYTES:
                 self._freed.clear()
                 await self._freed.wait()

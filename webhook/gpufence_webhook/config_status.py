@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Iterable
 
 import structlog
 
@@ -12,6 +13,7 @@ from gpufence.errors import UnreadableError
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import condition
 from gpufence.kube.errors import ApiError
+from gpufence.kube.reflector import Reflector
 from gpufence.names import Json
 from gpufence.policy import config_of, policy_for
 from gpufence.usage import Quota
@@ -53,51 +55,52 @@ def _set_amounts(**amounts: int) -> Json:
     return Quota(**{name: amount for name, amount in amounts.items() if amount}).to_json()
 
 
+def _slim(body: Json) -> Json:
+    """A write to the status ignores the rest of the metadata, and the namespace's admin can make that large."""
+    return {**body, "metadata": {key: body["metadata"][key] for key in _METADATA_KEPT}}
+
+
 class ConfigStatuses:
-    """kopf reports the configs to every replica, and the Lease holder writes."""
+    """Lives for one term of the Lease."""
 
     def __init__(self, api: Api, policies: PolicyCache) -> None:
         self._api = api
         self._policies = policies
-        self._bodies: dict[str, Json] = {}
+        self._configs = Reflector(api, names.CONFIGS_PATH, convert=_slim, on_change=self._config_changed)
         self._shown_in: defaultdict[str, set[str]] = defaultdict(set)
         self._stale: set[str] = set()
         self._wake = asyncio.Event()
 
-    def observe(self, body: Json, *, deleted: bool) -> None:
-        namespace = body["metadata"]["namespace"]
-        if deleted:
-            self._bodies.pop(namespace, None)
-        else:
-            # A write to the status ignores the rest, and the namespace's admin can make it large.
-            metadata = {key: body["metadata"][key] for key in _METADATA_KEPT}
-            self._bodies[namespace] = {**body, "metadata": metadata}
-            self._stale.add(namespace)
-            self._wake.set()
-
     async def run(self) -> None:
-        self._stale.update(self._bodies)
         with self._policies.subscription(self._project_changed):
-            while True:
-                self._wake.clear()
-                stale, self._stale = self._stale, set()
-                for namespace in stale:
-                    with contained("controller", namespace=namespace):
-                        await self._write(namespace)
-                await asyncio.sleep(_PAUSE_SECONDS)
-                if not self._stale:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._configs.run())
+                while True:
                     await self._wake.wait()
+                    self._wake.clear()
+                    stale, self._stale = self._stale, set()
+                    for namespace in stale:
+                        with contained("controller", namespace=namespace):
+                            await self._write(namespace)
+                    await asyncio.sleep(_PAUSE_SECONDS)
+
+    def _mark_stale(self, namespaces: Iterable[str]) -> None:
+        self._stale.update(namespaces)
+        self._wake.set()
+
+    def _config_changed(self, _: Json | None, new: Json | None) -> None:
+        if new is not None:
+            self._mark_stale([new["metadata"]["namespace"]])
 
     def _project_changed(self, project: str, *, policy_changed: bool) -> None:
         if policy_changed or self._shows_use(project):
-            self._stale.update(self._shown_in.pop(project, ()), self._policies.assignments.namespaces_of(project))
-            self._wake.set()
+            self._mark_stale(self._policies.assignments.namespaces_of(project).union(self._shown_in.pop(project, ())))
 
     def _shows_use(self, project: str) -> bool:
         return len(self._policies.assignments.namespaces_of(project)) <= _MAX_NAMESPACES_SHOWING_USE
 
     async def _write(self, namespace: str) -> None:
-        if (body := self._bodies.get(namespace)) is None:
+        if (body := self._configs.records.get(f"{namespace}/{names.CONFIG_NAME}")) is None:
             return
         owner = self._policies.assignments.owner_of(namespace)
         if owner is not None:
@@ -109,10 +112,8 @@ class ConfigStatuses:
             if status != body.get("status"):
                 await self._api.request("PUT", f"{names.config_path(namespace)}/status", {**body, "status": status})
         except ApiError as error:
-            # After a conflict, kopf brings the newer copy. It does not always report a deletion.
-            if error.status == 404 and self._bodies.get(namespace) is body:
-                del self._bodies[namespace]
-            elif error.status not in (404, 409):
-                self._stale.add(namespace)
+            # After a conflict or a deletion, the watch brings the news.
+            if error.status not in (404, 409):
+                self._mark_stale([namespace])
         except UnreadableError as error:
             log.error("ignoring an unreadable MPSConfig", namespace=namespace, error=str(error))

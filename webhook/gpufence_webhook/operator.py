@@ -9,7 +9,6 @@ from typing import Any
 import kopf
 import structlog
 
-from gpufence import names
 from gpufence.https import Certificate, ServerOptions, serve_https
 from gpufence.kube.client import Api, connect
 from gpufence.kube.lease import Election, Epoch
@@ -63,7 +62,6 @@ class _Replica:
         self._paths = SecretPaths(api, namespace=settings.namespace)
         self._election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=options.identity)
         self._ledgers = LedgerQueues(api, self._policies, self._election, self._metrics, tasks)
-        self._config_statuses = ConfigStatuses(api, self._policies)
         self._listening = False
         self._draining = asyncio.Event()
 
@@ -78,10 +76,6 @@ class _Replica:
 
         registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
         settings.admission.server = self._serve_admission
-
-        @kopf.on.event(names.GROUP, names.VERSION, "mpsconfigs", registry=registry)
-        async def config_changed(event: kopf.RawEvent, **_: Any) -> None:
-            self._config_statuses.observe(dict(event["object"]), deleted=event["type"] == "DELETED")
 
         with self._policies.subscription(self._ledgers.project_changed):
             async with serve_probes(
@@ -128,7 +122,7 @@ class _Replica:
             async with asyncio.TaskGroup() as group:
                 group.create_task(accountant.run())
                 await accountant.counting.wait()
-                group.create_task(self._config_statuses.run())
+                group.create_task(ConfigStatuses(self._api, self._policies).run())
                 group.create_task(self._nodes.mark_stale_nodes())
                 leads = partial(self._election.leads, epoch)
                 group.create_task(Watchdog(self._api, self._policies, self._nodes, self._metrics, leads=leads).run())

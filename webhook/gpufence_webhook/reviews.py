@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import orjson
 
 from gpufence.admission.verdict import MAX_MESSAGES, Verdict
+from gpufence.kube.parsing import parse_json
 from gpufence.names import Json
 from gpufence.text import printable
 
@@ -71,7 +72,7 @@ class Answer(NamedTuple):
 
 def parse_review(payload: bytes) -> Review:
     try:
-        request = orjson.loads(payload)["request"]
+        request = parse_json(payload)["request"]
         review = Review(
             uid=request["uid"],
             kind=request["kind"]["kind"],

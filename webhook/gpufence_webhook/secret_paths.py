@@ -5,8 +5,8 @@ of flags that managed clusters do not offer. But only it and the cluster's admin
 configurations, so the paths in them are secrets, and a replica serves those paths and no others.
 
 The replicas write the paths themselves, for two reasons. A chart that is rendered without the cluster cannot keep a
-secret. And when a call to us fails, the API server quotes the whole URL to the user: so each replica replaces the
-paths soon after it starts, which is when an outage has just ended, and then every few minutes.
+secret. And when a call to us fails, the API server quotes the whole URL to the user: so a replica replaces the
+paths when a call to it is given up, soon after it starts (an outage may just have ended), and every few minutes.
 """
 
 import asyncio
@@ -22,6 +22,7 @@ from urllib.parse import urlsplit
 
 import structlog
 
+from gpufence.admission.asks import labels_of
 from gpufence.bugs import contained
 from gpufence.https import authority_expiry
 from gpufence.kube.client import Api
@@ -41,15 +42,15 @@ _COLLECTIONS: dict[Phase, str] = {
 _NAME = "gpufence"
 _FIELD_MANAGER = "gpufence-paths"
 _SECRET_PATH = re.compile(r"/(mutate|validate)/[0-9a-f]{32}")
-# Replicas of this release serve only /mutate and /validate.
-_RELEASED_REPLICAS = (
-    "app.kubernetes.io/name=gpufence,app.kubernetes.io/component=webhook,app.kubernetes.io/version=0.1.0"
-)
+_REPLICAS = {"labelSelector": "app.kubernetes.io/name=gpufence,app.kubernetes.io/component=webhook", **LIVE_PODS}
+# Its replicas serve only /mutate and /validate.
+_RELEASED_VERSION = "0.1.0"
 # By then the Service leads here. A path that is written while calls still fail would be given away at once.
 _FIRST_ROTATION_SECONDS = 15
 _ROTATION_SECONDS = 600
 # For API servers that have not heard of the new path yet.
-_OLD_PATH_SECONDS = 20
+_OLD_PATH_SECONDS = 10
+_LEAST_PATH_AGE_SECONDS = 5
 _RETRY_SECONDS = 1.0
 _LOOKUP_PAUSE_SECONDS = 0.25
 log = structlog.get_logger()
@@ -60,6 +61,8 @@ class SecretPaths:
         self._api = api
         self._namespace = namespace
         self._served_until: dict[Phase, dict[str, float]] = {phase: {} for phase in _COLLECTIONS}
+        self._rotate_at = dict.fromkeys(_COLLECTIONS, math.inf)
+        self._rotated_at = dict.fromkeys(_COLLECTIONS, -math.inf)
         self._changed = asyncio.Event()
         self._look_up = SharedRead(self._read_paths)
         self._looked_up_at = -math.inf
@@ -81,6 +84,11 @@ class SecretPaths:
         could_be_named = path == f"/{phase}" or _SECRET_PATH.fullmatch(path)
         return bool(could_be_named) and path in await self._look_up(phase)
 
+    def note_given_up(self, phase: Phase) -> None:
+        """The API server has stopped waiting for an answer, and may be quoting the path to a user."""
+        self._rotate_at[phase] = min(self._rotate_at[phase], self._rotated_at[phase] + _LEAST_PATH_AGE_SECONDS)
+        self._changed.set()
+
     @property
     def ca_expires_at(self) -> float | None:
         webhooks = self.reflectors["mutate"].records.get(_NAME, {}).get("webhooks")
@@ -88,14 +96,15 @@ class SecretPaths:
 
     async def keep_secret(self) -> None:
         """Runs on every replica. Each write is guarded by resourceVersion."""
-        rotate_at = dict.fromkeys(_COLLECTIONS, time.monotonic() + _FIRST_ROTATION_SECONDS)
+        self._rotate_at = dict.fromkeys(_COLLECTIONS, time.monotonic() + _FIRST_ROTATION_SECONDS)
         while True:
             self._changed.clear()
             for phase in _COLLECTIONS:
                 with contained("controller"):
-                    is_due = time.monotonic() >= rotate_at[phase]
+                    is_due = time.monotonic() >= self._rotate_at[phase]
                     if await self._reconcile(phase, rotate=is_due) and is_due:
-                        rotate_at[phase] = time.monotonic() + _ROTATION_SECONDS
+                        self._rotated_at[phase] = time.monotonic()
+                        self._rotate_at[phase] = time.monotonic() + _ROTATION_SECONDS
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), _RETRY_SECONDS)
 
@@ -105,7 +114,8 @@ class SecretPaths:
             return True
         try:
             if rotate or not all(map(_SECRET_PATH.fullmatch, _paths_in(body))):
-                path = f"/{phase}" if await self._released_replicas_remain() else f"/{phase}/{secrets.token_hex(16)}"
+                released = await self._released_replicas_remain(paths_are_theirs=_paths_in(body) == {f"/{phase}"})
+                path = f"/{phase}" if released else f"/{phase}/{secrets.token_hex(16)}"
                 if _paths_in(body) != {path}:
                     body = await self._write(phase, _with_path(body, path))
             # Helm 4 applies on the server, and would refuse to upgrade or roll back a field that we manage.
@@ -118,11 +128,14 @@ class SecretPaths:
             return False
         return True
 
-    async def _released_replicas_remain(self) -> bool:
-        pods = await self._api.items(
-            f"/api/v1/namespaces/{self._namespace}/pods", {"labelSelector": _RELEASED_REPLICAS, **LIVE_PODS}
-        )
-        return not all(is_stuck(grace_end_of(pod), node_ready=True, now=time.time()) for pod in pods)
+    async def _released_replicas_remain(self, *, paths_are_theirs: bool) -> bool:
+        listed = await self._api.items(f"/api/v1/namespaces/{self._namespace}/pods", _REPLICAS)
+        pods = [pod for pod in listed if not is_stuck(grace_end_of(pod), node_ready=True, now=time.time())]
+        if any(labels_of(pod).get("app.kubernetes.io/version") == _RELEASED_VERSION for pod in pods):
+            return True
+        # The label is the chart's, and a pinned tag can keep the released image under a later chart.
+        containers = (each for pod in pods for each in pod["spec"]["containers"] if each["name"] == "webhook")
+        return paths_are_theirs and len({each["image"] for each in containers}) > 1
 
     async def _write(self, phase: Phase, body: Json) -> Json:
         location, params = f"{_COLLECTIONS[phase]}/{_NAME}", {"fieldManager": _FIELD_MANAGER}
@@ -134,11 +147,13 @@ class SecretPaths:
         # Anyone can cause this read, so it is paced.
         await asyncio.sleep(max(0, self._looked_up_at + _LOOKUP_PAUSE_SECONDS - time.monotonic()))
         self._looked_up_at = time.monotonic()
-        with suppress(ApiError):
-            if body := await self._api.find(f"{_COLLECTIONS[phase]}/{_NAME}"):
-                self.reflectors[phase].offer(body)
-                return _paths_in(body)
-        return set()
+        try:
+            body = await self._api.get(f"{_COLLECTIONS[phase]}/{_NAME}")
+        except ApiError as error:
+            # A rollback to the released chart takes away our right to look, and then brings back its paths.
+            return {f"/{phase}"} if error.status == 403 else set()
+        self.reflectors[phase].offer(body)
+        return _paths_in(body)
 
     def _configuration_changed(self, phase: Phase, _: Json | None, new: Json | None) -> None:
         now, before = time.monotonic(), self._served_until[phase]

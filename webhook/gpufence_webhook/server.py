@@ -40,7 +40,6 @@ class _Server:
         self._budget = ByteBudget()
 
     async def serve(self, request: web.Request, *, phase: Phase) -> web.Response:
-        began = time.perf_counter()
         deadline = asyncio.get_running_loop().time() + _budget_seconds(request)
         if not await self._paths.is_served(phase, request.path):
             raise web.HTTPNotFound
@@ -48,18 +47,27 @@ class _Server:
             raise web.HTTPLengthRequired
         if size > MOST_REVIEW_BYTES:
             raise web.HTTPRequestEntityTooLarge(MOST_REVIEW_BYTES, size)
-        async with self._budget.room_for(size):
-            try:
-                # request.read() would keep the bytes for as long as the connection stays open.
-                review = parse_review(await request.content.read())
-                answer = await self._answer(review, phase, deadline)
-            except MalformedReviewError as error:
-                raise web.HTTPBadRequest(text=str(error)) from error
-            kind = review.kind if review.kind in KINDS else "other"
-            if phase == "validate" or answer.result not in ("admitted", "replied"):
-                self._record(review, answer, kind=kind)
-            self._metrics.latency.labels(phase, kind).observe(time.perf_counter() - began)
-            return web.Response(body=encode_answer(review, answer), content_type="application/json")
+        try:
+            async with self._budget.room_for(size, deadline=deadline):
+                return await self._review(request, phase, deadline)
+        except MalformedReviewError as error:
+            raise web.HTTPBadRequest(text=str(error)) from error
+        except TimeoutError as error:
+            raise web.HTTPServiceUnavailable(text="too many large objects are being reviewed") from error
+        except (asyncio.CancelledError, ConnectionError):
+            self._paths.note_given_up(phase)
+            raise
+
+    async def _review(self, request: web.Request, phase: Phase, deadline: float) -> web.Response:
+        began = time.perf_counter()
+        # request.read() would keep the bytes for as long as the connection stays open.
+        review = parse_review(await request.content.read())
+        answer = await self._answer(review, phase, deadline)
+        kind = review.kind if review.kind in KINDS else "other"
+        if phase == "validate" or answer.result not in ("admitted", "replied"):
+            self._record(review, answer, kind=kind)
+        self._metrics.latency.labels(phase, kind).observe(time.perf_counter() - began)
+        return web.Response(body=encode_answer(review, answer), content_type="application/json")
 
     async def _answer(self, review: Review, phase: Phase, deadline: float) -> Answer:
         handle = self._handlers.mutate if phase == "mutate" else self._handlers.validate

@@ -28,6 +28,12 @@ c.?env.orValue([]).exists(e, e.?name.orValue('') == 'NVIDIA_VISIBLE_DEVICES'
 || {{ include "gpufence.cel.carriesOurKeys" $pod }}
 {{- end -}}
 
+{{/* The opposite of scales_for_others in gpufence.admission.users, but for trusted creators. */}}
+{{- define "gpufence.cel.isNoAutoscaler" -}}
+request.userInfo.username.startsWith('system:serviceaccount:' + request.namespace + ':')
+|| !request.userInfo.username.matches('^system:(serviceaccount:|kube-controller-manager$)')
+{{- end -}}
+
 {{- define "gpufence.podRules" -}}
 failurePolicy: {{ ternary "Ignore" "Fail" (eq .Values.mode "Audit") }}
 timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}

@@ -61,8 +61,7 @@ webhooks:
         expression: object.?spec.?replicas.orValue(0) > oldObject.?spec.?replicas.orValue(0)
       - name: not-an-autoscaler
         expression: >-
-          request.userInfo.username.startsWith('system:serviceaccount:' + request.namespace + ':')
-          || !request.userInfo.username.matches('^system:(serviceaccount:|kube-controller-manager$)')
+          {{- include "gpufence.cel.isNoAutoscaler" . | nindent 10 }}
   {{- if eq .Values.unmeteredClaims "Deny" }}
 
   - name: claims.gpufence.dev

@@ -49,10 +49,12 @@ spec:
       reason: Forbidden
     - expression: >-
         variables.creator.orValue(request.userInfo.username) == request.userInfo.username
-        || variables.work[0] == variables.work[1]
+        || (variables.work[0] == variables.work[1] && (
+          variables.after.spec.?replicas.orValue(0) <= variables.before.?spec.?replicas.orValue(0)
+          || !({{ include "gpufence.cel.isNoAutoscaler" . | indent 12 | trim }})))
       messageExpression: >-
-        'whoever changes what a GPU workload runs answers for it, and gpufence cannot record that just now: try '
-        + 'again, or also set the annotation {{ $creator }} to ' + request.userInfo.username
+        'whoever scales up a GPU workload, or changes what it runs, answers for it. gpufence cannot record that just '
+        + 'now: try again, or also set the annotation {{ $creator }} to ' + request.userInfo.username
       reason: Forbidden
     - expression: >-
         !variables.after.spec.?jobTemplate.?metadata.?annotations[?'{{ $creator }}'].hasValue()

@@ -1,8 +1,9 @@
 """What an edit does to a workload: whether it runs something else afterwards, or uses more GPU."""
 
+from gpufence import names
 from gpufence.admission.asks import annotations_of, read_ask
 from gpufence.admission.grants import resolve
-from gpufence.admission.workloads import pods_at_once, template_of
+from gpufence.admission.workloads import pods_at_once, surge_of, template_of
 from gpufence.names import Json
 from gpufence.policy import NO_LIMITS, Limits
 from gpufence.quantities import MOST_CONTAINER_MIB
@@ -31,11 +32,18 @@ def enlarges_each_pod(old: Json, new: Json, settings: Settings) -> bool:
 
 def adds_pods(old: Json, new: Json) -> bool:
     """Or may: a DaemonSet's count follows from its placement, and a CronJob's from its schedule."""
-    if new["kind"] == "DaemonSet":
-        return _differ(_pod_spec(old), _pod_spec(new), _PLACEMENT)
-    if new["kind"] == "CronJob" and _differ(old["spec"], new["spec"], ("schedule", "concurrencyPolicy")):
+    if new["kind"] == "DaemonSet" and _differ(_pod_spec(old), _pod_spec(new), _PLACEMENT):
         return True
-    return pods_at_once(new) > pods_at_once(old)
+    if _differ(old["spec"], new["spec"], ("schedule", "concurrencyPolicy")):
+        return True
+    return any(after > before for before, after in zip(_pod_counts(old), _pod_counts(new), strict=True))
+
+
+def changes_annotations(old: Json, new: Json) -> bool:
+    """Injectors and the downward API can make work of a template's annotations."""
+    before, after = (annotations_of(template_of(each)) for each in (old, new))
+    others = (key for key in before.keys() | after.keys() if key != _RESTART_ANNOTATION and names.GROUP not in key)
+    return _differ(before, after, tuple(others))
 
 
 def is_restart(old: Json, new: Json) -> bool:
@@ -44,6 +52,14 @@ def is_restart(old: Json, new: Json) -> bool:
 
 def _differ(before: Json, after: Json, fields: tuple[str, ...]) -> bool:
     return any(before.get(field) != after.get(field) for field in fields)
+
+
+def _pod_counts(workload: Json) -> tuple[int, ...]:
+    """Now, once it is resumed, at the height of a rollout of any size, and for a Job, in all."""
+    spec = workload["spec"]
+    job = (spec.get("jobTemplate") or {}).get("spec") or spec
+    resumed = pods_at_once({**workload, "spec": {**spec, "suspend": False}})
+    return pods_at_once(workload), resumed, surge_of(workload, 100), job.get("completions") or 0
 
 
 def _pod_spec(workload: Json) -> Json:

@@ -108,10 +108,14 @@ def _creator(workload: Json, old: Json | None, requester: str, settings: Setting
     # Anyone may name themselves, and a trusted account anyone, as in a restore.
     if given and given != recorded and (trusted or given == requester):
         return given
-    if old is None or edits.changes_the_work(old, workload) or edits.enlarges_each_pod(old, workload, settings):
+    if old is None:
         return requester
+    if edits.changes_the_work(old, workload) or edits.enlarges_each_pod(old, workload, settings):
+        # A trusted account that names nobody, as in a restore over the old workload, must not lift its limits.
+        keeps_creator = trusted and given and not _named_user(workload, template_of(workload))
+        return given if keeps_creator else requester
     autoscaler = scales_for_others(requester, namespace=old["metadata"]["namespace"], settings=settings)
-    if edits.adds_pods(old, workload) and not autoscaler:
+    if not autoscaler and (edits.adds_pods(old, workload) or edits.changes_annotations(old, workload)):
         return requester
     if recorded is None:
         return None if edits.is_restart(old, workload) or (autoscaler and not trusted) else requester

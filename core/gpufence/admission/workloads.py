@@ -1,6 +1,7 @@
 """Judging a built-in workload by its pod template, so that its author hears now what its controller would later."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -96,7 +97,7 @@ def _or_one(count: int | None) -> int:
     return 1 if count is None else int(count)
 
 
-def _surge(workload: Json, replicas: int) -> int:
+def surge_of(workload: Json, replicas: int) -> int:
     spec = workload.get("spec") or {}
     strategy = spec.get("strategy") or spec.get("updateStrategy") or {}
     if not replicas or strategy.get("type", "RollingUpdate") != "RollingUpdate":
@@ -104,7 +105,10 @@ def _surge(workload: Json, replicas: int) -> int:
     surge = (strategy.get("rollingUpdate") or {}).get("maxSurge")
     if surge is None:
         surge = "25%" if workload["kind"] == "Deployment" else 0
-    return math.ceil(replicas * int(str(surge)[:-1]) / 100) if str(surge).endswith("%") else int(surge)
+    # A mutating webhook sees values that validation goes on to refuse.
+    if not (match := re.fullmatch("([0-9]{1,10})(%?)", str(surge))):
+        return 0
+    return math.ceil(replicas * int(match[1]) / 100) if match[2] else int(match[1])
 
 
 def _held_by(workload: Json, context: Context, policy: Policy) -> Usage:
@@ -116,7 +120,7 @@ def _held_by(workload: Json, context: Context, policy: Policy) -> Usage:
 
 def _fit_warnings(workload: Json, project: str, excess_of: Callable[[int], list[Excess]]) -> Iterator[str]:
     replicas = pods_at_once(workload)
-    surge = _surge(workload, replicas)
+    surge = surge_of(workload, replicas)
     if excesses := excess_of(replicas):
         pods, outcome = counted(replicas, "pod"), "Some will be refused until quota is free."
     elif excesses := excess_of(replicas + surge):

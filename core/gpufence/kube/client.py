@@ -18,6 +18,7 @@ from kubernetes.aio.client.rest import RESTClientObject
 
 from gpufence.errors import InputError
 from gpufence.kube.errors import ApiError
+from gpufence.kube.parsing import parse_json
 from gpufence.names import Json
 
 Params = Mapping[str, str]
@@ -87,7 +88,7 @@ class Api:
         seconds: float = _REQUEST_SECONDS,
     ) -> Json:
         async with self._open(method, path, body, params, content_type, seconds) as response:
-            document: Json = orjson.loads(await response.read())
+            document: Json = parse_json(await response.read())
             return document
 
     async def text(self, path: str) -> str:
@@ -121,7 +122,7 @@ class Api:
                 data += chunk
                 if len(data) > _MAX_PAGE_BYTES and limit > 1:
                     return None, len(data)
-            return orjson.loads(data), len(data)
+            return parse_json(data), len(data)
 
     async def each(self, path: str, params: Params | None = None) -> AsyncIterator[Json]:
         """For lists of what any user can make, such as pods: keep only what you need of each."""
@@ -146,7 +147,7 @@ class Api:
             async for chunk in response.content.iter_any():
                 *lines, pending = (pending + chunk).split(b"\n")
                 for line in lines:
-                    event = orjson.loads(line)
+                    event = parse_json(line)
                     if event["type"] == "ERROR":
                         raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
                     yield event

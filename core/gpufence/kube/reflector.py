@@ -1,7 +1,7 @@
 """A list-and-watch cache that keeps a small record per object.
 
 kopf's indexes will not do: they fill after admission starts, keep deleted objects after a relist, and take
-quadratic time to build.
+quadratic time to build. And an object that kopf's own watch cannot parse ends the process.
 """
 
 import asyncio
