@@ -72,3 +72,9 @@ def most_per_unit(gpus: Iterable[GpuReading], sharing: NodeSharing) -> int | Non
             total = gpu.memory.total_bytes
             sizes.append(sharing.share_bytes(gpu.uuid, total) if sharing.mode == "mps" else total)
     return max(sizes, default=None)
+
+
+def threads_per_unit(gpus: Iterable[GpuReading], sharing: NodeSharing) -> int | None:
+    """Only MPS divides threads. Both NVIDIA's plugin and GKE's round down."""
+    counts = [sharing.replicas.get(gpu.uuid or "") for gpu in gpus if sharing.mode == "mps" and not gpu.mig_enabled]
+    return max((max(1, 100 // count) for count in counts if count), default=None)

@@ -11,7 +11,7 @@ from gpufence_agent.holders import Holder, Join, device_memory
 from gpufence_agent.kubelet.allocations import Allocations
 from gpufence_agent.kubelet.pods import LocalPod
 from gpufence_agent.kubelet.processes import ProcessOwner
-from gpufence_agent.sharing import detect_sharing, most_per_unit
+from gpufence_agent.sharing import detect_sharing, most_per_unit, threads_per_unit
 
 _NO_SOCKET = (
     "The kubelet's pod-resources socket cannot be read (chart: agent.kubeletRoot), so containers are found by their "
@@ -88,6 +88,7 @@ def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None
         boot_id=facts.boot_id,
         sharing=sharing.mode,
         share_bytes=most_per_unit(sample.gpus, sharing),
+        share_thread_percentage=threads_per_unit(sample.gpus, sharing),
         gpus=tuple(sorted(gpus, key=lambda gpu: (gpu.index or 0, gpu.uuid))),
         notes=tuple(notes) or None,
     )
@@ -108,6 +109,7 @@ def fault_snapshot(
         fault=fault,
         sharing=previous.inventory.sharing if previous else None,
         share_bytes=previous.inventory.share_bytes if previous else None,
+        share_thread_percentage=previous.inventory.share_thread_percentage if previous else None,
         gpus=gpus,
         notes=(why,),
     )

@@ -38,6 +38,14 @@ shareableResources:
 sizedResources:
   - nvidia[.]com/mig-(?:[0-9]+c[.])?[0-9]+g[.]([0-9]+)gb.*
 
+devicePlugin:
+  # NVIDIA, or GKE for Google's, whose MPS shares are only variables that a grant must not raise. Nodes that exist are
+  # told apart by their labels, so this matters for those that an autoscaler has yet to add.
+  vendor: NVIDIA
+  # The ways of sharing under which the plugin gives one container several units: mps, time-slicing. Elsewhere it
+  # fails the pod, so such pods are kept away. In NVIDIA's plugin, this is failRequestsGreaterThanOne: false.
+  severalUnitsOn: [time-slicing]
+
 # Accounts that create pods or workloads for people, such as system:serviceaccount:hub:jupyterhub. They may name the
 # person in the annotation gpufence.dev/user. Where they name nobody, perUser does not apply. Any other account is a
 # user itself, and all that it creates shares one allowance. List your backup tool's account too, so that a restore
@@ -130,6 +138,8 @@ agent:
   intervalSeconds: 10
   # After this long without an answer from NVML, the node's GPUs are published as failed.
   nvmlTimeoutSeconds: 8
+  # After this long without news from a node's agent, its health is unknown. An agent writes at least every 120 s.
+  staleAfterSeconds: 300
   # What one GPU draws at rest. 0 learns it for each GPU while that is quiet, which a busy one may never be.
   idleWatts: 0
   metricsPort: 9403

@@ -15,6 +15,7 @@ from gpufence.text import quoted
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format
 from gpufence_cli.rendering import print_document, say
+from gpufence_cli.world import ask_webhook
 
 GPU = "nvidia.com/gpu"
 MIG_PREFIX = "nvidia.com/mig-"
@@ -64,7 +65,12 @@ class Request:
         words += [word for flag, value in flags.items() if value is not None for word in (flag, value)]
         return shlex.join([*words, *["--exclusive"] * self.exclusive, *(("--", *self.command) if self.command else ())])
 
-    def pod(self) -> Json:
+    @property
+    def is_a_share(self) -> bool:
+        is_capped = self.memory is not None or self.threads is not None
+        return not (self.mig or self.exclusive) and (is_capped or self.gpus == 1 or self.resource.endswith(".shared"))
+
+    def pod(self, *, host_ipc: bool = False) -> Json:
         stated = {
             names.MEMORY_ANNOTATION: self.memory,
             names.THREADS_ANNOTATION: self.threads,
@@ -88,6 +94,7 @@ class Request:
                 "restartPolicy": "Never",
                 "containers": [container],
                 "tolerations": [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}],
+                **({"hostIPC": True} if host_ipc else {}),
             },
         }
 
@@ -102,11 +109,23 @@ def _in_flags(message: str) -> str:
     return message
 
 
+async def _needs_host_ipc(api: Api) -> bool:
+    """GKE's MPS needs it. It weakens a pod's isolation, so it is set only where the pod may meet that."""
+    if (standing := await ask_webhook(api, api.namespace)) is None:
+        return False
+    project = standing.context().project
+    only_mps = project is not None and project.spec.capped_pods_run_on == "MPS"
+    return any(node.is_gke_mps for node in standing.known_nodes) or (
+        only_mps and standing.settings.device_plugin == "GKE"
+    )
+
+
 async def create_pod(api: Api, request: Request, *, dry_run: bool, output: Format) -> None:
+    body = request.pod(host_ipc=request.is_a_share and await _needs_host_ipc(api))
     api.on_warning = lambda warning: complain(_in_flags(warning), prefix="warning")
     params = {"dryRun": "All"} if dry_run else {}
     try:
-        pod = await api.request("POST", f"/api/v1/namespaces/{api.namespace}/pods", request.pod(), params=params)
+        pod = await api.request("POST", f"/api/v1/namespaces/{api.namespace}/pods", body, params=params)
     except ApiError as error:
         raise ApiError(
             error.status, _in_flags(str(error).rpartition('gpufence.dev" denied the request: ')[2])

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from gpufence import names
 from gpufence.admission.asks import labels_of
 from gpufence.admission.decision import Context
-from gpufence.admission.fleet import KnownNode, known_node, share_mib_of
+from gpufence.admission.fleet import Fleet, KnownNode, Reach, constraints_of, known_node
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
@@ -41,7 +42,10 @@ class World:
     _ownership: Ownership | None = None
     _policies: dict[str, Policy | None] = field(default_factory=dict)
     _nodes: list[KnownNode] | None = None
-    _node_named: dict[str, Json] = field(default_factory=dict)
+    _fleet: Fleet | None = None
+    _node_named: dict[str, tuple[KnownNode, bool]] = field(default_factory=dict)
+    ask_reach: Callable[[str, Json], Reach | None] | None = None
+    """For a user who may not read Nodes: given a namespace and a pod's constraints."""
 
     @property
     def nodes(self) -> list[KnownNode] | None:
@@ -56,7 +60,13 @@ class World:
             labels = {**self.labels.get(namespace, {}), "kubernetes.io/metadata.name": namespace}
             owner = self._ownership.owner(namespace, labels)
             self._policies[namespace] = policy_for(owner, self.configs.get(namespace)) if owner else None
-        return Context(namespace, self._policies[namespace], self.settings)
+        return Context(namespace, self._policies[namespace], self.settings, partial(self._reach_of, namespace))
+
+    def _reach_of(self, namespace: str, pod: Json) -> Reach | None:
+        if self.nodes is None:
+            return self.ask_reach(namespace, constraints_of(pod)) if self.ask_reach else None
+        self._fleet = self._fleet or Fleet(self.nodes)
+        return self._fleet.reach_of(pod)
 
     def use_in(self, context: Context) -> tuple[Usage, Usage]:
         """In the project, and by the context's user."""
@@ -78,10 +88,12 @@ class World:
         """A GPU pod as the accountant counts it now. To someone who may not read Nodes, all are Ready."""
         if (record := pod_record(pod, self.settings)) is None:
             return None
-        self._node_named = self._node_named or {each["metadata"]["name"]: each for each in self.node_bodies or ()}
-        node = self._node_named.get(record.node, {})
-        ready = self.node_bodies is None or is_ready(node)
-        return record.as_of(time.time(), node_ready=ready, share_mib=share_mib_of(labels_of(node)))
+        self._node_named = self._node_named or {
+            each["metadata"]["name"]: (known_node(each, self.settings), is_ready(each))
+            for each in self.node_bodies or ()
+        }
+        node, ready = self._node_named.get(record.node, (None, self.node_bodies is None))
+        return record.as_of(time.time(), node=node, node_ready=ready)
 
     def standing(self, namespace: str, user: str) -> Standing:
         if self.answers:
@@ -91,10 +103,10 @@ class World:
                 f"gpufence gave no answer in namespace {namespace}. Choose, with -n, one in which you may create pods. "
                 "If you may there, it is exempt, or admission is switched off."
             )
-        context = self.context(namespace)._replace(user=user, nodes=self.nodes)
+        context = self.context(namespace)._replace(user=user)
         used, own = self.use_in(context)
         body, reserved = self.bodies.get(context.project_name), self.reserved_in(context.project_name)
-        return standing_in(context, body, used=used, used_by_user=own, reserved=reserved)
+        return standing_in(context, body, used=used, used_by_user=own, reserved=reserved, nodes=self.nodes)
 
     def changed(self) -> None:
         """Call after adding a project, config or namespace."""
@@ -107,18 +119,28 @@ async def own_name(api: Api) -> str:
     return str(review["status"]["userInfo"]["username"])
 
 
-async def ask_webhook(api: Api, namespace: str) -> Standing | None:
+async def ask_webhook(api: Api, namespace: str, constraints: Json | None = None) -> Standing | None:
     """None if the dry run went through, or was refused by something else."""
     try:
-        await api.request(
-            "POST", f"/api/v1/namespaces/{namespace}/pods", query_pod(namespace), params={"dryRun": "All"}
-        )
+        query = query_pod(namespace, constraints)
+        await api.request("POST", f"/api/v1/namespaces/{namespace}/pods", query, params={"dryRun": "All"})
     except ApiError as error:
         if ANSWER_PREFIX in str(error):
             return Standing.model_validate_json(str(error).partition(ANSWER_PREFIX)[2])
         if error.status not in (403, 404):
             raise
     return None
+
+
+async def ask_reach(api: Api, namespace: str, constraints: Json) -> Reach | None:
+    try:
+        standing = await ask_webhook(api, namespace, constraints)
+    except ApiError as error:
+        # Constraints that the API server cannot even parse.
+        if error.status not in (400, 422):
+            raise
+        return None
+    return standing.reach if standing else None
 
 
 async def read_world(api: Api, *, namespaces: Collection[str] | None) -> World:

@@ -128,6 +128,8 @@ class Device(_Model):
     uuid: str
     index: int | None = None
     memory: Memory = Memory()
+    units: int | None = None
+    """How many the kubelet can hand out on it."""
 
     def fits(self, amount: str) -> bool:
         """Whether an amount such as "16Gi" is available now, beside everything in use or granted."""
@@ -181,6 +183,8 @@ class Inventory(_Model):
     sharing: Sharing | None = None
     share_bytes: int | None = None
     """The most memory that one unit can get."""
+    share_thread_percentage: int | None = None
+    """The same of threads, under MPS."""
     gpus: tuple[Gpu, ...] = ()
     findings: tuple[Finding, ...] | None = None
     notes: tuple[str, ...] | None = None

@@ -42,7 +42,16 @@ VRAM_AVAILABLE_ANNOTATION = f"{GROUP}/vram-available-mib"
 HEALTH_LABEL = f"{GROUP}/health"
 SHARING_LABEL = f"{GROUP}/sharing"
 SHARE_MEMORY_LABEL = f"{GROUP}/share-memory-mib"
+SHARE_GIB_LABEL = f"{GROUP}/share-memory-gib"
+SHARE_THREADS_LABEL = f"{GROUP}/share-thread-percentage"
+PAUSE_LABEL = f"{GROUP}/pause-agent"
 HEALTH_CONDITION = "GPUHealthy"
+
+# Others' labels on nodes.
+NVIDIA_SHARING_LABEL = "nvidia.com/gpu.sharing-strategy"
+NVIDIA_REPLICAS_LABEL = "nvidia.com/gpu.replicas"
+GKE_SHARING_LABEL = "cloud.google.com/gke-gpu-sharing-strategy"
+GKE_CLIENTS_LABEL = "cloud.google.com/gke-max-shared-clients-per-gpu"
 
 
 def config_path(namespace: str) -> str:

@@ -48,6 +48,15 @@ class Project:
         )
 
     @cached_property
+    def puts_shares_on_whole_gpus(self) -> bool:
+        """Whether its admin has chosen that a capped pod counts as a share even on a GPU of its own."""
+        return self.spec.capped_pods_run_on == "Any" and self.quota.exclusive_gpus == 0
+
+    @cached_property
+    def limits_whole_gpus(self) -> bool:
+        return self.quota.exclusive_gpus is not None and not self.puts_shares_on_whole_gpus
+
+    @cached_property
     def user_quota(self) -> Quota:
         limits = self.spec.per_user
         return Quota(

@@ -74,6 +74,10 @@ def parse_mps_memory_mib(text: str) -> int:
     return max(amounts) if all(amounts) else 0
 
 
+def format_mps_memory(mib: int, *, gpus: int) -> str:
+    return ",".join(f"{ordinal}={mib}M" for ordinal in range(gpus))
+
+
 def parse_percentage(text: str, *, most: int | None = 100) -> int:
     if re.fullmatch(r"[0-9]{1,9}", text) and (most is None or int(text) <= most):
         return int(text)

@@ -103,8 +103,8 @@ class QuotaSpec(Model):
     gpus: Annotated[int, Field(gt=0, le=10**9, strict=True)]
     """GPU units: whole GPUs, shares and MIG instances count as one each."""
     exclusive_gpus: Count = 0
-    """How many of them may be whole GPUs without limits. In a project that limits memory or threads, absent or 0
-    means none. Elsewhere it means no limit."""
+    """How many of them may be whole GPUs, whether a pod asks for that or only an unshared node can take it. In a
+    project that limits memory or threads, absent or 0 means none. Elsewhere it means no limit."""
     memory: TotalMib = 0
     """GPU memory, such as 64Gi. Absent or 0 sets no limit."""
     thread_percentage: TotalPercentage = 0
@@ -159,7 +159,8 @@ class ProjectSpec(Model):
     """Enforce injects limits and refuses pods. Audit admits and counts every pod, and warns instead of refusing."""
     capped_pods_run_on: Literal["Shared", "MPS", "Any"] = "Shared"
     """Where capped pods may run: Shared is any node not known to hand out whole GPUs, preferring MPS; MPS is only
-    nodes known to run MPS; Any is every node with a large enough share."""
+    nodes known to run MPS; Any is every node with a large enough share, and where quota.exclusiveGpus is set, an
+    unshared one only for a pod that no other can take."""
     hold_after_stop: Seconds = 0
     """How long an ended pod's quota (not its device) is kept for its user's next pod, such as 10m."""
     on_overuse: Action = "Report"

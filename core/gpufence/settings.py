@@ -34,6 +34,9 @@ class Settings(BaseSettings):
     sized_resources: tuple[re.Pattern[str], ...] = (
         re.compile(r"nvidia[.]com/mig-(?:[0-9]+c[.])?[0-9]+g[.]([0-9]+)gb.*"),
     )
+    device_plugin: Literal["NVIDIA", "GKE"] = "NVIDIA"
+    several_units_on: tuple[Literal["mps", "time-slicing"], ...] = ("time-slicing",)
+    stale_after_seconds: int = 300
     trusted_creators: tuple[str, ...] = ()
     recovery: bool = False
     eviction_grace_seconds: int = 60
@@ -50,6 +53,10 @@ class Settings(BaseSettings):
     @cached_property
     def exempt(self) -> frozenset[str]:
         return frozenset({"kube-system", self.namespace, *self.exempt_namespaces})
+
+    def mode_of(self, project_mode: Mode) -> Mode:
+        """Audit on the chart wins over a project's own mode."""
+        return "Audit" if self.mode == "Audit" else project_mode
 
     def unit_mib(self, resource: str) -> int | None:
         """The size of one unit of a GPU resource: 0 if its name does not say, None if it is not a GPU."""

@@ -4,21 +4,30 @@ Whoever may create pods in a namespace can ask the webhook for it: a dry run of 
 refused, with the answer as its message.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from gpufence import names
 from gpufence.admission.decision import Context
-from gpufence.admission.fleet import KnownNode
+from gpufence.admission.fleet import KnownNode, Reach
 from gpufence.names import Json
 from gpufence.policy import Limits, Policy, Project
 from gpufence.settings import Settings
 from gpufence.usage import NOTHING, Reserved, Usage, total
 
 ANSWER_PREFIX = "gpufence standing: "
-_NODE_LABELS = (names.HEALTH_LABEL, names.SHARING_LABEL, names.SHARE_MEMORY_LABEL)
 _OTHER_TEAMS_BUSINESS = ("namespaces", "namespaceSelector")
+
+
+class NodeKind(NamedTuple):
+    """A KnownNode as anyone may see it: without its name, its taints, or labels that are not about GPUs."""
+
+    name: str
+    labels: Mapping[str, str]
+    units: Mapping[str, int]
+    free: Mapping[str, int]
 
 
 class Standing(BaseModel):
@@ -34,10 +43,15 @@ class Standing(BaseModel):
     holds: list[Json] = []
     reserved: list[Reserved] = []
     """Part of `used`."""
-    nodes: list[KnownNode] | None = None
-    """One of each kind, without names."""
+    nodes: list[NodeKind] | None = None
+    reach: Reach | None = None
+    """That of the query's own pod."""
     certificate_expires_at: float | None = None
     ca_expires_at: float | None = None
+
+    @property
+    def known_nodes(self) -> list[KnownNode]:
+        return [KnownNode(*kind) for kind in self.nodes or ()]
 
     def context(self) -> Context:
         if self.project is None:
@@ -47,7 +61,13 @@ class Standing(BaseModel):
 
 
 def standing_in(
-    context: Context, project: Json | None, *, used: Usage, used_by_user: Usage, reserved: Sequence[Reserved]
+    context: Context,
+    project: Json | None,
+    *,
+    used: Usage,
+    used_by_user: Usage,
+    reserved: Sequence[Reserved],
+    nodes: Iterable[KnownNode] | None,
 ) -> Standing:
     return Standing(
         namespace=context.namespace,
@@ -60,17 +80,18 @@ def standing_in(
         used_by_user=used_by_user,
         holds=(project or {}).get("status", {}).get("holds", []),
         reserved=_named_only_in(context.namespace, reserved),
-        nodes=None if context.nodes is None else _kinds_of(context.nodes),
+        nodes=None if nodes is None else _kinds_of(nodes),
     )
 
 
-def query_pod(namespace: str) -> Json:
+def query_pod(namespace: str, constraints: Json | None = None) -> Json:
+    """With another pod's constraints, the answer also tells which kinds of node that pod could use."""
     metadata = {"name": "gpufence-query", "namespace": namespace, "annotations": {names.QUERY_ANNOTATION: "standing"}}
     return {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": metadata,
-        "spec": {"containers": [{"name": "none", "image": "none"}]},
+        "spec": {"containers": [{"name": "none", "image": "none"}], **(constraints or {})},
     }
 
 
@@ -80,8 +101,6 @@ def _named_only_in(namespace: str, reserved: Sequence[Reserved]) -> list[Reserve
     return own if elsewhere == NOTHING else [*own, Reserved(elsewhere)]
 
 
-def _kinds_of(nodes: Iterable[KnownNode]) -> list[KnownNode]:
-    plain = (
-        node._replace(name="", labels={k: node.labels[k] for k in _NODE_LABELS if k in node.labels}) for node in nodes
-    )
-    return list({repr(node): node for node in plain}.values())
+def _kinds_of(nodes: Iterable[KnownNode]) -> list[NodeKind]:
+    kinds = (NodeKind("", node.kind().labels, node.units, node.free) for node in nodes)
+    return list({repr(kind): kind for kind in kinds}.values())

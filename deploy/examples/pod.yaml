@@ -6,7 +6,7 @@ metadata:
   namespace: vision-dev
   annotations:
     gpufence.dev/memory: 4Gi
-    gpufence.dev/thread-percentage: "30"
+    gpufence.dev/thread-percentage: "25"
 spec:
   restartPolicy: Never
   containers:

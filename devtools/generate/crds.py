@@ -45,7 +45,7 @@ def _amounts(description: str) -> Json:
     return _object(
         description,
         gpus=_field("integer", "GPU units."),
-        exclusiveGpus=_field("integer", "Whole GPUs without limits."),
+        exclusiveGpus=_field("integer", "Whole GPUs."),
         memory=_field("string", "GPU memory."),
         threadPercentage=_field("integer", "Threads, where 100 is one GPU's worth."),
         pods=_field("integer", "GPU pods."),
@@ -83,6 +83,7 @@ KINDS = [
         ProjectSpec,
         _status(
             "Ready; and NamespaceConflict, OverQuota or UnknownFields while they hold.",
+            mode=_field("string", "The mode in force: Audit if either the project or the chart says so."),
             namespaces=_field("array", "The namespaces that belong to this project.", items={"type": "string"}),
             used=_amounts("The sums over the project's live pods."),
             uncappedPods=_field(
@@ -103,7 +104,7 @@ KINDS = [
         | _ATOMIC,
         [
             _READY,
-            Column("Mode", ".spec.mode"),
+            Column("Mode", ".status.mode"),
             Column("Pods", ".status.used.pods", "integer"),
             Column("GPUs", ".status.used.gpus", "integer"),
             Column("GPU-Quota", ".spec.quota.gpus", "integer"),
@@ -123,7 +124,7 @@ KINDS = [
         _status(
             "Ready. Its reason is Clamped where a tighter ceiling overrides this config.",
             project=_field("string", "The project of this namespace."),
-            mode=_field("string", "The project's mode."),
+            mode=_field("string", "The mode in force."),
             defaults=_amounts("The defaults in force."),
             max=_amounts("The ceilings in force."),
             quota=_amounts("The project's quota."),

@@ -72,6 +72,7 @@ class Webhook(Server):
 class Agent(_Pods, Switch):
     interval_seconds: Seconds
     nvml_timeout_seconds: Seconds
+    stale_after_seconds: Annotated[int, Field(ge=180, le=86400)]
     idle_watts: Annotated[float, Field(ge=0, le=5000)]
     runtime_class_name: str
     driver_root: Annotated[str, StringConstraints(pattern="^(/.*)?$")]
@@ -80,6 +81,11 @@ class Agent(_Pods, Switch):
     kubelet_root: Annotated[str, StringConstraints(pattern="^/")]
     simulate: Anything
     gpu_node_labels: Texts
+
+
+class DevicePlugin(_Section):
+    vendor: Literal["NVIDIA", "GKE"]
+    several_units_on: list[Literal["mps", "time-slicing"]]
 
 
 class Watchdog(_Section):
@@ -111,6 +117,7 @@ class Values(_Section):
     exempt_namespaces: list[NamespaceName]
     shareable_resources: list[Name]
     sized_resources: list[Annotated[str, StringConstraints(pattern=r"\([^?]")]]
+    device_plugin: DevicePlugin
     trusted_creators: list[Name]
     watchdog: Watchdog
     recovery: Switch

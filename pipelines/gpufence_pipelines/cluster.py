@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gpufence import names
-from gpufence.admission.asks import labels_of, read_ask
+from gpufence.admission.asks import read_ask
 from gpufence.admission.decision import Context
-from gpufence.admission.fleet import share_mib_of
+from gpufence.admission.fleet import known_node
 from gpufence.admission.holdings import holding_of
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
@@ -120,8 +120,8 @@ class Cluster:
 
     async def _charge_of(self, pod: Json, context: Context) -> Usage:
         holding = holding_of(pod, read_ask(pod, self._settings))
-        if holding.is_uncapped(context.project) and (name := pod["spec"].get("nodeName")):
-            holding = holding.on_node_with(share_mib_of(labels_of(await self.api.find(f"/api/v1/nodes/{name}") or {})))
+        if (name := pod["spec"].get("nodeName")) and (node := await self.api.find(f"/api/v1/nodes/{name}")):
+            holding = holding.on_node(known_node(node, self._settings))
         return holding.charge(context.project)
 
     async def _pods_of(self, workload: Json) -> list[Json]:

@@ -159,6 +159,11 @@ def test_a_gpu_pod_needs_a_project(rest):
     assert "belongs to no GPUProject" in refusal(rest.create(pod(namespace=new_namespace(rest))))
 
 
+def test_a_monitor_that_needs_to_see_gpus_is_told_of_exempt_namespaces(rest):
+    exporter = workload("DaemonSet", pod(container(gpus=None, env={DEVICES: "all"}), namespace=new_namespace(rest)))
+    assert "exemptNamespaces" in refusal(rest.create(exporter))
+
+
 def test_an_amount_under_quota_must_be_stated_when_nothing_gives_it(new_team):
     assert "State it" in refusal(new_team(quota={"gpus": 1, "memory": "4Gi"}).create())
 

@@ -2,17 +2,14 @@
 
 import pytest
 
-from devtools.local.nodes import SimulatedNode, gpu
-from devtools.local.rest import path_of
-from devtools.waiting import wait_for
+from devtools.local.nodes import gpu
 from gpufence import names
-from gpufence.admission.placement import REQUIRED
-from gpufence.kube.conditions import find_condition
-from tests.builders import container, workload
+from tests.builders import THREADS, container, variables, workload
+from tests.fleets import EXCLUSIVE, schedule, start_fleet
 from tests.teams import in_parallel
 
 MIG = "nvidia.com/mig-1g.10gb"
-EXCLUSIVE = {"annotations": {names.EXCLUSIVE_ANNOTATION: "true"}}
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 FLEET = {
     "mps-small": {"gpus": [gpu()], "sharing": "mps", "replicas": 10},
     "mps-large": {"gpus": [gpu(), gpu()], "sharing": "mps", "replicas": 2},
@@ -26,27 +23,12 @@ FLEET = {
 
 @pytest.fixture(scope="module", autouse=True)
 def fleet(installation):
-    nodes = [SimulatedNode(installation=installation, name=name, **fields) for name, fields in FLEET.items()]
-    for node in nodes:
-        node.register()
-    for agent in [node.start_agent() for node in nodes if node.name != "unlabelled"]:
-        agent.wait_until_ready()
-        agent.process.kill()
+    start_fleet(installation, FLEET, without_agent=["unlabelled"])
 
 
 @pytest.fixture(scope="module")
 def teams(new_team):
     return {run_on: new_team(quota={"gpus": 100}, cappedPodsRunOn=run_on) for run_on in ("Shared", "MPS", "Any")}
-
-
-def schedule(team, *containers, **fields):
-    """The node that the scheduler chose, or None, and the webhook's warning."""
-    response = team.create(*containers, **fields)
-    path = path_of(response.checked())
-    pod = wait_for(lambda: find_condition(found := team.rest.get(path), "PodScheduled") and found)
-    team.rest.delete(f"{path}?gracePeriodSeconds=0")
-    wait_for(lambda: not team.rest.request("GET", path).ok)
-    return pod["spec"].get("nodeName"), next((each for each in response.warnings if "no known node" in each), None)
 
 
 def eligible(team, *containers, **fields):
@@ -79,7 +61,39 @@ def test_a_mig_pod_lands_on_its_profile(teams):
 
 
 def test_a_capped_pod_prefers_mps(teams):
-    assert {schedule(teams["Shared"], memory="2Gi")[0] for _ in range(10)} <= {"mps-small", "mps-large"}
+    labelled = [{"matchExpressions": [{"key": names.SHARING_LABEL, "operator": "Exists"}]}]
+    affinity = {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": labelled}}}
+    chosen = {schedule(teams["Shared"], memory="2Gi", affinity=affinity)[0] for _ in range(10)}
+    assert chosen <= {"mps-small", "mps-large"}
+
+
+def test_a_pod_with_its_own_shared_memory_is_warned_and_prefers_other_nodes(teams):
+    own = container(volumeMounts=[{"name": "shm", "mountPath": "/dev/shm"}])
+    fields = {"memory": "2Gi", "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}]}
+    assert "/dev/shm" in str(teams["Shared"].create(own, dry_run=True, **fields).warnings)
+    assert {schedule(teams["Shared"], own, **fields)[0] for _ in range(5)} <= {"sliced", "unlabelled"}
+    elsewhere = {"nodeSelector": {"kubernetes.io/hostname": "sliced"}}
+    assert teams["Shared"].create(own, dry_run=True, **fields, **elsewhere).warnings == []
+
+
+def test_threads_above_an_mps_nodes_share_are_warned_of_and_still_run_there(teams):
+    team, small = teams["Shared"], {"nodeSelector": {"kubernetes.io/hostname": "mps-small"}}
+    response = team.create(threads=30, dry_run=True, **small)
+    assert "asks for 30% of threads, and a share has only 10%" in str(response.warnings)
+    assert variables(response.checked())[THREADS] == "30"
+    assert schedule(team, threads=30, **small) == ("mps-small", None)
+    assert team.create(threads=10, dry_run=True).warnings == []
+
+
+def test_several_units_stay_off_mps_nodes(teams):
+    two = container(gpus=2)
+    assert eligible(teams["Shared"], two, memory="1Gi") == {"sliced", "unlabelled"}
+    assert eligible(teams["Shared"], container("a"), container("b"), memory="1Gi") >= {"mps-small", "mps-large"}
+    for refused in (
+        teams["MPS"].create(two, memory="1Gi"),
+        teams["Shared"].create(two, memory="1Gi", nodeName="mps-small"),
+    ):
+        assert (refused.status, "device plugin fails" in refused.message) == (403, True)
 
 
 def test_the_users_own_terms_still_hold(teams):
@@ -101,10 +115,14 @@ def test_a_pod_with_a_node_name_gets_no_affinity(teams):
     ("containers", "fields", "words"),
     [
         ([], {"memory": "41Gi"}, "the largest share is 40Gi. Ask for that or less"),
-        ([container(gpus=11)], {}, "no node has more than 10"),
+        ([container(gpus=11)], {}, "no unshared node has 11 GPUs: the most is 2"),
         ([container(resource="nvidia.com/mig-3g.40gb")], {}, f"Ask for one of nvidia.com/gpu, {MIG}"),
-        ([container(gpus=3)], {}, "it is exclusive, and every node shares"),
-        ([], {"memory": "1Gi", "nodeSelector": {"kubernetes.io/hostname": "whole"}}, "no node runs MPS"),
+        ([], EXCLUSIVE | {"nodeSelector": {"nvidia.com/gpu.sharing-strategy": "mps"}}, "allows only MPS nodes"),
+        (
+            [],
+            {"memory": "1Gi", "nodeSelector": {"kubernetes.io/hostname": "whole"}},
+            "its nodeSelector allows only unshared nodes",
+        ),
         ([], {"nodeSelector": {"kubernetes.io/hostname": "failed"}}, "has a failed GPU"),
         ([], {"nodeSelector": {"pool": "none"}}, "matches its nodeSelector"),
     ],
@@ -113,3 +131,8 @@ def test_a_pod_with_nowhere_to_go_is_warned_with_the_reason_and_the_fix(teams, r
     node, warning = schedule(teams["MPS"], *containers, **fields)
     assert (node, words in warning) == (None, True), warning
     assert warning in rest.create(workload("Job", teams["MPS"].pod(*containers, **fields)), dry_run=True).warnings
+
+
+def test_the_chart_can_say_that_the_plugin_allows_several_units(installation, teams):
+    installation.install({"devicePlugin": {"severalUnitsOn": ["mps"]}})
+    assert eligible(teams["Shared"], container(gpus=2), memory="1Gi") == {"mps-small", "mps-large", "unlabelled"}

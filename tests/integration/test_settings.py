@@ -97,5 +97,9 @@ def test_audit_on_the_chart_leaves_an_audit_annotation_and_fails_open(installati
         return next((json.loads(line) for line in lines if line.startswith("{") and '"audited"' in line), None)
 
     assert "asked 2Gi" in wait_for(recorded)["annotations"]["pods.gpufence.dev/would-refuse"]
+    team.configure()
+    row = cluster.admin.kubectl("get", "gpuproject", team.name, "--no-headers").stdout
+    listed = json.loads(cluster.admin.gpufence("projects", "-n", team.namespace, "-o", "json").stdout)["projects"]
+    assert (row.split()[2], listed[0]["mode"], team.config_status()["mode"]) == ("Audit",) * 3
     installation.webhooks[0].process.kill()
     assert names.PROJECT_LABEL not in team.create().checked()["metadata"].get("labels", {})

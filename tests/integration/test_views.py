@@ -118,7 +118,7 @@ def test_available_names_the_limit_that_binds_and_tells_a_researcher_the_same(al
     assert (offers["mig-1g.10gb"]["gpus"], offers["mig-7g.80gb"]["gpus"]) == (2, 0)
     assert mine.stderr.startswith("hidden: ")
     assert mine.stderr.count("\n") == 1
-    assert "50% of threads" in alice.gpufence("available").stdout
+    assert "25% of threads" in alice.gpufence("available").stdout
 
 
 def test_a_researcher_sees_her_pods_and_one_line_on_what_is_hidden(alice, team):
@@ -193,7 +193,7 @@ class Terminal:
                 ("at least", "3Gi"),
                 ("threads", ""),
             ],
-            "--memory 3Gi --threads 50",
+            "--memory 3Gi --threads 25",
         ),
         ([("Choose", "7"), ("from 1 to 3", "3"), ("2) 2 instances", "2")], "--gpus 2 --mig 1g.10gb"),
         ([("Choose", "2"), ("1) 1 GPU (recommended)", "")], "--exclusive"),

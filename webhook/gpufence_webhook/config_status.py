@@ -16,6 +16,7 @@ from gpufence.kube.errors import ApiError
 from gpufence.kube.reflector import Reflector
 from gpufence.names import Json
 from gpufence.policy import config_of, policy_for
+from gpufence.settings import Settings
 from gpufence.usage import Quota
 from gpufence_webhook.policies import PolicyCache, StoredProject
 
@@ -26,7 +27,7 @@ _METADATA_KEPT = ("name", "namespace", "uid", "resourceVersion", "generation")
 log = structlog.get_logger()
 
 
-def config_status(body: Json, stored: StoredProject | None, *, shows_use: bool) -> Json:
+def config_status(body: Json, stored: StoredProject | None, settings: Settings, *, shows_use: bool) -> Json:
     generation = body["metadata"]["generation"]
 
     def with_ready(fields: Json, status: str, reason: str, message: str) -> Json:
@@ -39,7 +40,7 @@ def config_status(body: Json, stored: StoredProject | None, *, shows_use: bool) 
     project, limits = policy_for(stored.project, config)
     fields = {
         "project": project.name,
-        "mode": project.spec.mode,
+        "mode": settings.mode_of(project.spec.mode),
         "defaults": _set_amounts(memory_mib=limits.default_memory_mib, threads=limits.default_threads),
         "max": _set_amounts(gpus=limits.max_gpus, memory_mib=limits.max_memory_mib, threads=limits.max_threads),
         "quota": project.quota.to_json(),
@@ -106,9 +107,8 @@ class ConfigStatuses:
         if owner is not None:
             self._shown_in[owner].add(namespace)
         try:
-            status = config_status(
-                body, self._policies.projects.get(owner or ""), shows_use=self._shows_use(owner or "")
-            )
+            stored, shows_use = self._policies.projects.get(owner or ""), self._shows_use(owner or "")
+            status = config_status(body, stored, self._policies.settings, shows_use=shows_use)
             if status != body.get("status"):
                 await self._api.request("PUT", f"{names.config_path(namespace)}/status", {**body, "status": status})
         except ApiError as error:

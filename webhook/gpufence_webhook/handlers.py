@@ -100,7 +100,7 @@ class Handlers:
         return Answer(project=context.project_name, failure=failure, fails_open=fails_open)
 
     def _with_nodes(self, context: Context) -> Context:
-        return context._replace(nodes=self._nodes.known)
+        return context._replace(reach_of=self._nodes.reach_of)
 
     def _is_exempt(self, review: Review) -> bool:
         return review.namespace in self._policies.settings.exempt
@@ -126,7 +126,8 @@ class Handlers:
         pod, user = review.body, await self._user_of_pod(review)
 
         def judge(context: Context) -> Decision:
-            grant, verdict = decide(pod, context)
+            # Under Enforce, mutation has written all that the nodes decide into the pod.
+            grant, verdict = decide(pod, self._with_nodes(context) if context.audit else context)
             refusals = verdict.refusals or tuple(tampering_refusals(pod, grant, context))
             return Decision(grant, Verdict(refusals))
 
@@ -184,11 +185,13 @@ class Handlers:
         return Answer(Verdict(warnings=tuple(warnings)), patch=list(patch))
 
     async def _standing(self, review: Review, user: str | None) -> Answer:
-        context = self._with_nodes(await self._live_context(review))._replace(user=user)
+        context = (await self._live_context(review))._replace(user=user)
         stored = self._policies.projects.get(context.project_name)
         used, own = use_in(context, stored.ledger if stored else None)
         reserved = reserved_in(stored.ledger, stored.project) if stored else []
-        standing = standing_in(context, stored.body if stored else None, used=used, used_by_user=own, reserved=reserved)
+        body = stored.body if stored else None
+        standing = standing_in(context, body, used=used, used_by_user=own, reserved=reserved, nodes=self._nodes.known)
+        standing.reach = self._nodes.reach_of(review.body)
         standing.ca_expires_at = self._paths.ca_expires_at
         standing.certificate_expires_at = self._certificate.expires_at
         return Answer(reply=ANSWER_PREFIX + standing.model_dump_json())

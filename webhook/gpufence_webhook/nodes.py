@@ -9,7 +9,7 @@ from typing import NamedTuple
 import structlog
 
 from gpufence import names
-from gpufence.admission.fleet import KnownNode, known_node
+from gpufence.admission.fleet import Fleet, KnownNode, Reach, known_node
 from gpufence.bugs import contained
 from gpufence.inventory import Inventory, observed_at_of, staleness
 from gpufence.kube.client import Api
@@ -41,6 +41,7 @@ class NodeCache:
         self._api = api
         self._settings = settings
         self._known: dict[str, KnownNode] = {}
+        self._fleet: Fleet | None = None
         self.reflector = Reflector(api, "/api/v1/nodes", convert=self._state, on_change=self._changed)
 
     @property
@@ -50,6 +51,10 @@ class NodeCache:
     @property
     def states(self) -> Mapping[str, NodeState]:
         return self.reflector.records
+
+    def reach_of(self, pod: Json) -> Reach | None:
+        self._fleet = self._fleet or Fleet(self.known)
+        return self._fleet.reach_of(pod)
 
     async def mark_stale_nodes(self) -> None:
         """An agent that is gone cannot say so itself, and its last word must not stand for ever."""
@@ -92,6 +97,8 @@ class NodeCache:
         return NodeState(known, is_ready(node), inventory.observed_at, tuple(evidence_in(inventory)))
 
     def _changed(self, old: NodeState | None, new: NodeState | None) -> None:
+        if not (old and new and old.known._replace(free=new.known.free) == new.known):
+            self._fleet = None
         if new is not None:
             self._known[new.known.name] = new.known
         elif old is not None:

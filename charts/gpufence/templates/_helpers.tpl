@@ -102,6 +102,9 @@ livenessProbe:
   "exempt_namespaces" .Values.exemptNamespaces
   "shareable_resources" .Values.shareableResources
   "sized_resources" .Values.sizedResources
+  "device_plugin" .Values.devicePlugin.vendor
+  "several_units_on" .Values.devicePlugin.severalUnitsOn
+  "stale_after_seconds" .Values.agent.staleAfterSeconds
   "trusted_creators" .Values.trustedCreators
   "recovery" .Values.recovery.enabled
   "eviction_grace_seconds" .Values.watchdog.graceSeconds

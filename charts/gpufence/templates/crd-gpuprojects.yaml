@@ -31,7 +31,7 @@ spec:
       jsonPath: .status.conditions[?(@.type=="Ready")].status
     - name: Mode
       type: string
-      jsonPath: .spec.mode
+      jsonPath: .status.mode
     - name: Pods
       type: integer
       jsonPath: .status.used.pods
@@ -132,8 +132,9 @@ spec:
                     type: integer
                     minimum: 1
                   exclusiveGpus:
-                    description: How many of them may be whole GPUs without limits. In a project that limits memory
-                      or threads, absent or 0 means none. Elsewhere it means no limit.
+                    description: How many of them may be whole GPUs, whether a pod asks for that or only an unshared
+                      node can take it. In a project that limits memory or threads, absent or 0 means none. Elsewhere
+                      it means no limit.
                     maximum: 1000000000
                     minimum: 0
                     type: integer
@@ -217,7 +218,8 @@ spec:
               cappedPodsRunOn:
                 default: Shared
                 description: 'Where capped pods may run: Shared is any node not known to hand out whole GPUs, preferring
-                  MPS; MPS is only nodes known to run MPS; Any is every node with a large enough share.'
+                  MPS; MPS is only nodes known to run MPS; Any is every node with a large enough share, and where
+                  quota.exclusiveGpus is set, an unshared one only for a pod that no other can take.'
                 enum:
                 - Shared
                 - MPS
@@ -289,6 +291,9 @@ spec:
                       format: date-time
                     observedGeneration:
                       type: integer
+              mode:
+                type: string
+                description: 'The mode in force: Audit if either the project or the chart says so.'
               namespaces:
                 type: array
                 description: The namespaces that belong to this project.
@@ -303,7 +308,7 @@ spec:
                     description: GPU units.
                   exclusiveGpus:
                     type: integer
-                    description: Whole GPUs without limits.
+                    description: Whole GPUs.
                   memory:
                     type: string
                     description: GPU memory.
@@ -335,7 +340,7 @@ spec:
                           description: GPU units.
                         exclusiveGpus:
                           type: integer
-                          description: Whole GPUs without limits.
+                          description: Whole GPUs.
                         memory:
                           type: string
                           description: GPU memory.

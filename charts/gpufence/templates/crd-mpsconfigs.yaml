@@ -143,7 +143,7 @@ spec:
                 description: The project of this namespace.
               mode:
                 type: string
-                description: The project's mode.
+                description: The mode in force.
               defaults:
                 type: object
                 description: The defaults in force.
@@ -153,7 +153,7 @@ spec:
                     description: GPU units.
                   exclusiveGpus:
                     type: integer
-                    description: Whole GPUs without limits.
+                    description: Whole GPUs.
                   memory:
                     type: string
                     description: GPU memory.
@@ -172,7 +172,7 @@ spec:
                     description: GPU units.
                   exclusiveGpus:
                     type: integer
-                    description: Whole GPUs without limits.
+                    description: Whole GPUs.
                   memory:
                     type: string
                     description: GPU memory.
@@ -191,7 +191,7 @@ spec:
                     description: GPU units.
                   exclusiveGpus:
                     type: integer
-                    description: Whole GPUs without limits.
+                    description: Whole GPUs.
                   memory:
                     type: string
                     description: GPU memory.
@@ -210,7 +210,7 @@ spec:
                     description: GPU units.
                   exclusiveGpus:
                     type: integer
-                    description: Whole GPUs without limits.
+                    description: Whole GPUs.
                   memory:
                     type: string
                     description: GPU memory.

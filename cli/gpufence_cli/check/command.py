@@ -1,14 +1,17 @@
 """Read, judge, print."""
 
 import itertools
+import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
+from gpufence.admission.fleet import Reach
 from gpufence.errors import InputError
 from gpufence.kube.client import Api
+from gpufence.names import Json
 from gpufence.settings import load_settings
 from gpufence.text import quoted
 from gpufence_cli.check.judging import Result, judge
@@ -18,7 +21,7 @@ from gpufence_cli.cluster import on_cluster
 from gpufence_cli.failures import BAD_INPUT, REFUSED, complain
 from gpufence_cli.options import Format, Target
 from gpufence_cli.rendering import format_amounts, print_document, say
-from gpufence_cli.world import World, own_name, read_world
+from gpufence_cli.world import World, ask_reach, own_name, read_world
 
 _COLOURS = {"admitted": "green", "refused": "red", "not judged": "yellow"}
 _APPLY_ORDER = {NAMESPACE: 0, PROJECT: 1, CONFIG: 2}
@@ -33,6 +36,7 @@ def run_check(files: Sequence[Path], policy: Sequence[Path] | None, target: Targ
         world, user = _offline_world(policy, target), "(you)"
     else:
         world, user = on_cluster(target, partial(_cluster_world, wanted=reading.namespaces))
+        world.ask_reach = _reach_asker(target)
 
     # Policies among the files apply to the other files, wherever they stand.
     judged: dict[int, list[Result]] = {}
@@ -54,6 +58,16 @@ def run_check(files: Sequence[Path], policy: Sequence[Path] | None, target: Targ
     for failure in errors:
         complain(str(failure))
     return BAD_INPUT if errors else REFUSED if any(result.verdict == "refused" for result in results) else 0
+
+
+def _reach_asker(target: Target) -> Callable[[str, Json], Reach | None]:
+    """One dry run for each different set of constraints."""
+
+    @cache
+    def ask(namespace: str, constraints: str) -> Reach | None:
+        return on_cluster(target, partial(ask_reach, namespace=namespace, constraints=json.loads(constraints)))
+
+    return lambda namespace, constraints: ask(namespace, json.dumps(constraints, default=str))
 
 
 def _offline_world(policy: Sequence[Path], target: Target) -> World:

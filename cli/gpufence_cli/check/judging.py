@@ -45,7 +45,7 @@ def judge(manifest: Manifest, world: World, *, user: str) -> list[Result]:
     """Raises InputError for what the API server would not even parse."""
     document, body = manifest.document, manifest.body
     context = world.context(manifest.namespace(world.default_namespace))
-    context = context._replace(user=None if user in world.settings.trusted_creators else user, nodes=world.nodes)
+    context = context._replace(user=None if user in world.settings.trusted_creators else user)
     blank = Result(place=document.place(manifest.path), kind=body["kind"], name=manifest.name)
     if manifest.kind == PROJECT:
         project, others = read_project(world, manifest), world.projects.values()

@@ -34,10 +34,22 @@ class _Resources(_Shape):
     requests: dict[str, Any] | None = None
 
 
+class _Mount(_Shape):
+    mountPath: str = ""
+
+
+class _Toleration(_Shape):
+    key: str | None = None
+    operator: str | None = None
+    value: str | None = None
+    effect: str | None = None
+
+
 class _Container(_Shape):
     name: str = ""
     env: list[_Variable] | None = None
     resources: _Resources | None = None
+    volumeMounts: list[_Mount] | None = None
 
 
 class _Requirement(_Shape):
@@ -57,6 +69,7 @@ class _NodeSelector(_Shape):
 
 class _NodeAffinity(_Shape):
     requiredDuringSchedulingIgnoredDuringExecution: _NodeSelector | None = None
+    preferredDuringSchedulingIgnoredDuringExecution: list[Any] | None = None
 
 
 class _Affinity(_Shape):
@@ -66,7 +79,9 @@ class _Affinity(_Shape):
 class _PodSpec(_Shape):
     containers: list[_Container]
     initContainers: list[_Container] | None = None
+    nodeName: str | None = None
     nodeSelector: Texts = None
+    tolerations: list[_Toleration] | None = None
     affinity: _Affinity | None = None
 
 
@@ -122,8 +137,8 @@ def check_pod(document: Document, pod: Json, *, path: FieldPath, spec_path: Fiel
     if pod.get("spec") is None:
         raise document.error(spec_path, "required")
     document.validate(_PodSpec, pod["spec"], spec_path)
-    annotations = (pod.get("metadata") or {}).get("annotations") or {}
-    annotations.update({key: "" for key, value in annotations.items() if value is None})
+    for texts in ((pod.get("metadata") or {}).get("annotations") or {}, pod["spec"].get("nodeSelector") or {}):
+        texts.update({key: "" for key, value in texts.items() if value is None})
     for field, index, container in containers_of(pod):
         check_counts(document, container.get("resources") or {}, (*spec_path, field, index, "resources"), settings)
 

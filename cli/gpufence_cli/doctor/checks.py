@@ -7,20 +7,22 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from gpufence import names
-from gpufence.admission.asks import containers_of, read_ask
-from gpufence.admission.decision import decide
-from gpufence.admission.fleet import KnownNode, suits
-from gpufence.admission.placement import capped_placement
+from gpufence.admission.asks import annotations_of, containers_of, read_ask
+from gpufence.admission.decision import Context, Decision, decide
+from gpufence.admission.fleet import KnownNode
+from gpufence.admission.node_advice import why_nowhere
+from gpufence.admission.placement import candidates, capped_placement, suits
 from gpufence.inventory import Inventory
 from gpufence.names import Json
 from gpufence.quantities import format_mib
-from gpufence.text import counted
-from gpufence.usage import Usage
+from gpufence.text import counted, quoted
+from gpufence.usage import NOTHING, Usage
 from gpufence_cli.rendering import format_amounts
+from gpufence_cli.stranded import as_created_again, waits_for_a_node, why_no_node
 from gpufence_cli.views.kept import describe_reservation, reservation_entry
 from gpufence_cli.world import World
 from gpufence_webhook.ledger.census import Census
-from gpufence_webhook.ledger.state import is_of_later_format
+from gpufence_webhook.ledger.state import Ledger, is_of_later_format
 
 Status = Literal["ok", "warning", "failed", "skipped"]
 
@@ -45,6 +47,16 @@ class Facts:
     @cached_property
     def mps_nodes(self) -> set[str]:
         return {node.name for node in self.nodes if node.labels.get(names.SHARING_LABEL) == "mps"}
+
+    @cached_property
+    def verdicts(self) -> list[tuple[Json, Context, Decision]]:
+        """On each pod, if its controller were to create it again."""
+        judged = []
+        for pod in map(as_created_again, self.pods):
+            user = annotations_of(pod).get(names.USER_ANNOTATION)
+            context = self.world.context(pod["metadata"]["namespace"])._replace(user=user)
+            judged.append((pod, context, decide(pod, context)))
+        return judged
 
     def gpu_containers_on_mps(self) -> Iterator[tuple[Json, Json]]:
         for pod in self.pods:
@@ -100,7 +112,11 @@ def _oversized_defaults(facts: Facts) -> Iterator[str]:
         if (policy := facts.world.context(namespace).policy) is None:
             continue
         if (run_on := policy.project.spec.capped_pods_run_on) not in largest:
-            sizes = [node.share_mib or 0 for node in shareable if suits(node, capped_placement(policy.project))]
+            sizes = [
+                node.share_mib or 0
+                for node in shareable
+                if not node.has_failed and suits(node, capped_placement(policy.project))
+            ]
             largest[run_on] = max(sizes) if sizes and all(sizes) else None
         if (most := largest[run_on]) and (default := policy.limits.default_memory_mib) > most:
             yield f"{namespace} defaults to {format_mib(default)}, and the largest share is {format_mib(most)}"
@@ -116,14 +132,36 @@ def _unassigned_namespaces(facts: Facts) -> Iterator[str]:
 
 
 def _would_be_refused(facts: Facts) -> Iterator[str]:
-    for pod in facts.pods:
-        for refusal in decide(pod, facts.world.context(pod["metadata"]["namespace"])).verdict.refusals[:1]:
+    for pod, _, decision in facts.verdicts:
+        for refusal in decision.verdict.refusals[:1]:
             if refusal.reason != "NoProject":
                 yield f"{_name(pod)}: {refusal.message.splitlines()[0]}"
     for name, body in facts.world.bodies.items():
         used = Usage.from_json(body.get("status", {}).get("used", {}))
         if excesses := facts.world.projects[name].quota.excess(asked=used):
             yield f"project {name} is over its quota of {', '.join(excess.field for excess in excesses)}"
+        ledger = Ledger.decode(body.get("status", {}).get("ledger", ""))
+        for user, used in ledger.users.items() if ledger else ():
+            if excesses := facts.world.projects[name].user_excess(user, asked=used, used=NOTHING):
+                fields = ", ".join(excess.field for excess in excesses)
+                yield f"user {quoted(user)} in project {name} is over their limit of {fields}"
+
+
+def _would_be_stranded(facts: Facts) -> Iterator[str]:
+    for stored, (pod, context, (grant, verdict)) in zip(facts.pods, facts.verdicts, strict=True):
+        if context.project and context.reach_of and not verdict.refusals and not waits_for_a_node(stored):
+            reach = context.reach_of(pod)
+            # A failed node has a check of its own, and is no matter of policy.
+            if not candidates(pod, grant, reach) and (why := why_nowhere(pod, grant, context.project, reach)):
+                yield f"{_name(pod)}: {why}"
+
+
+def _stranded(facts: Facts) -> Iterator[str]:
+    for pod in filter(waits_for_a_node, facts.pods):
+        context = facts.world.context(pod["metadata"]["namespace"])
+        reach = context.reach_of(pod) if context.reach_of else None
+        if why := why_no_node(pod, context, reach=reach, nodes=facts.nodes):
+            yield f"{_name(pod)}: {why}"
 
 
 def _mixed_uids(facts: Facts) -> Iterator[str]:
@@ -222,6 +260,18 @@ CHECKS = (
         _would_be_refused,
         "warning",
         "Change these pods or raise the limits, before they are next created.",
+    ),
+    Check(
+        "What Enforce would leave without a node",
+        _would_be_stranded,
+        "warning",
+        "Change these pods or their project, before they are next created.",
+    ),
+    Check(
+        "Pending pods that no node can take",
+        _stranded,
+        "warning",
+        "Change each as it says and create it again, unless an autoscaler is adding a node for it.",
     ),
     Check(
         "UIDs of MPS clients",

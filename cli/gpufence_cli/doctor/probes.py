@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from contextlib import suppress
 
-from gpufence.admission.placement import REQUIRED
+from gpufence.admission.affinity import REQUIRED
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.kube.pods import has_ended

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gpufence.admission.fleet import KnownNode, suits
-from gpufence.admission.placement import Placement, capped_placement, exclusive_placement
+from gpufence.admission.affinity import Placement
+from gpufence.admission.fleet import KnownNode
+from gpufence.admission.placement import capped_placement, exclusive_placement, suits
 from gpufence.policy import Policy
 from gpufence.quantities import MIN_CONTAINER_MIB, format_mib
 from gpufence.standing import Standing
@@ -40,7 +41,7 @@ class _Offers:
         self._project, self._limits = policy
 
     def all(self) -> Iterator[Offer]:
-        settings, nodes = self._standing.settings, self._standing.nodes or ()
+        settings, nodes = self._standing.settings, self._standing.known_nodes
         offered = sorted({name for node in nodes for name, units in node.units.items() if units})
         shareable = [name for name in offered if name in settings.shareable_resources]
         for resource in shareable or settings.shareable_resources[:1]:
@@ -61,7 +62,9 @@ class _Offers:
         sizes = [node.share_mib or 0 for node in nodes]
         largest = [Bound(max(sizes), "the largest free share")] if sizes and all(sizes) else []
         memory = _least([*self._ceiling(self._limits.max_memory_mib), *self._room("memory"), *largest])
-        threads = _least([*self._ceiling(self._limits.max_threads), *self._room("threadPercentage")])
+        shares = [node.share_threads or 0 for node in nodes]
+        widest = [Bound(max(shares), "the largest free share")] if shares and all(shares) else []
+        threads = _least([*self._ceiling(self._limits.max_threads), *self._room("threadPercentage"), *widest])
         least = Usage(gpus=1, memory_mib=MIN_CONTAINER_MIB, threads=1)
         # NVIDIA's plugin fails a container that asks for more than one MPS share.
         offer = self._offer("share", resource, least, placement, [Bound(1, "one share per container")])
@@ -83,7 +86,8 @@ class _Offers:
         return Offer(kind, resource, allowed, now)
 
     def _nodes(self, resource: str, placement: Placement) -> list[KnownNode]:
-        return [node for node in self._standing.nodes or () if node.units.get(resource) and suits(node, placement)]
+        working = (node for node in self._standing.known_nodes if not node.has_failed)
+        return [node for node in working if node.units.get(resource) and suits(node, placement)]
 
     def _ceiling(self, most: int) -> list[Bound]:
         return [Bound(most, _CEILING)] if most else []

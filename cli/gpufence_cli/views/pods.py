@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from gpufence import names
 from gpufence.admission.asks import annotations_of, labels_of, read_ask
+from gpufence.admission.fleet import Reach, constraints_of
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
@@ -17,11 +18,14 @@ from gpufence.usage import NOTHING
 from gpufence_cli.cluster import if_allowed, live_pods
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format, Target
-from gpufence_cli.rendering import Cell, Coloured, gib, print_document, print_table, short_uuid
+from gpufence_cli.rendering import Cell, Coloured, gib, print_document, print_table, say, short_uuid
+from gpufence_cli.stranded import waits_for_a_node, why_no_node
 from gpufence_cli.views.kept import print_holds, print_reservations, reservation_entry
-from gpufence_cli.world import World, read_world
+from gpufence_cli.world import World, ask_reach, read_world
 
 _HEADINGS = ("NAMESPACE", "NAME", "PROJECT", "USER", "STATUS", "NODE", "GPUS", "SINCE", "GRANTED", "USED", "FINDINGS")
+_REMARKS = {"noNode": "NoNode", "uncapped": "Uncapped"}
+_MAX_REASONS_SHOWN = 5
 
 
 @dataclass
@@ -55,7 +59,12 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
     if world.node_bodies is None:
         hidden.append("GPU UUIDs and measured use")
 
-    entries = [entry for pod in pods if (entry := _entry(pod, measured.get(pod["metadata"]["uid"]), world))]
+    stranded = await _stranded(api, pods, world)
+    entries = [
+        entry | {"noNode": stranded.get(pod["metadata"]["uid"])}
+        for pod in pods
+        if (entry := _entry(pod, measured.get(pod["metadata"]["uid"]), world))
+    ]
     entries = [each for each in entries if project in (None, each["project"]) and user in (None, each["user"])]
     shown = {project} if project else world.bodies if everywhere else {world.context(api.namespace).project_name}
     holds = [
@@ -78,6 +87,22 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
         print_document({"pods": entries, "holds": holds, "reservations": reservations, "hidden": hidden}, output)
     if hidden:
         complain(f"{'; '.join(hidden)}. The ClusterRole gpufence-viewer shows them.", prefix="hidden")
+
+
+async def _stranded(api: Api, pods: list[Json], world: World) -> dict[str, str | None]:
+    """Why no node can take each Pending pod, by its UID."""
+    asked: dict[str, Reach | None] = {}
+    reasons = {}
+    for pod in filter(waits_for_a_node, pods):
+        context = world.context(pod["metadata"]["namespace"])
+        if world.nodes is not None:
+            reach = context.reach_of(pod) if context.reach_of else None
+        else:
+            if (key := repr(constraints := constraints_of(pod))) not in asked:
+                asked[key] = await ask_reach(api, context.namespace, constraints)
+            reach = asked[key]
+        reasons[pod["metadata"]["uid"]] = why_no_node(pod, context, reach=reach, nodes=world.nodes)
+    return reasons
 
 
 def _from_nodes(nodes: Iterable[Json]) -> dict[str, _Measured]:
@@ -155,6 +180,8 @@ def _print(entries: list[Json], holds: list[Json], reservations: list[Json], *, 
         print_table(_HEADINGS, list(map(_row, entries)), right=(7, 8, 9))
     else:
         complain(f"no GPU pods{where}", prefix="none")
+    for entry in [each for each in entries if each["noNode"]][:_MAX_REASONS_SHOWN]:
+        say(f"No node can take {entry['namespace']}/{entry['name']}: {entry['noNode']}")
     print_holds(holds)
     print_reservations(reservations)
     if any(entry["simulated"] for entry in entries):
@@ -163,7 +190,7 @@ def _print(entries: list[Json], holds: list[Json], reservations: list[Json], *, 
 
 def _row(entry: Json) -> list[Cell]:
     age = datetime.now(UTC) - datetime.fromisoformat(entry["since"])
-    remarks = [*entry["findings"], *["Uncapped"] * entry["uncapped"]]
+    remarks = [*entry["findings"], *(word for key, word in _REMARKS.items() if entry[key])]
     return [
         *(entry[key] or "-" for key in ("namespace", "name", "project", "user", "status", "node")),
         ",".join(map(short_uuid, entry["gpuUuids"])) or str(entry["charge"]["gpus"]),

@@ -4,8 +4,9 @@ from gpufence import names
 from gpufence.kube.client import Api
 from gpufence.names import Json
 from gpufence.policy import Project
+from gpufence.settings import Settings
 from gpufence.usage import FIELDS, Quota, Usage, format_amount, total
-from gpufence_cli.cluster import require
+from gpufence_cli.cluster import installed_settings, require
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format
 from gpufence_cli.rendering import Cell, Coloured, bar, print_document, print_table
@@ -16,7 +17,8 @@ _MOST_NAMESPACES_SHOWN = 3
 
 
 async def show_projects(api: Api, *, namespace: str | None, output: Format) -> None:
-    entries = list(map(_entry, await require(api.items(names.PROJECTS_PATH), "GPUProjects")))
+    bodies, settings = await require(api.items(names.PROJECTS_PATH), "GPUProjects"), await installed_settings(api)
+    entries = [_entry(body, settings) for body in bodies]
     entries = [entry for entry in entries if namespace is None or namespace in entry["namespaces"]]
     if output != "table":
         print_document({"projects": entries}, output)
@@ -26,7 +28,7 @@ async def show_projects(api: Api, *, namespace: str | None, output: Format) -> N
         complain("no GPUProject" + f" has namespace {namespace}" * bool(namespace), prefix="none")
 
 
-def _entry(body: Json) -> Json:
+def _entry(body: Json, settings: Settings) -> Json:
     project, status = Project.from_object(body), body.get("status", {})
     troubles = (
         each for each in status.get("conditions", ()) if (each["status"] == "True") != (each["type"] == "Ready")
@@ -35,7 +37,7 @@ def _entry(body: Json) -> Json:
     counted = status.get("observedGeneration") == project.generation
     return {
         "name": project.name,
-        "mode": project.spec.mode,
+        "mode": settings.mode_of(project.spec.mode),
         "namespaces": status.get("namespaces", []),
         "quota": project.quota.to_json(),
         "used": status.get("used", {}),

@@ -43,7 +43,7 @@ def unused_key_warnings(pod: Json, grant: Grant) -> Iterator[str]:
             why = "the pod asks for no GPU"
         elif key == names.EXCLUSIVE_ANNOTATION:
             continue
-        elif grant.exclusive:
+        elif grant.exclusive and (key == names.THREADS_ANNOTATION or key.startswith(names.CONTAINER_THREADS_PREFIX)):
             why = "an exclusive pod gets whole GPUs"
         elif not cappable:
             why = "a MIG instance has the size of its profile"
@@ -81,6 +81,6 @@ def cap_warnings(container: ContainerGrant) -> Iterator[str]:
         )
     if ask.shareable_gpus > 1 and (container.memory_mib or container.threads):
         yield (
-            f"container {quoted(ask.name)} asks for {ask.shareable_gpus} capped GPUs. Shares may all be on one GPU, "
-            f'and NVIDIA\'s plugin fails more than one under MPS. For whole GPUs: {names.EXCLUSIVE_ANNOTATION}: "true".'
+            f"container {quoted(ask.name)} asks for {ask.shareable_gpus} capped GPUs. Shares may all be on one GPU. "
+            f'For whole GPUs: {names.EXCLUSIVE_ANNOTATION}: "true".'
         )

@@ -30,6 +30,10 @@ class Stated(NamedTuple):
     amount: int
     source: str
 
+    @property
+    def is_annotation(self) -> bool:
+        return self.source.startswith("annotation")
+
 
 class ContainerAsk(NamedTuple):
     name: str
@@ -119,7 +123,11 @@ def read_ask(pod: Json, settings: Settings) -> PodAsk:
             continue
         role = "app" if field == "containers" else "sidecar" if container.get("restartPolicy") == "Always" else "init"
         memory = threads = None
-        if not declared_exclusive and any(not each.size_mib for each in units):
+        is_shareable = any(not each.size_mib for each in units)
+        if is_shareable and declared_exclusive:
+            # The least size of its GPUs. Its variables are about to be removed.
+            memory = _read_stated(_MEMORY, {"name": container.get("name", "")}, annotations, problems)
+        elif is_shareable:
             memory = _read_stated(_MEMORY, container, annotations, problems)
             threads = _read_stated(_THREADS, container, annotations, problems)
         containers.append(ContainerAsk(container.get("name", ""), role, units, memory, threads))
@@ -135,7 +143,8 @@ def device_variable_problems(container: Json) -> list[Refusal]:
         return []
     message = (
         f"container {quoted(container.get('name', ''))} sets {names.DEVICES_VARIABLE} but asks for no GPU, which would "
-        "give it GPUs outside any quota.\nAsk for one in resources.limits (nvidia.com/gpu: 1), or remove the variable."
+        "give it GPUs outside any quota.\nAsk for one in resources.limits (nvidia.com/gpu: 1), or remove the variable. "
+        "A monitor or device plugin that must see every GPU belongs in one of the chart's exemptNamespaces."
     )
     return [Refusal("DeviceVariable", message)]
 

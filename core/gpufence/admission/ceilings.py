@@ -81,6 +81,13 @@ def _unstated(container: ContainerGrant, policy: Policy) -> Iterator[Refusal]:
 
 
 def _no_exclusive_gpus(grant: Grant, policy: Policy) -> Refusal:
+    if grant.why_whole:
+        return Refusal(
+            "ExclusiveNotAllowed",
+            f'project "{policy.project.name}" allows no whole GPUs, and this pod would hold '
+            f"{grant.charge.exclusive_gpus}: {grant.why_whole}.\nLet it run on a node that shares its GPUs, or have "
+            f"quota.exclusiveGpus set. To wait for such a node, state its size (annotation {names.MEMORY_ANNOTATION}).",
+        )
     container = max(grant.containers, key=lambda container: container.ask.shareable_gpus).ask
     return Refusal(
         "ExclusiveNotAllowed",

@@ -1,15 +1,16 @@
 """The one function that judges a pod: for the webhook, the workload check and `gpufence check`."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from gpufence.admission import advice
-from gpufence.admission.asks import read_ask
+from gpufence import names
+from gpufence.admission import advice, node_advice, whole_gpus
+from gpufence.admission.asks import annotations_of, read_ask
 from gpufence.admission.ceilings import ceiling_refusals
-from gpufence.admission.fleet import KnownNode, nowhere_warnings
+from gpufence.admission.fleet import Reach, ReachOf
 from gpufence.admission.grants import Grant, resolve
-from gpufence.admission.placement import placement_of
+from gpufence.admission.placement import fitted_to_nodes, placement_of
 from gpufence.admission.quota import never_fits_refusal
 from gpufence.admission.verdict import MAX_MESSAGES, Refusal, Verdict
 from gpufence.names import Json
@@ -24,7 +25,7 @@ class Context(NamedTuple):
     namespace: str
     policy: Policy | None
     settings: Settings
-    nodes: Collection[KnownNode] | None = None
+    reach_of: ReachOf | None = None
     """None where the cluster's nodes are not known."""
     user: str | None = None
 
@@ -54,32 +55,54 @@ def decide(pod: Json, context: Context) -> Decision:
     """Judge a pod or template by everything except what the project has in use now."""
     policy = context.policy
     ask = read_ask(pod, context.settings)
-    grant = resolve(ask, context.limits)
+    grant, reach = resolve(ask, context.limits), None
 
     refusals = [in_project(problem, context) for problem in ask.problems]
     if ask.containers and policy is not None:
-        refusals.extend(islice(ceiling_refusals(grant, policy), MAX_MESSAGES - len(refusals)))
+        reach = context.reach_of(pod) if context.reach_of else None
+        grant = _place(pod, grant, policy.project, reach, context.settings)
+        refusals.extend(islice(_policy_refusals(pod, grant, policy, reach), MAX_MESSAGES - len(refusals)))
         if not refusals and (excesses := policy.project.excess(asked=grant.charge, user=context.user)):
             refusals.append(never_fits_refusal(policy.project.name, grant, excesses))
     elif ask.containers and context.settings.unassigned_namespaces == "Deny":
         refusals.append(_no_project(context.namespace, grant))
 
-    warnings = advice.spelling_warnings(pod) if refusals else _warnings(pod, grant, context)
+    warnings = advice.spelling_warnings(pod) if refusals else _warnings(pod, grant, context, reach)
     return Decision(grant, Verdict(tuple(refusals), tuple(islice(warnings, MAX_MESSAGES))))
 
 
-def _warnings(pod: Json, grant: Grant, context: Context) -> Iterator[str]:
+def _place(pod: Json, grant: Grant, project: Project, reach: Reach | None, settings: Settings) -> Grant:
+    grant = grant._replace(placement=placement_of(pod, grant, project, settings))
+    if whole_gpus.may_be_made_whole(pod) and (why := whole_gpus.why_whole(pod, grant, project, reach)):
+        # Read again as it will be stored, so that every later reading agrees with this one.
+        annotations = annotations_of(pod) | {names.EXCLUSIVE_ANNOTATION: "true"}
+        whole = resolve(read_ask({**pod, "metadata": {"annotations": annotations}}, settings), NO_LIMITS)
+        grant = whole._replace(placement=placement_of(pod, whole, project, settings), why_whole=why)
+    return fitted_to_nodes(pod, grant, reach, settings)
+
+
+def _policy_refusals(pod: Json, grant: Grant, policy: Policy, reach: Reach | None) -> Iterator[Refusal]:
+    yield from ceiling_refusals(grant, policy)
+    yield from node_advice.several_units_refusals(pod, grant, policy.project, reach)
+    # Without a nodeName, affinity keeps such a pod off unshared nodes.
+    if pod["spec"].get("nodeName") and (why := whole_gpus.why_whole(pod, grant, policy.project, reach)):
+        yield whole_gpus.declined_refusal(policy.project, why)
+
+
+def _warnings(pod: Json, grant: Grant, context: Context, reach: Reach | None) -> Iterator[str]:
     yield from advice.spelling_warnings(pod)
     yield from advice.unused_key_warnings(pod, grant)
-    if context.audit:
+    if not context.audit:
+        yield from advice.removed_variable_warnings(pod, grant)
+    if context.project is None or not grant.containers:
         return
-    yield from advice.removed_variable_warnings(pod, grant)
-    if context.policy is None:
-        return
-    for container in grant.containers:
+    prefix = "Audit: under Enforce, " if context.audit else ""
+    if grant.why_whole:
+        yield prefix + whole_gpus.made_whole_warning(grant)
+    for warning in node_advice.node_warnings(pod, grant, context.project, reach):
+        yield prefix + warning
+    for container in () if context.audit else grant.containers:
         yield from advice.cap_warnings(container)
-    if grant.containers and context.nodes is not None:
-        yield from nowhere_warnings(pod, grant, placement_of(grant, context.policy.project), context.nodes)
 
 
 def in_project(refusal: Refusal, context: Context) -> Refusal:

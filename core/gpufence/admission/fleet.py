@@ -1,21 +1,40 @@
-"""Whether any known node could ever take a pod, and if none, why. Room and taints are the scheduler's to report."""
+"""The known GPU nodes, and which of them a pod's own selectors and tolerations let it use."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
+import orjson
+
 from gpufence import names
+from gpufence.admission.affinity import REQUIRED, own_node_affinity
 from gpufence.admission.asks import labels_of
-from gpufence.admission.grants import Grant
-from gpufence.admission.placement import NOT_FAILED, REQUIRED, Placement, node_affinity_of
 from gpufence.inventory import Inventory
 from gpufence.names import Json
-from gpufence.quantities import format_mib, parse_count
+from gpufence.quantities import parse_count
 from gpufence.settings import Settings
 
-# Each is tried on every node, while other pods wait for their answers.
-_MAX_AFFINITY_EXPRESSIONS = 100
-_MAX_AFFINITY_VALUES = 2000
+_SHARING_MODES = ("none", "mps", "time-slicing", "mig")
+_KIND_LABELS = (
+    names.HEALTH_LABEL,
+    names.SHARING_LABEL,
+    names.SHARE_MEMORY_LABEL,
+    names.SHARE_GIB_LABEL,
+    names.SHARE_THREADS_LABEL,
+    names.GKE_SHARING_LABEL,
+    names.GKE_CLIENTS_LABEL,
+)
+# These come and go with a node's state. And a pod that asks for a GPU is often given a toleration of the GPU's name.
+_IGNORED_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "nvidia.com/gpu")
+# A pod's constraints are tried on every node, while other pods wait for their answers.
+_MAX_CONSTRAINT_BYTES = 16 * 2**10
+
+
+class Taint(NamedTuple):
+    key: str
+    value: str
+    effect: str
 
 
 class KnownNode(NamedTuple):
@@ -25,22 +44,40 @@ class KnownNode(NamedTuple):
     """Allocatable, by GPU resource."""
     free: Mapping[str, int]
     """Less those that its inventory lists as given out."""
+    taints: tuple[Taint, ...] = ()
+
+    @property
+    def sharing(self) -> str | None:
+        mode = self.labels.get(names.SHARING_LABEL)
+        return mode if mode in _SHARING_MODES else None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.labels.get(names.HEALTH_LABEL) == "failed"
 
     @property
     def share_mib(self) -> int | None:
-        return share_mib_of(self.labels)
+        """The most memory that one unit can get."""
+        return self.number_in(names.SHARE_MEMORY_LABEL)
 
+    @property
+    def share_threads(self) -> int | None:
+        """The same of threads, where MPS divides them."""
+        if self.is_gke_mps and (clients := self.number_in(names.GKE_CLIENTS_LABEL)):
+            return max(1, 100 // clients)
+        return self.number_in(names.SHARE_THREADS_LABEL)
 
-class _Test(NamedTuple):
-    passes: Callable[[KnownNode], bool]
-    explain: Callable[[list[KnownNode]], str]
-    """Given the nodes that passed the tests before it."""
+    @property
+    def is_gke_mps(self) -> bool:
+        return self.labels.get(names.GKE_SHARING_LABEL, "").lower() == "mps"
 
+    def number_in(self, label: str) -> int | None:
+        text = self.labels.get(label, "")
+        return int(text) if text.isdecimal() else None
 
-def share_mib_of(labels: Mapping[str, str]) -> int | None:
-    """The most memory that one unit can get on a node, if its agent has said."""
-    text = labels.get(names.SHARE_MEMORY_LABEL, "")
-    return int(text) if text.isdecimal() else None
+    def kind(self) -> "KnownNode":
+        """Without what tells it from other nodes that are set up alike."""
+        return KnownNode("", {key: self.labels[key] for key in _KIND_LABELS if key in self.labels}, self.units, {})
 
 
 def known_node(node: Json, settings: Settings, inventory: Inventory | None = None) -> KnownNode:
@@ -53,110 +90,92 @@ def known_node(node: Json, settings: Settings, inventory: Inventory | None = Non
         for holder in gpu.containers:
             resource = resources.get(holder.mig_uuid or "", "")
             free[resource if resource in units else shareable] -= 1 if holder.units is None else holder.units
-    return KnownNode(node["metadata"]["name"], labels_of(node), units, {name: max(0, free[name]) for name in units})
-
-
-def suits(node: KnownNode, placement: Placement) -> bool:
-    return all(_holds(each, node.labels) for each in (NOT_FAILED, placement.sharing) if each)
-
-
-def nowhere_warnings(pod: Json, grant: Grant, placement: Placement, nodes: Collection[KnownNode]) -> Iterator[str]:
-    if pod["spec"].get("nodeName") or _is_too_large_to_try(pod):
-        return
-    tests = list(_tests(pod, grant, placement))
-    if any(all(test.passes(node) for test in tests) for node in nodes):
-        return
-    left = list(nodes)
-    for test in tests:
-        if not (passed := list(filter(test.passes, left))):
-            yield f"no known node can take this pod, so it may stay Pending: {test.explain(left)}"
-            return
-        left = passed
-
-
-def _is_too_large_to_try(pod: Json) -> bool:
-    terms = (node_affinity_of(pod).get(REQUIRED) or {}).get("nodeSelectorTerms") or ()
-    expressions = [
-        each for term in terms for key in ("matchExpressions", "matchFields") for each in term.get(key) or ()
-    ]
-    values = sum(len(each.get("values") or ()) for each in expressions)
-    return max(len(terms), len(expressions)) > _MAX_AFFINITY_EXPRESSIONS or values > _MAX_AFFINITY_VALUES
-
-
-def _tests(pod: Json, grant: Grant, placement: Placement) -> Iterator[_Test]:
-    for resource, count in _counts(grant).items():
-        yield _resource_test(resource, count)
-    # On reinvocation the affinity holds our own expressions too, and they have their own explanations.
-    mismatch = "no GPU node matches its nodeSelector and affinity. Loosen them."
-    yield _Test(lambda node: _selects(pod, node, skip=f"{names.GROUP}/"), lambda _: mismatch)
-    yield _Test(
-        lambda node: _holds(NOT_FAILED, node.labels),
-        lambda _: "every node that could has a failed GPU. Ask a platform admin.",
+    taints = tuple(
+        Taint(each["key"], each.get("value", ""), each["effect"])
+        for each in (node.get("spec") or {}).get("taints") or ()
+        if each["effect"] != "PreferNoSchedule" and not each["key"].startswith(_IGNORED_TAINTS)
     )
-    if sharing := placement.sharing:
-        yield _Test(lambda node: _holds(sharing, node.labels), lambda _: _sharing_advice(grant, sharing))
-    yield _Test(
-        lambda node: node.share_mib is None or node.share_mib >= placement.memory_mib,
-        lambda nodes: _size_advice(placement.memory_mib, max(node.share_mib or 0 for node in nodes)),
-    )
-    yield _Test(lambda node: _selects(pod, node), lambda _: mismatch)
-
-
-def _counts(grant: Grant) -> Counter[str]:
-    together: Counter[str] = Counter()
-    alone: Counter[str] = Counter()
-    for container in grant.containers:
-        for units in container.ask.units:
-            if container.ask.role == "init":
-                alone[units.resource] = max(alone[units.resource], units.number)
-            else:
-                together[units.resource] += units.number
-    return together | alone
-
-
-def _resource_test(resource: str, count: int) -> _Test:
-    def explain(nodes: list[KnownNode]) -> str:
-        if most := max((node.units.get(resource, 0) for node in nodes), default=0):
-            return f"it asks for {count} of {resource}, and no node has more than {most}. Ask for fewer."
-        offered = sorted({name for node in nodes for name, units in node.units.items() if units})
-        advice = f"Ask for one of {', '.join(offered[:5])}." if offered else "An autoscaler may yet add one."
-        return f"no node offers {resource}. {advice}"
-
-    return _Test(lambda node: node.units.get(resource, 0) >= count, explain)
-
-
-def _sharing_advice(grant: Grant, sharing: Json) -> str:
-    if grant.exclusive:
-        return (
-            f"it is exclusive, and every node shares its GPUs. Ask for a share (annotation {names.MEMORY_ANNOTATION})."
-        )
-    missing = "runs MPS" if sharing["operator"] == "In" else "shares its GPUs"
-    return (
-        f'it is capped, and no node {missing}. Ask for a whole GPU ({names.EXCLUSIVE_ANNOTATION}: "true"), or have the '
-        "project's cappedPodsRunOn changed."
+    return KnownNode(
+        node["metadata"]["name"], labels_of(node), units, {name: max(0, free[name]) for name in units}, taints
     )
 
 
-def _size_advice(asked_mib: int, largest_mib: int) -> str:
-    return (
-        f"it asks for {format_mib(asked_mib)}, and the largest share is {format_mib(largest_mib)}. Ask for that or "
-        f'less (annotation {names.MEMORY_ANNOTATION}), or for a whole GPU ({names.EXCLUSIVE_ANNOTATION}: "true").'
-    )
+class Reach(NamedTuple):
+    """Kinds of GPU node, each list within the one before."""
+
+    every: tuple[KnownNode, ...]
+    selected: tuple[KnownNode, ...]
+    """By the pod's nodeName, nodeSelector and own affinity."""
+    usable: tuple[KnownNode, ...]
+    """With no taint that it does not tolerate."""
 
 
-def _selects(pod: Json, node: KnownNode, *, skip: str | None = None) -> bool:
+ReachOf = Callable[[Json], Reach | None]
+"""Given a pod. None where that cannot be told."""
+
+
+def constraints_of(pod: Json) -> Json:
+    """The part of a pod's spec by which its author limits its nodes."""
+    spec = pod.get("spec") or {}
+    constraints = {field: spec[field] for field in ("nodeName", "nodeSelector", "tolerations") if spec.get(field)}
+    if (required := own_node_affinity(pod).get(REQUIRED)) is not None:
+        constraints["affinity"] = {"nodeAffinity": {REQUIRED: required}}
+    return constraints
+
+
+class Fleet:
+    """The nodes at one moment. Most pods have the same constraints as many others, so answers are kept."""
+
+    def __init__(self, nodes: Collection[KnownNode]) -> None:
+        self._nodes = [(node, node.kind()) for node in nodes]
+        self._every = _distinct(kind for _, kind in self._nodes)
+        self._reach = lru_cache(maxsize=256)(self._find_reach)
+
+    def reach_of(self, pod: Json) -> Reach | None:
+        constraints = orjson.dumps(constraints_of(pod), default=str)
+        return self._reach(constraints) if len(constraints) <= _MAX_CONSTRAINT_BYTES else None
+
+    def _find_reach(self, constraints: bytes) -> Reach:
+        spec = orjson.loads(constraints)
+        selected = [(node, kind) for node, kind in self._nodes if selects(spec, node)]
+        usable = (kind for node, kind in selected if tolerates(spec, node))
+        return Reach(self._every, _distinct(kind for _, kind in selected), _distinct(usable))
+
+
+def _distinct(kinds: Iterable[KnownNode]) -> tuple[KnownNode, ...]:
+    return tuple({(*kind.labels.items(), *kind.units.items()): kind for kind in kinds}.values())
+
+
+def selects(spec: Json, node: KnownNode) -> bool:
+    """Whether a pod's nodeName, nodeSelector and required node affinity all allow the node."""
+
     def matches(term: Json) -> bool:
         labels, fields = term.get("matchExpressions") or (), term.get("matchFields") or ()
         return (
             bool(labels or fields)
-            and all((skip and each["key"].startswith(skip)) or _holds(each, node.labels) for each in labels)
+            and all(_holds(each, node.labels) for each in labels)
             and all(_holds(each, {"metadata.name": node.name}) for each in fields)
         )
 
-    required = node_affinity_of(pod).get(REQUIRED)
-    return (pod["spec"].get("nodeSelector") or {}).items() <= node.labels.items() and (
-        required is None or any(map(matches, required.get("nodeSelectorTerms") or ()))
+    required = ((spec.get("affinity") or {}).get("nodeAffinity") or {}).get(REQUIRED)
+    return (
+        spec.get("nodeName") in (None, "", node.name)
+        and (spec.get("nodeSelector") or {}).items() <= node.labels.items()
+        and (required is None or any(map(matches, required.get("nodeSelectorTerms") or ())))
     )
+
+
+def tolerates(spec: Json, node: KnownNode) -> bool:
+    def is_tolerated(taint: Taint) -> bool:
+        return any(
+            each.get("effect") in (None, "", taint.effect)
+            and each.get("key") in (None, "", taint.key)
+            and (each.get("operator") == "Exists" or (each.get("value") or "") == taint.value)
+            for each in spec.get("tolerations") or ()
+        )
+
+    # NoSchedule is for the scheduler, which a pod with a nodeName never meets.
+    return all(is_tolerated(each) for each in node.taints if each.effect == "NoExecute" or not spec.get("nodeName"))
 
 
 def _holds(expression: Json, labels: Mapping[str, str]) -> bool:

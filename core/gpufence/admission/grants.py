@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpufence import names
+from gpufence.admission.affinity import Placement
 from gpufence.admission.asks import ContainerAsk, PodAsk, Stated, Units
-from gpufence.policy import Limits
-from gpufence.quantities import MOST_CONTAINER_MIB
+from gpufence.policy import Limits, tighter
+from gpufence.quantities import MOST_CONTAINER_MIB, format_mps_memory
 from gpufence.usage import NOTHING, Usage
 
 
@@ -15,14 +16,21 @@ class ContainerGrant(NamedTuple):
     memory_mib: int
     """Per shareable GPU; 0 is no cap. Likewise `threads`."""
     threads: int
+    node_memory_mib: int = 0
+    """The most that the variable may say, on nodes where more would raise their own limit. Likewise `node_threads`."""
+    node_threads: int = 0
+
+    @property
+    def threads_in_force(self) -> int:
+        return tighter(self.threads, self.node_threads) if self.threads else 0
 
     def limit_variables(self) -> dict[str, str]:
         variables = {}
         if self.memory_mib:
-            entries = (f"{ordinal}={self.memory_mib}M" for ordinal in range(self.ask.shareable_gpus))
-            variables[names.MEMORY_VARIABLE] = ",".join(entries)
+            memory_mib = tighter(self.memory_mib, self.node_memory_mib)
+            variables[names.MEMORY_VARIABLE] = format_mps_memory(memory_mib, gpus=self.ask.shareable_gpus)
         if self.threads:
-            variables[names.THREADS_VARIABLE] = str(self.threads)
+            variables[names.THREADS_VARIABLE] = str(self.threads_in_force)
         return variables
 
 
@@ -30,6 +38,10 @@ class Grant(NamedTuple):
     containers: tuple[ContainerGrant, ...]
     exclusive: bool
     charge: Usage
+    placement: Placement | None = None
+    """None until it is placed, and for a pod without a GPU or a project."""
+    why_whole: str = ""
+    """Set if gpufence has made the pod exclusive."""
 
     @property
     def capped(self) -> bool:

@@ -1,14 +1,16 @@
 """Turning a grant into a JSON patch. A pod that already has its grant gets an empty one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from gpufence import names
-from gpufence.admission.asks import PLUGIN_VARIABLES, containers_of, variable_of
+from gpufence.admission.affinity import affinity_operations
+from gpufence.admission.asks import PLUGIN_VARIABLES, annotations_of, containers_of, variable_of
 from gpufence.admission.decision import Context
 from gpufence.admission.grants import ContainerGrant, Grant
-from gpufence.admission.placement import affinity_operations, placement_of
 from gpufence.admission.verdict import Refusal
 from gpufence.names import Json
+from gpufence.quantities import QuantityError, parse_mps_memory_mib, parse_percentage
 from gpufence.text import listed, quoted
 
 _LIMIT_VARIABLES = (names.MEMORY_VARIABLE, names.THREADS_VARIABLE)
@@ -22,8 +24,7 @@ def build_patch(pod: Json, grant: Grant, context: Context) -> list[Json]:
     for path, container, granted in _gpu_containers(pod, grant):
         patch.extend(_env_operations(path, container, wanted_variables(granted, grant, context)))
         patch.extend(_limit_operations(path, container, granted))
-    if grant.containers and context.policy is not None:
-        patch.extend(affinity_operations(pod, placement_of(grant, context.policy.project)))
+    patch.extend(affinity_operations(pod, grant.placement))
     return patch
 
 
@@ -49,7 +50,7 @@ def tampering_refusals(pod: Json, grant: Grant, context: Context) -> Iterator[Re
         if not (operation["op"] == "replace" and operation["path"].startswith("/metadata/labels"))
     ]
     for _, container, granted in _gpu_containers(pod, grant):
-        for name, value in wanted_variables(granted, grant, context).items():
+        for name, value in wanted_variables(_as_lowered_in(container, granted), grant, context).items():
             entry = variable_of(container, name)
             # Likewise the quota may have been edited since.
             if (entry and entry.get("value", "")) != value and not (entry and name == names.QUOTA_VARIABLE):
@@ -62,6 +63,15 @@ def tampering_refusals(pod: Json, grant: Grant, context: Context) -> Iterator[Re
         )
 
 
+def _as_lowered_in(container: Json, granted: ContainerGrant) -> ContainerGrant:
+    """Mutation may have fitted the variables to a node's share. Less than the grant harms nobody else."""
+    memory, threads = ((variable_of(container, name) or {}).get("value") or "" for name in _LIMIT_VARIABLES)
+    with suppress(QuantityError):
+        granted = granted._replace(node_memory_mib=parse_mps_memory_mib(memory) if memory else 0)
+        granted = granted._replace(node_threads=parse_percentage(threads) if threads else 0)
+    return granted
+
+
 def _gpu_containers(pod: Json, grant: Grant) -> Iterator[tuple[str, Json, ContainerGrant]]:
     granted = {container.ask.name: container for container in grant.containers}
     for field, index, container in containers_of(pod):
@@ -71,12 +81,20 @@ def _gpu_containers(pod: Json, grant: Grant) -> Iterator[tuple[str, Json, Contai
 
 def _identity_operations(pod: Json, grant: Grant, context: Context) -> Iterator[Json]:
     metered = bool(grant.containers) and context.policy is not None
-    metadata = pod.get("metadata") or {}
-    for section, key, value in (
-        ("labels", names.PROJECT_LABEL, context.project_name if metered else None),
-        ("annotations", names.USER_ANNOTATION, context.user if metered else None),
-    ):
-        yield from key_operations(f"/metadata/{section}", metadata.get(section), key, value)
+    metadata, project = pod.get("metadata") or {}, context.project_name if metered else None
+    yield from key_operations("/metadata/labels", metadata.get("labels"), names.PROJECT_LABEL, project)
+    wanted = {names.USER_ANNOTATION: context.user if metered else None}
+    if grant.why_whole and not context.audit:
+        wanted[names.EXCLUSIVE_ANNOTATION] = "true"
+    yield from annotation_operations(pod, wanted)
+
+
+def annotation_operations(body: Json, wanted: Mapping[str, str | None]) -> Iterator[Json]:
+    annotations: Json = dict(annotations_of(body))
+    for key, value in wanted.items():
+        yield from key_operations("/metadata/annotations", annotations, key, value)
+        if value is not None:
+            annotations[key] = value
 
 
 def key_operations(path: str, mapping: Json | None, key: str, value: str | None) -> Iterator[Json]:

@@ -1,84 +1,155 @@
-"""The node affinity that makes a grant real. A node without our labels stays eligible, except under MPS."""
+"""Where a grant is real: the rules that give a pod its placement, and that fit its variables to those nodes."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable
 
 from gpufence import names
-from gpufence.admission.grants import Grant
+from gpufence.admission.affinity import Placement, rules_out_by_gib
+from gpufence.admission.asks import annotations_of, labels_of
+from gpufence.admission.fleet import KnownNode, Reach
+from gpufence.admission.grants import ContainerGrant, Grant
 from gpufence.names import Json
 from gpufence.policy import Project
+from gpufence.settings import Settings
 
-REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
-PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
-
-
-def _expression(key: str, operator: str, *values: str) -> Json:
-    return {"key": key, "operator": operator, "values": list(values)} if values else {"key": key, "operator": operator}
-
-
-NOT_FAILED = _expression(names.HEALTH_LABEL, "NotIn", "failed")
-_ONLY_MPS = _expression(names.SHARING_LABEL, "In", "mps")
-_SHARING_OF_CAPPED = {"Shared": _expression(names.SHARING_LABEL, "NotIn", "none"), "MPS": _ONLY_MPS}
-_SIZE_UNKNOWN = _expression(names.SHARE_MEMORY_LABEL, "DoesNotExist")
-_PREFER_MPS = {"weight": 100, "preference": {"matchExpressions": [_ONLY_MPS]}}
+_SHARED = ("mps", "time-slicing")
+_KUEUE_GROUP_LABEL = "kueue.x-k8s.io/pod-group-name"
+_KUEUE_HASH_ANNOTATION = "kueue.x-k8s.io/role-hash"
+# GKE divides a GPU among 2 to 48 clients.
+_GKE_THREAD_SHARES = sorted({100 // clients for clients in range(2, 49)})
 
 
-class Placement(NamedTuple):
-    sharing: Json | None = None
-    """An expression on the sharing label."""
-    memory_mib: int = 0
-    """What one unit must be able to get."""
-    prefers_mps: bool = False
-
-
-def placement_of(grant: Grant, project: Project) -> Placement:
-    if grant.exclusive:
-        return exclusive_placement(
-            also_mig=any(units.size_mib for each in grant.containers for units in each.ask.units)
-        )
-    if grant.capped:
-        return capped_placement(project, max(container.memory_mib for container in grant.containers))
-    return Placement()
-
-
-def exclusive_placement(*, also_mig: bool = False) -> Placement:
-    shared = ("mps", "time-slicing") if also_mig else ("mps", "time-slicing", "mig")
-    return Placement(_expression(names.SHARING_LABEL, "NotIn", *shared))
+def exclusive_placement(memory_mib: int = 0, *, also_mig: bool = False) -> Placement:
+    return Placement(barred=_SHARED if also_mig else (*_SHARED, "mig"), memory_mib=memory_mib)
 
 
 def capped_placement(project: Project, memory_mib: int = 0) -> Placement:
     run_on = project.spec.capped_pods_run_on
-    return Placement(_SHARING_OF_CAPPED.get(run_on), memory_mib, prefers_mps=run_on == "Shared")
+    return Placement(
+        barred=("none",) if run_on != "Any" or project.limits_whole_gpus else (),
+        only_mps=run_on == "MPS",
+        memory_mib=memory_mib,
+        avoided="time-slicing" if run_on == "Shared" else "",
+    )
 
 
-def node_affinity_of(pod: Json) -> Json:
-    return ((pod.get("spec") or {}).get("affinity") or {}).get("nodeAffinity") or {}
-
-
-def affinity_operations(pod: Json, placement: Placement) -> Iterator[Json]:
-    if pod["spec"].get("nodeName"):
-        return
-    own = node_affinity_of(pod)
-    terms = own[REQUIRED].get("nodeSelectorTerms") or [] if own.get(REQUIRED) is not None else [None]
-    wanted = own | {REQUIRED: {"nodeSelectorTerms": [each for term in terms for each in _narrowed(term, placement)]}}
-    if placement.prefers_mps and _PREFER_MPS not in (preferred := own.get(PREFERRED) or []):
-        wanted[PREFERRED] = [*preferred, _PREFER_MPS]
-    if wanted == own:
-        return
-    if pod["spec"].get("affinity"):
-        yield {"op": "add", "path": "/spec/affinity/nodeAffinity", "value": wanted}
+def placement_of(pod: Json, grant: Grant, project: Project, settings: Settings) -> Placement:
+    """By the pod and its project alone."""
+    shareable = [each for each in grant.containers if each.ask.shareable_gpus]
+    if grant.exclusive:
+        also_mig = any(units.size_mib for each in grant.containers for units in each.ask.units)
+        return exclusive_placement(_annotated_mib(shareable), also_mig=also_mig)
+    if not shareable:
+        return Placement()
+    if not grant.capped:
+        placement = Placement(barred=("none",) if project.limits_whole_gpus else ())
+    elif _awaits_kueues_hash(pod):
+        placement = capped_placement(project, _annotated_mib(shareable))
     else:
-        yield {"op": "add", "path": "/spec/affinity", "value": {"nodeAffinity": wanted}}
+        placement = capped_placement(project, max(each.memory_mib for each in shareable))
+    if asks_for_several_units(grant):
+        placement = placement._replace(barred=(*placement.barred, *modes_of_one_unit(settings)))
+    if containers_with_own_shm(pod, grant) and not placement.only_mps:
+        placement = placement._replace(avoided="mps")
+    return placement
 
 
-def _narrowed(term: Json | None, placement: Placement) -> list[Json]:
-    """Terms are alternatives, so ours go into each of the user's. "Large enough or unknown" makes two of one."""
-    if term is not None and not (term.get("matchExpressions") or term.get("matchFields")):
-        # An empty term matches no node, and must go on doing so.
-        return [term]
-    own = (term or {}).get("matchExpressions") or []
-    expressions = [*own, *(each for each in (NOT_FAILED, placement.sharing) if each and each not in own)]
-    large_enough = _expression(names.SHARE_MEMORY_LABEL, "Gt", str(placement.memory_mib - 1))
-    if not placement.memory_mib or large_enough in own or _SIZE_UNKNOWN in own:
-        return [{**(term or {}), "matchExpressions": expressions}]
-    return [{**(term or {}), "matchExpressions": [*expressions, size]} for size in (large_enough, _SIZE_UNKNOWN)]
+def fitted_to_nodes(pod: Json, grant: Grant, reach: Reach | None, settings: Settings) -> Grant:
+    """Add to a placed grant what depends on the nodes that are known."""
+    placement, every = grant.placement, reach.every if reach else ()
+    if placement is None:
+        return grant
+    gke_nodes = [node for node in candidates(pod, grant, reach) if node.is_gke_mps]
+    # With no node yet, the pod's own selector can say what share it will get.
+    wanted = KnownNode("", (pod.get("spec") or {}).get("nodeSelector") or {}, {}, {})
+    if wanted.number_in(names.GKE_CLIENTS_LABEL) and names.GKE_SHARING_LABEL not in wanted.labels:
+        wanted = wanted._replace(labels={**wanted.labels, names.GKE_SHARING_LABEL: "mps"})
+    if wanted.is_gke_mps:
+        gke_nodes.append(wanted)
+    containers = tuple(_within_shares(each, gke_nodes) for each in grant.containers) if gke_nodes else grant.containers
+
+    if not _awaits_kueues_hash(pod):
+        placement = placement._replace(smaller_shares_mib=_smaller_shares(placement.memory_mib, every))
+        if settings.device_plugin == "GKE" or any(node.is_gke_mps for node in every):
+            threads = max(each.threads_in_force for each in containers)
+            placement = placement._replace(smaller_thread_shares=tuple(n for n in _GKE_THREAD_SHARES if n < threads))
+    return grant._replace(containers=containers, placement=placement)
+
+
+def candidates(pod: Json, grant: Grant, reach: Reach | None) -> list[KnownNode]:
+    """The kinds of node that the pod can come to run on. Health is left out, since it passes."""
+    if reach is None or grant.placement is None:
+        return []
+    units = units_of(grant)
+    nodes = [node for node in reach.usable if all(node.units.get(name, 0) >= count for name, count in units.items())]
+    # A pod with a nodeName gets no affinity.
+    return nodes if pod["spec"].get("nodeName") else [node for node in nodes if suits(node, grant.placement)]
+
+
+def suits(node: KnownNode, placement: Placement) -> bool:
+    return placement.allows(node.sharing) and is_large_enough(node, placement)
+
+
+def is_large_enough(node: KnownNode, placement: Placement) -> bool:
+    return node.share_mib is None or node.share_mib >= placement.memory_mib
+
+
+def units_of(grant: Grant) -> Counter[str]:
+    """What one node must have, by resource."""
+    together: Counter[str] = Counter()
+    alone: Counter[str] = Counter()
+    for container in grant.containers:
+        for units in container.ask.units:
+            if container.ask.role == "init":
+                alone[units.resource] = max(alone[units.resource], units.number)
+            else:
+                together[units.resource] += units.number
+    return together | alone
+
+
+def asks_for_several_units(grant: Grant) -> bool:
+    """In one container, which is what a device plugin is asked for at a time."""
+    units = (each for container in grant.containers for each in container.ask.units)
+    return not grant.exclusive and any(each.number > 1 and not each.size_mib for each in units)
+
+
+def modes_of_one_unit(settings: Settings) -> tuple[str, ...]:
+    """The ways of sharing under which the device plugin fails a container that asks for several units."""
+    return tuple(mode for mode in _SHARED if mode not in settings.several_units_on)
+
+
+def containers_with_own_shm(pod: Json, grant: Grant) -> list[str]:
+    """An MPS client must share /dev/shm with the daemon."""
+    sharers = {each.ask.name for each in grant.containers if each.ask.shareable_gpus and not grant.exclusive}
+    spec = pod.get("spec") or {}
+    return [
+        container["name"]
+        for container in (*(spec.get("initContainers") or ()), *(spec.get("containers") or ()))
+        if container.get("name") in sharers
+        and any(mount.get("mountPath", "").rstrip("/") == "/dev/shm" for mount in container.get("volumeMounts") or ())
+    ]
+
+
+def _annotated_mib(containers: Iterable[ContainerGrant]) -> int:
+    """Unlike a variable, an annotation is never of our own making."""
+    stated = (each.ask.memory_mib for each in containers)
+    return max((each.amount for each in stated if each and each.is_annotation), default=0)
+
+
+def _awaits_kueues_hash(pod: Json) -> bool:
+    """Kueue knows a pod group's replacements by a hash of their affinity, among other things. Until its webhook has
+    taken that, ours must not depend on defaults or on the nodes. Its change to the pod then has us called again."""
+    return _KUEUE_GROUP_LABEL in labels_of(pod) and _KUEUE_HASH_ANNOTATION not in annotations_of(pod)
+
+
+def _smaller_shares(memory_mib: int, nodes: Iterable[KnownNode]) -> tuple[int, ...]:
+    overlooked = (node for node in nodes if not rules_out_by_gib(memory_mib, node.number_in(names.SHARE_GIB_LABEL)))
+    return tuple(sorted({node.share_mib for node in overlooked if node.share_mib and node.share_mib < memory_mib}))
+
+
+def _within_shares(container: ContainerGrant, nodes: list[KnownNode]) -> ContainerGrant:
+    """On GKE a share is nothing but the same two variables, so a larger value of ours would raise it."""
+    return container._replace(
+        node_memory_mib=min((node.share_mib for node in nodes if node.share_mib), default=0),
+        node_threads=min((node.share_threads for node in nodes if node.share_threads), default=0),
+    )

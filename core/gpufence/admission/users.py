@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from gpufence import names
 from gpufence.admission import edits
 from gpufence.admission.asks import annotations_of
-from gpufence.admission.patch import key_operations
+from gpufence.admission.patch import annotation_operations
 from gpufence.admission.workloads import TEMPLATE_PATHS, group_and_kind, template_of
 from gpufence.names import Json
 from gpufence.settings import Settings
@@ -68,7 +68,6 @@ def record_operations(
     workload: Json, *, old: Json | None, requester: str, parent: Json | None, settings: Settings
 ) -> Iterator[Json]:
     """`parent` is the workload that a controller made this one from."""
-    annotations: Json = dict(annotations_of(workload))
     wanted: dict[str, str | None]
     if requester not in CONTROLLERS:
         wanted = {names.CREATOR_ANNOTATION: _creator(workload, old, requester, settings)}
@@ -76,9 +75,7 @@ def record_operations(
         # A Deployment's annotations reach its ReplicaSets by themselves. A CronJob's do not reach its Jobs.
         keys = (names.CREATOR_ANNOTATION, names.USER_ANNOTATION)
         wanted = {key: value for key, value in annotations_of(parent or {}).items() if key in keys}
-    for key, value in wanted.items():
-        yield from key_operations("/metadata/annotations", annotations, key, value)
-        annotations[key] = value
+    yield from annotation_operations(workload, wanted)
 
 
 def record_warnings(workload: Json, *, old: Json | None, requester: str, settings: Settings) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpufence import names
 from gpufence.admission.asks import annotations_of, read_ask
+from gpufence.admission.fleet import KnownNode
 from gpufence.admission.holdings import Holding, holding_of
 from gpufence.admission.users import bounded_name
 from gpufence.kube.pods import grace_end_of, has_ended, is_stuck
@@ -37,9 +38,9 @@ class PodRecord(NamedTuple):
     node: str
     grace_end: float | None
 
-    def as_of(self, now: float, *, node_ready: bool, share_mib: int | None) -> "PodRecord":
+    def as_of(self, now: float, *, node: KnownNode | None, node_ready: bool) -> "PodRecord":
         """The record as it is counted, given the time and the pod's node."""
-        shape = _shared(self.shape._replace(holding=self.shape.holding.on_node_with(share_mib)))
+        shape = _shared(self.shape._replace(holding=self.shape.holding.on_node(node)))
         ended = self.ended or is_stuck(self.grace_end, node_ready=node_ready, now=now)
         return self if (shape, ended) == (self.shape, self.ended) else self._replace(shape=shape, ended=ended)
 

@@ -24,7 +24,7 @@ class LivePods:
         self._nodes = nodes
         self._on_change = on_change
         self._terminating: dict[tuple[str, str], PodRecord] = {}
-        self._shares: dict[str, int | None] = {}
+        self._shares: dict[str, tuple[object, ...]] = {}
         self.census = Census()
         self.reflector = Reflector(
             api, "/api/v1/pods", convert=partial(pod_record, settings=settings), on_change=self._pod_changed
@@ -51,7 +51,7 @@ class LivePods:
 
     def _review(self) -> None:
         """A charge can change with no news of the pod: its grace period ends, or its node changes."""
-        shares = {name: state.known.share_mib for name, state in self._nodes.states.items()}
+        shares = {node.name: (node.sharing, node.share_mib, node.share_threads) for node in self._nodes.known}
         resized = {name for name, _ in shares.items() ^ self._shares.items()}
         self._shares = shares
         pods = list(self._terminating.values())
@@ -65,7 +65,7 @@ class LivePods:
         now, before = time.time(), self.census.pod(*key)
         if pod is not None:
             node = self._nodes.states.get(pod.node)
-            pod = pod.as_of(now, node_ready=bool(node and node.ready), share_mib=node.known.share_mib if node else None)
+            pod = pod.as_of(now, node=node.known if node else None, node_ready=bool(node and node.ready))
         if pod != before:
             self.census.observe(before, pod, now=now, version=version)
             self._on_change(key[0], frees_quota=pod is None or pod.ended)

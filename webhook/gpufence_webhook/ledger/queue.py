@@ -168,7 +168,8 @@ class LedgerQueues:
         if requests and ledger.is_current(stored.project, namespaces=namespaces, lease_uid=self._election.lease_uid):
             ledger, answers = _judge(ledger, stored.project, requests, confirmed_at=confirmed_at)
         if counted is not None:
-            return project_status(stored, ledger, lost=assignments.lost_by(stored.project.name)), answers
+            lost = assignments.lost_by(stored.project.name)
+            return project_status(stored, ledger, lost=lost, settings=self._policies.settings), answers
         return status if ledger is stored.ledger else {**status, "ledger": ledger.encode()}, answers
 
     def _still_applies(self, request: _Request, stored: StoredProject | None) -> bool:

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from gpufence.kube.conditions import condition, timestamp
 from gpufence.names import Json
+from gpufence.settings import Settings
 from gpufence.text import counted, listed
 from gpufence_webhook.ledger.holds import held_by_user
 from gpufence_webhook.ledger.state import Ledger
@@ -13,7 +14,7 @@ from gpufence_webhook.policies import StoredProject
 _MOST_NAMED = 10
 
 
-def project_status(stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, str]) -> Json:
+def project_status(stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, str], settings: Settings) -> Json:
     """`lost` maps each namespace that the project wants but does not have to the project that has it."""
     body = stored.body
     if ledger.namespaces:
@@ -35,6 +36,7 @@ def project_status(stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, 
         conditions.append(condition(body, "UnknownFields", status="True", reason="UnknownFields", message=message))
     return {
         "observedGeneration": ledger.generation,
+        "mode": settings.mode_of(stored.project.spec.mode),
         "namespaces": sorted(ledger.namespaces),
         "used": ledger.used.to_json(),
         "uncappedPods": ledger.uncapped_pods,

@@ -1,0 +1,147 @@
+"""A placement, written as node affinity, and taken out again.
+
+Three rules keep other tools working. Each of the user's terms stays one term, because Karpenter tries them in order.
+Every expression is a NotIn, which holds on a node that has none of our labels yet, so that an autoscaler can add one
+(`cappedPodsRunOn: MPS` is the exception). And our expressions come last in a term, beginning with NOT_FAILED, so that
+a copy of a pod can have them replaced.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpufence import names
+from gpufence.admission.asks import containers_of, variable_of
+from gpufence.names import Json
+
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+# Keeps the list short. Larger sizes are still told apart by `smaller_shares_mib`.
+_MAX_LISTED_GIB = 512
+
+
+class Placement(NamedTuple):
+    """Which nodes a GPU pod may go to. None may go to a node whose health is `failed`."""
+
+    barred: tuple[str, ...] = ()
+    """Ways of sharing."""
+    only_mps: bool = False
+    memory_mib: int = 0
+    """What one unit must be able to get."""
+    smaller_shares_mib: tuple[int, ...] = ()
+    """Those of known nodes that are too small, and that the label in whole GiB does not rule out."""
+    smaller_thread_shares: tuple[int, ...] = ()
+    avoided: str = ""
+    """A way of sharing to use only if need be."""
+
+    def allows(self, sharing: str | None) -> bool:
+        return sharing not in self.barred and (sharing == "mps" or not self.only_mps)
+
+
+def _not_in(key: str, *values: object) -> Json:
+    return {"key": key, "operator": "NotIn", "values": list(map(str, values))}
+
+
+def _avoiding(sharing: str) -> Json:
+    # The lightest weight, since Karpenter heeds only the heaviest preference, and that should be the user's.
+    return {"weight": 1, "preference": {"matchExpressions": [_not_in(names.SHARING_LABEL, sharing)]}}
+
+
+NOT_FAILED = _not_in(names.HEALTH_LABEL, "failed")
+_ONLY_MPS = {"key": names.SHARING_LABEL, "operator": "In", "values": ["mps"]}
+_OUR_KEYS = (names.SHARING_LABEL, names.SHARE_MEMORY_LABEL, names.SHARE_GIB_LABEL, names.SHARE_THREADS_LABEL)
+# Pods from 0.1.0 have the last of these preferences, and each term a second time with this expression.
+_OUR_PREFERENCES = (
+    _avoiding("time-slicing"),
+    _avoiding("mps"),
+    {"weight": 100, "preference": {"matchExpressions": [_ONLY_MPS]}},
+)
+_SIZE_UNKNOWN = {"key": names.SHARE_MEMORY_LABEL, "operator": "DoesNotExist"}
+
+
+def node_affinity_of(pod: Json) -> Json:
+    return ((pod.get("spec") or {}).get("affinity") or {}).get("nodeAffinity") or {}
+
+
+def own_node_affinity(pod: Json) -> Json:
+    """Without what gpufence added, if this pod has been through mutation or is a copy of one that has."""
+    affinity = node_affinity_of(pod)
+    if not affinity or not any(variable_of(each, names.QUOTA_VARIABLE) for _, _, each in containers_of(pod)):
+        return affinity
+    own = {key: value for key, value in affinity.items() if key not in (REQUIRED, PREFERRED)}
+    if affinity.get(REQUIRED) is not None and (terms := _own_terms(affinity[REQUIRED])) is not None:
+        own[REQUIRED] = {"nodeSelectorTerms": terms}
+    if preferred := [each for each in affinity.get(PREFERRED) or () if each not in _OUR_PREFERENCES]:
+        own[PREFERRED] = preferred
+    return own
+
+
+def _own_terms(required: Json) -> list[Json] | None:
+    """None if the user had none, and so every node will do."""
+    terms: list[Json] = []
+    for term in required.get("nodeSelectorTerms") or ():
+        expressions = term.get("matchExpressions") or []
+        if NOT_FAILED not in expressions:
+            terms.append(term)
+            continue
+        start = len(expressions) - 1 - expressions[::-1].index(NOT_FAILED)
+        kept = [*expressions[:start], *(each for each in expressions[start + 1 :] if each["key"] not in _OUR_KEYS)]
+        own = {key: value for key, value in (term | {"matchExpressions": kept}).items() if value}
+        if not own:
+            return None
+        if not (_SIZE_UNKNOWN in expressions[start:] and terms[-1:] == [own]):
+            terms.append(own)
+    return terms
+
+
+def affinity_operations(pod: Json, placement: Placement | None) -> Iterator[Json]:
+    """Without a placement, or with a nodeName, the pod is left with its own affinity."""
+    wanted = own_node_affinity(pod)
+    if placement is not None and not pod["spec"].get("nodeName"):
+        wanted = _with_placement(wanted, placement)
+    if wanted == node_affinity_of(pod):
+        return
+    if not wanted:
+        yield {"op": "remove", "path": "/spec/affinity/nodeAffinity"}
+    elif pod["spec"].get("affinity"):
+        yield {"op": "add", "path": "/spec/affinity/nodeAffinity", "value": wanted}
+    else:
+        yield {"op": "add", "path": "/spec/affinity", "value": {"nodeAffinity": wanted}}
+
+
+def _with_placement(own: Json, placement: Placement) -> Json:
+    ours = list(_expressions(placement))
+    if own.get(REQUIRED) is None:
+        terms = [{"matchExpressions": ours}]
+    else:
+        terms = [_narrowed(term, ours) for term in own[REQUIRED].get("nodeSelectorTerms") or ()]
+    wanted = own | {REQUIRED: {"nodeSelectorTerms": terms}}
+    if placement.avoided and (preference := _avoiding(placement.avoided)) not in (own.get(PREFERRED) or ()):
+        wanted[PREFERRED] = [*(own.get(PREFERRED) or ()), preference]
+    return wanted
+
+
+def _narrowed(term: Json, ours: list[Json]) -> Json:
+    if not (term.get("matchExpressions") or term.get("matchFields")):
+        # An empty term matches no node, and must go on doing so.
+        return term
+    return term | {"matchExpressions": [*(term.get("matchExpressions") or ()), *ours]}
+
+
+def _expressions(placement: Placement) -> Iterator[Json]:
+    yield NOT_FAILED
+    if placement.only_mps:
+        yield _ONLY_MPS
+    elif placement.barred:
+        yield _not_in(names.SHARING_LABEL, *placement.barred)
+    # "Greater than" would be shorter, but fails on a node that has no label yet.
+    if gib := min(placement.memory_mib // 1024, _MAX_LISTED_GIB):
+        yield _not_in(names.SHARE_GIB_LABEL, *range(gib))
+    if placement.smaller_shares_mib:
+        yield _not_in(names.SHARE_MEMORY_LABEL, *placement.smaller_shares_mib)
+    if placement.smaller_thread_shares:
+        yield _not_in(names.SHARE_THREADS_LABEL, *placement.smaller_thread_shares)
+
+
+def rules_out_by_gib(memory_mib: int, node_gib: int | None) -> bool:
+    return node_gib is not None and node_gib < min(memory_mib // 1024, _MAX_LISTED_GIB)

@@ -1,0 +1,74 @@
+"""Pods that would hold whole GPUs without saying so.
+
+A cap or a limit on whole GPUs keeps a pod off the nodes that do not share theirs. Where only such nodes can take it,
+that would leave it Pending for good. So it is made exclusive instead: it runs as it always has, and is charged for it.
+"""
+
+from gpufence import names
+from gpufence.admission.affinity import REQUIRED, own_node_affinity
+from gpufence.admission.asks import annotations_of
+from gpufence.admission.fleet import Reach
+from gpufence.admission.grants import Grant
+from gpufence.admission.placement import candidates, exclusive_placement
+from gpufence.admission.verdict import Refusal
+from gpufence.names import Json
+from gpufence.policy import Project
+from gpufence.text import counted, quoted
+
+_SHARING_LABELS = (names.NVIDIA_SHARING_LABEL, names.SHARING_LABEL)
+
+
+def why_whole(pod: Json, grant: Grant, project: Project, reach: Reach | None) -> str | None:
+    """Why a placed pod that is not exclusive can get nothing but whole GPUs, if that is so."""
+    if grant.exclusive or grant.placement is None or grant.placement.allows("none"):
+        return None
+    if any(units.resource.endswith(".shared") for each in grant.containers for units in each.ask.units):
+        return None
+    if node_name := pod["spec"].get("nodeName"):
+        is_unshared = any(node.sharing == "none" for node in (reach.selected if reach else ()))
+        return (
+            f"its node {quoted(node_name)} hands out whole GPUs" if is_unshared and project.limits_whole_gpus else None
+        )
+    # Someone who states an amount wants a share, unless the project lets shares run anywhere.
+    states_amounts = any(each.ask.memory_mib or each.ask.threads for each in grant.containers)
+    if states_amounts and project.spec.capped_pods_run_on != "Any":
+        return None
+    if _selects_only_unshared_nodes(pod):
+        return f"its {selector_name(pod)} allows only unshared nodes"
+    whole = candidates(pod, grant._replace(placement=exclusive_placement(also_mig=True)), reach)
+    if candidates(pod, grant, reach) or not any(node.sharing == "none" for node in whole):
+        return None
+    return "only unshared nodes can take it"
+
+
+def may_be_made_whole(pod: Json) -> bool:
+    return names.EXCLUSIVE_ANNOTATION not in annotations_of(pod)
+
+
+def selector_name(pod: Json) -> str:
+    return "nodeSelector" if pod["spec"].get("nodeSelector") else "affinity"
+
+
+def made_whole_warning(grant: Grant) -> str:
+    return (
+        f"{grant.why_whole}, so it gets {counted(grant.charge.exclusive_gpus, 'whole GPU')}, without limits, and "
+        f'counts against exclusiveGpus. To say so yourself: {names.EXCLUSIVE_ANNOTATION}: "true".'
+    )
+
+
+def declined_refusal(project: Project, why: str) -> Refusal:
+    return Refusal(
+        "ExclusiveDeclined",
+        f'project "{project.name}" limits whole GPUs. This pod is annotated as not exclusive, but {why}.\n'
+        f"Remove the annotation {names.EXCLUSIVE_ANNOTATION}, or choose a node that shares its GPUs.",
+    )
+
+
+def _selects_only_unshared_nodes(pod: Json) -> bool:
+    """By the pod alone, so that it holds before an autoscaler has added any such node."""
+    selector = pod["spec"].get("nodeSelector") or {}
+    if any(selector.get(label) == "none" for label in _SHARING_LABELS):
+        return True
+    wanted = [{"key": label, "operator": "In", "values": ["none"]} for label in _SHARING_LABELS]
+    terms = (own_node_affinity(pod).get(REQUIRED) or {}).get("nodeSelectorTerms") or ()
+    return bool(terms) and all(any(each in wanted for each in term.get("matchExpressions") or ()) for term in terms)
