@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry
 from gpufence.admission.asks import labels_of
 from gpufence.bugs import contained
 from gpufence.errors import UnhealthyError
-from gpufence.inventory import Inventory
+from gpufence.inventory import Inventory, staleness
 from gpufence.kube.client import Api, connect
 from gpufence.kube.conditions import is_ready
 from gpufence.kube.errors import ApiError
@@ -96,7 +96,7 @@ class _Agent:
                 inventory = None
                 with contained("agent"):
                     inventory = await self._step()
-                if inventory is not None and inventory.fault == health.UNREADABLE:
+                if inventory is not None and health.is_unreadable(inventory.fault):
                     break
                 await asyncio.sleep(options.interval_seconds - (time.monotonic() - began))
             for watch in watches:
@@ -119,11 +119,11 @@ class _Agent:
         return inventory
 
     def _was_overwritten(self, node: Json) -> bool:
-        """The webhook marks a Node that is not Ready as unknown, and a re-created Node has no labels of ours."""
+        """The webhook marks a Node that is not Ready as stale, and a re-created Node has no labels of ours."""
         published, labels = self._pacing.published, labels_of(node)
         if published is None or not is_ready(node):
             return False
-        return any(labels.get(key) != value for key, value in node_labels(published).items())
+        return bool(staleness(node)) or any(labels.get(key) != value for key, value in node_labels(published).items())
 
     async def _publish(self, inventory: Inventory, node: Json) -> None:
         path = f"/api/v1/nodes/{self._options.node_name}/status"

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
+from functools import partial
 from typing import get_args
 
 from gpufence.inventory import Container, Finding, FindingKind
-from gpufence_agent.gpus.readings import GpuReading, MigReading, Sample
+from gpufence_agent.gpus.readings import OVERUSE_TOLERANCE_BYTES, GpuReading, MigReading, Sample
 from gpufence_agent.holders import Holder
 from gpufence_agent.snapshot import Snapshot
 
@@ -21,9 +22,10 @@ class Findings:
 
     def __init__(self) -> None:
         self._runs: dict[tuple[str, ...], int] = {}
-        self._idle: dict[_ContainerId, tuple[datetime, int]] = {}
+        self._idle: dict[_ContainerId, tuple[float, int]] = {}
 
-    def added_to(self, snapshot: Snapshot) -> Snapshot:
+    def added_to(self, snapshot: Snapshot, *, now: float) -> Snapshot:
+        """`now` is monotonic."""
         inventory = snapshot.inventory
         seen = {(each.kind, each.pod_uid, each.container, each.gpu_uuid): each for each in _seen_now(snapshot)}
         self._runs = {key: self._runs.get(key, 0) + 1 for key in seen}
@@ -33,17 +35,19 @@ class Findings:
         if len(lasting) > MOST_FINDINGS:
             notes = (*(notes or ()), f"Only the {MOST_FINDINGS} gravest findings are listed.")
 
-        runs = {key: self._idle.get(key, (inventory.observed_at, 0)) for key in _idle_now(snapshot)}
+        runs = {key: self._idle.get(key, (now, 0)) for key in _idle_now(snapshot)}
         self._idle = {key: (since, samples + 1) for key, (since, samples) in runs.items()}
-        gpus = tuple(
-            gpu.model_copy(update={"containers": tuple(map(self._dated, gpu.containers))}) for gpu in inventory.gpus
-        )
+        dated = partial(self._dated, observed_at=inventory.observed_at, now=now)
+        gpus = tuple(gpu.model_copy(update={"containers": tuple(map(dated, gpu.containers))}) for gpu in inventory.gpus)
         update = {"gpus": gpus, "findings": tuple(lasting[:MOST_FINDINGS]) or None, "notes": notes}
         return replace(snapshot, inventory=inventory.model_copy(update=update))
 
-    def _dated(self, container: Container) -> Container:
-        since, samples = self._idle.get((container.pod_uid, container.name), (None, 0))
-        return container.model_copy(update={"idle_since": since}) if samples >= SUSTAINED_SAMPLES else container
+    def _dated(self, container: Container, *, observed_at: datetime, now: float) -> Container:
+        since, samples = self._idle.get((container.pod_uid, container.name), (now, 0))
+        if samples < SUSTAINED_SAMPLES:
+            return container
+        # Counted back from this sample, so that a step of the wall clock moves both dates alike.
+        return container.model_copy(update={"idle_since": observed_at - timedelta(seconds=int(now - since))})
 
 
 def _devices(sample: Sample) -> dict[str, GpuReading | MigReading]:
@@ -62,7 +66,7 @@ def _seen_now(snapshot: Snapshot) -> Iterator[Finding]:
             found: dict[FindingKind, object] = {"GpuGone": holder.units and _is_gone(uuid, snapshot.sample)}
             if device := devices.get(uuid):
                 found = {
-                    "Overuse": 0 < cap < (holder.used_bytes or 0),
+                    "Overuse": cap and (holder.used_bytes or 0) > cap + OVERUSE_TOLERANCE_BYTES,
                     "UngrantedUse": _is_ungranted(holder, placed),
                     "NotEnforced": _is_not_enforced(holder, device, snapshot),
                 }
@@ -77,7 +81,7 @@ def _is_gone(uuid: str, sample: Sample) -> bool:
     if any(gpu.uuid == uuid and gpu.fault == "lost" for gpu in sample.gpus):
         return True
     hidden = any(
-        gpu.fault == "unreadable" or gpu.mig_unreadable or (gpu.mig_enabled and not gpu.mig_devices)
+        gpu.fault in ("unreadable", "forbidden") or gpu.mig_unreadable or (gpu.mig_enabled and not gpu.mig_devices)
         for gpu in sample.gpus
     )
     return uuid.startswith(("GPU-", "MIG-")) and uuid not in _devices(sample) and not hidden

@@ -1,5 +1,6 @@
 """The I/O behind one snapshot."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -30,7 +31,7 @@ class Observer:
 
     async def observe(self, node: Json, pods: Sequence[LocalPod]) -> Snapshot:
         """`node` is empty without a cluster."""
-        self.latest = self._findings.added_to(await self._snapshot(node, pods))
+        self.latest = self._findings.added_to(await self._snapshot(node, pods), now=time.monotonic())
         return self.latest
 
     async def _snapshot(self, node: Json, pods: Sequence[LocalPod]) -> Snapshot:

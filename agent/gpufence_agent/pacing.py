@@ -4,7 +4,7 @@ import math
 import random
 
 from gpufence.inventory import SEVERITY, Inventory
-from gpufence_agent.health import THERMAL_REASONS
+from gpufence_agent.health import PASSING_REASONS
 
 _DRIFT_SECONDS = 60
 _HEARTBEAT_SECONDS = (75, 105)
@@ -60,9 +60,9 @@ def _facts(inventory: Inventory) -> object:
             gpu.uuid,
             gpu.model,
             gpu.memory.total_bytes,
-            set(gpu.health.reasons) - THERMAL_REASONS,
+            set(gpu.health.reasons) - PASSING_REASONS,
             gpu.health.xids,
-            [mig.uuid for mig in gpu.mig_devices],
+            [(device.uuid, device.units) for device in (gpu, *gpu.mig_devices)],
             [(each.pod_uid, each.name, each.granted_bytes, each.mig_uuid) for each in gpu.containers],
         )
         for gpu in inventory.gpus

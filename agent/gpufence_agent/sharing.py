@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from gpufence import names
 from gpufence.inventory import Sharing
 from gpufence_agent.gpus.readings import GpuReading
 
-_STRATEGY_LABELS = ("nvidia.com/gpu.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy")
-_REPLICAS_LABELS = ("nvidia.com/gpu.replicas", "cloud.google.com/gke-max-shared-clients-per-gpu")
+_STRATEGY_LABELS = (names.NVIDIA_SHARING_LABEL, names.GKE_SHARING_LABEL)
+_REPLICAS_LABELS = (names.NVIDIA_REPLICAS_LABEL, names.GKE_CLIENTS_LABEL)
 _STRATEGIES: dict[str, Sharing] = {
     "none": "none",
     "mps": "mps",
@@ -48,14 +49,20 @@ def detect_sharing(
     if len(whole) < len(gpus) and all(gpu.fault for gpu in whole):
         return NodeSharing("mig", replicas)
 
-    stated = next((int(labels[key]) for key in _REPLICAS_LABELS if re.fullmatch("[0-9]+", labels.get(key, ""))), 0)
-    for gpu in whole:
-        if gpu.uuid and (count := stated or replicas[gpu.uuid] or capacity // len(whole)):
-            replicas[gpu.uuid] = count
+    # Feature discovery labels a node from its own config, which need not be the device plugin's. So what the kubelet
+    # really hands out comes first.
     most = max((replicas[gpu.uuid] for gpu in whole if gpu.uuid), default=0)
-
     mode = next((_STRATEGIES.get(labels[key].lower()) for key in _STRATEGY_LABELS if key in labels), None)
-    if mode is None and most > 1:
+    if most == 1:
+        mode = "none"
+    elif not most and whole:
+        stated = next((int(labels[key]) for key in _REPLICAS_LABELS if re.fullmatch("[0-9]+", labels.get(key, ""))), 0)
+        most = max(stated, capacity // len(whole))
+    for gpu in whole:
+        if gpu.uuid and most:
+            replicas[gpu.uuid] = replicas[gpu.uuid] or most
+
+    if mode in (None, "none") and most > 1:
         # Device IDs look the same either way, but NVIDIA's MPS daemon puts its GPUs in exclusive-process mode.
         mode = "mps" if mps_seen or any(gpu.exclusive_process_mode for gpu in whole) else "time-slicing"
     elif mode is None and most == 1:

@@ -1,5 +1,6 @@
 """One sample and what the kubelet knows, made into an inventory. Pure: the same inputs give the same output."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -11,7 +12,7 @@ from gpufence_agent.holders import Holder, Join, device_memory
 from gpufence_agent.kubelet.allocations import Allocations
 from gpufence_agent.kubelet.pods import LocalPod
 from gpufence_agent.kubelet.processes import ProcessOwner
-from gpufence_agent.sharing import detect_sharing, most_per_unit, threads_per_unit
+from gpufence_agent.sharing import detect_sharing, device_uuid, most_per_unit, threads_per_unit
 
 _NO_SOCKET = (
     "The kubelet's pod-resources socket cannot be read (chart: agent.kubeletRoot), so containers are found by their "
@@ -51,13 +52,14 @@ def process_ids(sample: Sample) -> set[int]:
 
 def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None, now: datetime) -> Snapshot:
     known = {gpu.uuid: gpu for gpu in _remembered(previous, facts.boot_id)}
-    energy_before = {gpu.uuid: gpu.energy_joules or 0 for gpu in previous.sample.gpus} if previous else {}
+    offered = facts.allocations.allocatable if facts.allocations else []
+    units = Counter(device_uuid(each, sample.gpus) for each in offered) if offered else None
     mps_servers = frozenset(pid for pid, owner in facts.owners.items() if owner.is_mps_server)
     sharing = detect_sharing(
         sample.gpus,
         labels=facts.labels,
         capacity=facts.capacity,
-        device_ids=facts.allocations.allocatable if facts.allocations else (),
+        device_ids=offered,
         mps_seen=bool(mps_servers),
     )
     join = Join(sample.gpus, pods=facts.pods, allocations=facts.allocations, owners=facts.owners, sharing=sharing)
@@ -70,12 +72,14 @@ def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None
         holders[reading.uuid] = join.holders(reading.uuid, reading)
         holders |= {mig.uuid: join.holders(mig.uuid, mig) for mig in reading.mig_devices}
         before = known.pop(reading.uuid, None)
-        reloaded = reading.energy_joules is not None and reading.energy_joules < energy_before.get(reading.uuid, 0)
+        # The energy counter starts again with the driver.
+        counted = (before.energy_joules if before else None) or 0
+        reloaded = reading.energy_joules is not None and reading.energy_joules < counted
         status = health.judge_health(reading, previous=before.health if before else None, driver_reloaded=reloaded)
         if reading.fault and before:
             gpus.append(_without_readings(before, status, holders))
         else:
-            gpus.append(_gpu(reading, reading.uuid, status, holders))
+            gpus.append(_gpu(reading, reading.uuid, status, holders, units))
     gpus += _missing_gpus(sample, list(known.values()), holders)
 
     pids = process_ids(sample)
@@ -98,11 +102,14 @@ def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None
 def fault_snapshot(
     fault: Health, why: str, *, previous: Snapshot | None, boot_id: str | None, now: datetime
 ) -> Snapshot:
-    """For when NVML gives no sample: the GPUs stay listed, without readings."""
-    gpus = tuple(
-        _without_readings(gpu, gpu.health if "Lost" in gpu.health.reasons else fault, {})
-        for gpu in _remembered(previous, boot_id)
-    )
+    """For when NVML gives no sample: the GPUs stay listed, without readings, and what had failed stays failed."""
+    known = _remembered(previous, boot_id)
+    if previous and previous.inventory.status == "failed":
+        # Not even a reboot is evidence. Keeping the old boot's ID makes the next sample forget them.
+        known, boot_id = previous.inventory.gpus, previous.inventory.boot_id
+    gpus = tuple(_without_readings(gpu, health.without_evidence(fault, previous=gpu.health), {}) for gpu in known)
+    if previous and previous.inventory.fault and previous.inventory.fault.status == "failed":
+        fault = fault.model_copy(update={"status": "failed"})
     inventory = Inventory(
         observed_at=now,
         boot_id=boot_id,
@@ -123,12 +130,24 @@ def _remembered(previous: Snapshot | None, boot_id: str | None) -> Sequence[Gpu]
 
 def _missing_gpus(sample: Sample, vanished: list[Gpu], holders: Mapping[str, Sequence[Holder]]) -> list[Gpu]:
     """A GPU that was there before keeps its UUID. One that has never given its UUID is listed by its index."""
+    nameless = {reading.index: reading for reading in sample.gpus if reading.uuid is None}
     named = [gpu for gpu in vanished if not gpu.uuid.startswith("unknown-")]
-    nameless = [reading.index for reading in sample.gpus if reading.uuid is None]
-    unexplained = sorted(nameless, key=lambda index: any(gpu.index == index for gpu in named), reverse=True)
-    return [_without_readings(gpu, health.LOST, holders) for gpu in named] + [
-        Gpu(uuid=f"unknown-{index}", index=index, health=health.LOST) for index in unexplained[len(named) :]
-    ]
+    gpus = []
+    # Those that are still at their index first. Indexes can shift, so the others take any that is left.
+    for gpu in sorted(named, key=lambda gpu: gpu.index not in nameless):
+        index = gpu.index if gpu.index in nameless else next(iter(nameless), None)
+        reading = None if index is None else nameless.pop(index)
+        gpus.append(_without_readings(gpu, _health_of_missing(reading, gpu), holders))
+    for index, reading in nameless.items():
+        before = next((gpu for gpu in vanished if gpu.uuid == f"unknown-{index}"), None)
+        gpus.append(Gpu(uuid=f"unknown-{index}", index=index, health=_health_of_missing(reading, before)))
+    return gpus
+
+
+def _health_of_missing(reading: GpuReading | None, before: Gpu | None) -> Health:
+    if reading is None or reading.fault != "forbidden":
+        return health.LOST
+    return health.without_evidence(health.FORBIDDEN, previous=before.health if before else None)
 
 
 def _without_readings(gpu: Gpu, status: Health, holders: Mapping[str, Sequence[Holder]]) -> Gpu:
@@ -144,10 +163,16 @@ def _without_readings(gpu: Gpu, status: Health, holders: Mapping[str, Sequence[H
     )
 
 
-def _gpu(reading: GpuReading, uuid: str, status: Health, holders: Mapping[str, Sequence[Holder]]) -> Gpu:
+def _gpu(
+    reading: GpuReading, uuid: str, status: Health, holders: Mapping[str, Sequence[Holder]], units: Counter[str] | None
+) -> Gpu:
     migs = tuple(
         MigDevice(
-            uuid=mig.uuid, index=mig.index, profile=mig.profile, memory=device_memory(mig.memory, holders[mig.uuid])
+            uuid=mig.uuid,
+            index=mig.index,
+            profile=mig.profile,
+            memory=device_memory(mig.memory, holders[mig.uuid]),
+            units=None if units is None else units[mig.uuid],
         )
         for mig in reading.mig_devices
     )
@@ -165,7 +190,9 @@ def _gpu(reading: GpuReading, uuid: str, status: Health, holders: Mapping[str, S
         pci_bus_id=reading.pci_bus_id,
         persistence_mode=reading.persistence_mode,
         memory=memory,
+        units=None if units is None else units[uuid],
         health=status,
+        energy_joules=reading.energy_joules if status.xids else None,
         mig_devices=migs,
         containers=_containers(uuid, [mig.uuid for mig in migs], holders),
     )

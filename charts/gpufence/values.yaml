@@ -146,6 +146,8 @@ agent:
   # The runtime that puts NVML into the container without taking a GPU: usually "nvidia". Empty where that is the
   # default runtime, or with driverRoot.
   runtimeClassName: ""
+  # Gets NVML through the GPU operator's NRI plugin instead, without privileges: see deploy/values/gpu-operator-nri.yaml.
+  nri: false
   # The driver's folder on the host, where there is no NVIDIA runtime: /home/kubernetes/bin/nvidia on GKE, or
   # /run/nvidia/driver under the GPU operator. It needs `privileged` too.
   driverRoot: ""
@@ -166,8 +168,10 @@ agent:
   nodeSelector: {}
   # The agent runs on nodes that have any of these labels. An empty value matches every value.
   gpuNodeLabels:
-    nvidia.com/gpu.present: "true" # GPU operator and GPU feature discovery
-    feature.node.kubernetes.io/pci-10de.present: "true" # Node feature discovery
+    nvidia.com/gpu.present: "true" # GPU operator
+    feature.node.kubernetes.io/pci-10de.present: "true" # Node feature discovery, by its configuration
+    feature.node.kubernetes.io/pci-0300_10de.present: "true"
+    feature.node.kubernetes.io/pci-0302_10de.present: "true"
     cloud.google.com/gke-accelerator: ""
     kubernetes.azure.com/accelerator: nvidia
     karpenter.k8s.aws/instance-gpu-manufacturer: nvidia

@@ -126,7 +126,7 @@ def run(
 
 def doctor(
     probe: Annotated[
-        bool, typer.Option("--probe", help="Also run `gpufence probe` as a pod on each MPS node.")
+        bool, typer.Option("--probe", help="Also run `gpufence probe` as a pod on each idle MPS node.")
     ] = False,
     namespace: options.Namespace = None,
     output: options.Output = "table",

@@ -1,7 +1,6 @@
 """The projects, configs, namespaces and nodes that a command judges by, as far as its user may see them."""
 
 import asyncio
-import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -31,6 +30,8 @@ from gpufence_webhook.ledger.state import Ledger, reserved_in, use_in
 class World:
     settings: Settings
     default_namespace: str
+    read_at: float = 0
+    """By the API server's clock."""
     projects: dict[str, Project] = field(default_factory=dict)
     bodies: dict[str, Json] = field(default_factory=dict)
     """The projects as they are stored."""
@@ -93,7 +94,7 @@ class World:
             for each in self.node_bodies or ()
         }
         node, ready = self._node_named.get(record.node, (None, self.node_bodies is None))
-        return record.as_of(time.time(), node=node, node_ready=ready)
+        return record.as_of(self.read_at, node=node, node_ready=ready)
 
     def standing(self, namespace: str, user: str) -> Standing:
         if self.answers:
@@ -148,7 +149,7 @@ async def read_world(api: Api, *, namespaces: Collection[str] | None) -> World:
     projects, settings, nodes = await asyncio.gather(
         if_allowed(api.items(names.PROJECTS_PATH)), installed_settings(api), if_allowed(api.items("/api/v1/nodes"))
     )
-    world = World(settings=settings, default_namespace=api.namespace, node_bodies=nodes)
+    world = World(settings=settings, default_namespace=api.namespace, read_at=api.clock.now(), node_bodies=nodes)
     if projects is None:
         world.answers = {name: await ask_webhook(api, name) for name in namespaces or [api.namespace]}
         world.settings = next((answer.settings for answer in world.answers.values() if answer), settings)

@@ -7,18 +7,18 @@ A reading that the device cannot give is None, never 0.
 """
 
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
 from typing import Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
 from gpufence import names
-from gpufence.kube.conditions import is_ready
+from gpufence.kube.conditions import find_condition, is_ready
 from gpufence.names import Json
 from gpufence.quantities import MIB, parse_memory_mib
 
-STALE_AFTER = timedelta(minutes=5)
+STALE_REASON = "Stale"
+STALE_PREFIX = "The inventory is stale: "
 
 Status = Literal["healthy", "warning", "unknown", "critical", "failed"]
 Sharing = Literal["mps", "time-slicing", "mig", "none"]
@@ -39,7 +39,7 @@ class InventoryFormatError(InventoryError):
 
 
 class StaleInventoryError(InventoryError):
-    """The inventory is too old, or its Node is not Ready."""
+    """Its agent has fallen silent, or its Node is not Ready."""
 
 
 class UnknownGpuError(InventoryError):
@@ -54,11 +54,16 @@ def worst(statuses: Iterable[Status]) -> Status:
     return max(statuses, key=SEVERITY.index, default="unknown")
 
 
-def staleness(observed_at: datetime, *, node_ready: bool, now: datetime) -> str | None:
-    if not node_ready:
+def staleness(node: Json) -> str | None:
+    """Why a Node's inventory cannot be trusted, if so.
+
+    Its date is no guide, since that comes from the node's own clock. The webhook times each agent's silence instead,
+    and writes its verdict into the Node's condition.
+    """
+    if not is_ready(node):
         return "the Node is not Ready"
-    age = now - observed_at
-    return f"last observed {int(age.total_seconds() // 60)} minutes ago" if age > STALE_AFTER else None
+    health = find_condition(node, names.HEALTH_CONDITION)
+    return str(health.get("message", "")).removeprefix(STALE_PREFIX) if health.get("reason") == STALE_REASON else None
 
 
 class _Model(BaseModel):
@@ -110,7 +115,7 @@ class Container(_Model):
     units: int | None = None
     """How many the kubelet gave it here, if that is known and not 1."""
     idle_since: AwareDatetime | None = None
-    """Since when this agent has seen it without any activity."""
+    """`observed_at`, less the time for which this agent has seen it without any activity."""
 
 
 class Finding(_Model):
@@ -148,6 +153,8 @@ class Gpu(Device):
     pci_bus_id: str | None = None
     persistence_mode: bool | None = None
     health: Health
+    energy_joules: float | None = None
+    """The device's counter, while there are Xids to remember. A lower value later means that it has been reset."""
     mig_devices: tuple[MigDevice, ...] = ()
     containers: tuple[Container, ...] = ()
 
@@ -156,19 +163,6 @@ class Gpu(Device):
         if self.health.status == "failed":
             return False
         return any(mig.fits(amount) for mig in self.mig_devices) if self.mig_devices else super().fits(amount)
-
-
-class _AnyVersion(_Model):
-    observed_at: AwareDatetime
-
-
-def observed_at_of(node: Json) -> datetime | None:
-    """When a Node's agent last published, even if its inventory is of a later format."""
-    text = (node["metadata"].get("annotations") or {}).get(names.INVENTORY_ANNOTATION, "")
-    try:
-        return _AnyVersion.model_validate_json(text).observed_at
-    except ValidationError:
-        return None
 
 
 class Inventory(_Model):
@@ -204,9 +198,9 @@ class Inventory(_Model):
     def encode(self) -> str:
         return self.model_dump_json(by_alias=True, exclude_none=True)
 
-    def staleness(self, node: Json, *, now: datetime | None = None) -> str | None:
+    def staleness(self, node: Json) -> str | None:
         """Why this inventory cannot be trusted, if so."""
-        return staleness(self.observed_at, node_ready=is_ready(node), now=now or datetime.now(UTC))
+        return staleness(node)
 
     @classmethod
     def if_readable(cls, node: Json) -> "Inventory | None":

@@ -6,7 +6,7 @@ from pathlib import Path
 from gpufence.names import Json
 
 GIB = 2**30
-LOST, UNKNOWN = "!15", "!999"
+FORBIDDEN, LOST, UNKNOWN = "!4", "!15", "!999"
 
 
 def h100(index: int = 0, **changes: object) -> Json:

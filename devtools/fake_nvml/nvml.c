@@ -71,6 +71,10 @@ int nvmlDeviceGetPciInfo_v3(device d, char *out) { return string(d, "pci", out +
 int nvmlDeviceGetPersistenceMode(device d, uint *out) { return number(d, "persistence", out); }
 int nvmlDeviceGetComputeMode(device d, uint *out) { return number(d, "compute_mode", out); }
 int nvmlDeviceGetTemperature(device d, uint sensor, uint *out) { return number(d, "temperature", out); }
+int nvmlDeviceGetTemperatureThreshold(device d, uint which, uint *out) {
+    return number(d, which == 0 ? "shutdown_at" : which == 1 ? "slowdown_at" : which == 3 ? "operating_max" : "none", out);
+}
+int nvmlDeviceGetRetiredPagesPendingStatus(device d, uint *out) { return number(d, "retirement_pending", out); }
 int nvmlDeviceGetUtilizationRates(device d, uint *out) { return pair(d, "utilization", out, out + 1); }
 int nvmlDeviceGetPowerUsage(device d, uint *out) { return number(d, "milliwatts", out); }
 int nvmlDeviceGetTotalEnergyConsumption(device d, ull *out) { return large(d, "millijoules", out); }

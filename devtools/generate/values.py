@@ -75,6 +75,7 @@ class Agent(_Pods, Switch):
     stale_after_seconds: Annotated[int, Field(ge=180, le=86400)]
     idle_watts: Annotated[float, Field(ge=0, le=5000)]
     runtime_class_name: str
+    nri: bool
     driver_root: Annotated[str, StringConstraints(pattern="^(/.*)?$")]
     privileged: bool
     mig_monitoring: bool

@@ -50,8 +50,10 @@ class Service:
 
 
 class Installation:
-    def __init__(self, cluster: ControlPlane) -> None:
+    def __init__(self, cluster: ControlPlane, *, env: dict[str, str] | None = None) -> None:
+        """`env` overrides the chart's variables in every process."""
         self.cluster = cluster
+        self._env = env or {}
         self.objects: list[Json] = []
         self.webhooks: list[Service] = []
         self.certificate = cluster.issue_certificate("gpufence", "127.0.0.1")
@@ -140,7 +142,9 @@ class Installation:
         variables = {entry["name"]: entry["value"].replace("$$", "$") for entry in container["env"] if "value" in entry}
         # Of a flag that is given twice, the last counts.
         command = [GPUFENCE, *container["args"], "--host=127.0.0.1", f"--metrics-port={metrics_port}", *flags]
-        process = self.cluster.spawn(name, command, variables | {"KUBECONFIG": str(account.path)} | (env or {}))
+        process = self.cluster.spawn(
+            name, command, variables | self._env | {"KUBECONFIG": str(account.path)} | (env or {})
+        )
         return Service(process=process, port=port, metrics_port=metrics_port)
 
     def _wait_until_called(self) -> None:

@@ -1,7 +1,6 @@
 """Reading a pipeline's services from the cluster, and scaling them."""
 
 import asyncio
-import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -130,11 +129,12 @@ class Cluster:
         for each in selector.get("matchExpressions", ()):
             terms.append(_OPERATORS[each["operator"]].format(key=each["key"], values=",".join(each.get("values", ()))))
         path = f"/api/v1/namespaces/{workload['metadata']['namespace']}/pods"
+        now = self.api.clock.now()
         return [
             pod
             async for pod in self.api.each(path, {"labelSelector": ",".join(terms), **LIVE_PODS})
             # One that is stuck Terminating has given back its quota, and must not hold up every transition.
-            if _descends_from(pod, workload) and not is_stuck(grace_end_of(pod), node_ready=True, now=time.time())
+            if _descends_from(pod, workload) and not is_stuck(grace_end_of(pod), node_ready=True, now=now)
         ]
 
 

@@ -10,7 +10,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -54,7 +53,7 @@ class Followed:
                     await self._moved.wait()
 
 
-def seconds_until_next_look(observed: Observed) -> float:
+def seconds_until_next_look(observed: Observed, *, now: float) -> float:
     """For what passes with time alone, and for pods that are going, which their workload no longer counts."""
     services = observed.services.values()
     pods_are_going = any("deletionTimestamp" in pod["metadata"] for service in services for pod in service.pods)
@@ -62,8 +61,7 @@ def seconds_until_next_look(observed: Observed) -> float:
         return RETRY_SECONDS
     if status.failure_of(observed.pipeline) == "Unavailable":
         return RETRY_SECONDS
-    ends = (hold.expires_at - datetime.now(UTC) for service in services for hold in service.holds)
-    return min((end.total_seconds() for end in ends), default=math.inf)
+    return min((hold.seconds_left(now) for service in services for hold in service.holds), default=math.inf)
 
 
 class _Version(NamedTuple):

@@ -48,9 +48,8 @@ class Hold(NamedTuple):
         spec = self.lease["spec"]
         return datetime.fromisoformat(spec["renewTime"]) + timedelta(seconds=spec["leaseDurationSeconds"])
 
-    @property
-    def expired(self) -> bool:
-        return self.expires_at <= datetime.now(UTC)
+    def seconds_left(self, now: float) -> float:
+        return self.expires_at.timestamp() - now
 
     def to_json(self) -> Json:
         return {"id": self.id, "holder": self.holder, "expiresAt": timestamp(self.expires_at)}
@@ -69,7 +68,7 @@ class Holds:
         return reflector
 
     async def on(self, pipeline: Pipeline) -> list[Hold]:
-        return [hold for hold in await self._list(f"{_PIPELINE_LABEL}={pipeline.uid}") if not hold.expired]
+        return [hold for hold in await self._list(f"{_PIPELINE_LABEL}={pipeline.uid}") if not self._has_expired(hold)]
 
     async def take(self, pipeline: Pipeline, service: str, *, holder: str, ttl_seconds: int) -> Hold:
         if len(await self.on(pipeline)) >= MOST_HOLDS:
@@ -78,7 +77,7 @@ class Holds:
             "name": f"hold-{secrets.token_hex(12)}",
             "labels": {_PIPELINE_LABEL: pipeline.uid, _SERVICE_LABEL: service},
         }
-        spec = {"holderIdentity": holder, "leaseDurationSeconds": ttl_seconds, "renewTime": lease_timestamp()}
+        spec = {"holderIdentity": holder, "leaseDurationSeconds": ttl_seconds, "renewTime": self._timestamp()}
         return Hold(await self._api.request("POST", self._path, {"metadata": metadata, "spec": spec}))
 
     async def find(self, pipeline: Pipeline, hold_id: str, *, holder: str) -> Hold:
@@ -88,7 +87,7 @@ class Holds:
         raise NotFound("you have no such hold: it has expired, or its service was stopped by force")
 
     async def renew(self, hold: Hold) -> Hold:
-        return Hold(await self._api.patch(f"{self._path}/{hold.id}", {"spec": {"renewTime": lease_timestamp()}}))
+        return Hold(await self._api.patch(f"{self._path}/{hold.id}", {"spec": {"renewTime": self._timestamp()}}))
 
     async def release(self, holds: Iterable[Hold]) -> None:
         for hold in holds:
@@ -99,11 +98,17 @@ class Holds:
                     raise
 
     async def sweep(self) -> None:
-        if not any(hold.expired for hold in self._watched.values()):
+        if not any(map(self._has_expired, self._watched.values())):
             return
         # The watch may not have heard of a renewal yet.
         with suppress(ApiError):
-            await self.release(hold for hold in await self._list(_PIPELINE_LABEL) if hold.expired)
+            await self.release(filter(self._has_expired, await self._list(_PIPELINE_LABEL)))
+
+    def _has_expired(self, hold: Hold) -> bool:
+        return hold.seconds_left(self._api.clock.now()) <= 0
+
+    def _timestamp(self) -> str:
+        return lease_timestamp(datetime.fromtimestamp(self._api.clock.now(), UTC))
 
     async def _list(self, selector: str) -> list[Hold]:
         return list(map(Hold, await self._api.items(self._path, {"labelSelector": selector})))

@@ -115,7 +115,7 @@ class _Controller:
             try:
                 async with conductor.turn(followed.pipeline, wait_seconds=None) as turn:
                     await conductor.follow_spec(turn)
-                    pause = seconds_until_next_look(turn.observed)
+                    pause = seconds_until_next_look(turn.observed, now=self._api.clock.now())
             except NotFound:
                 pass  # The watch is about to say so.
             except (ApiError, UnreadableError) as error:

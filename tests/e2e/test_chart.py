@@ -64,6 +64,17 @@ def test_the_agent_has_no_capabilities_and_bytecode_for_all_that_it_loads(admin)
     assert printed.endswith("False\n")
 
 
+@pytest.mark.parametrize(
+    "pause", [{"nvidia.com/gpu.deploy.device-plugin": "paused-for-driver-upgrade"}, {names.PAUSE_LABEL: "true"}]
+)
+def test_the_agent_leaves_a_paused_node_and_comes_back(rest, node, pause):
+    agents = WEBHOOK_PODS.replace("=webhook", "=agent")
+    rest.patch(node, {"metadata": {"labels": pause}}).checked()
+    wait_for(lambda: not rest.items(agents), "the agent to stop", seconds=20)
+    rest.patch(node, {"metadata": {"labels": dict.fromkeys(pause)}}).checked()
+    wait_for(lambda: any(map(is_ready, rest.items(agents))), "the agent to come back")
+
+
 def test_an_upgrade_and_a_lost_replica_fail_no_create(release, rest, new_team):
     def ca():
         return rest.get(CONFIGURATIONS["mutate"])["webhooks"][0]["clientConfig"]["caBundle"]

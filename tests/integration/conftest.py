@@ -24,7 +24,7 @@ def cluster(request):
 
 @pytest.fixture(scope="module")
 def installation(cluster, request):
-    installation = Installation(cluster)
+    installation = Installation(cluster, env=getattr(request.module, "ENV", None))
     installation.install(getattr(request.module, "VALUES", None), replicas=getattr(request.module, "REPLICAS", 1))
     yield installation
     for name, process in cluster.processes.items():

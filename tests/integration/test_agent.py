@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from devtools.fake_nvml import GIB, FakeNvml, h100
+from devtools.fake_nvml import GIB, UNKNOWN, FakeNvml, h100
 from devtools.local.nodes import SimulatedNode, gpu
 from devtools.local.processes import fetch
 from devtools.local.rest import path_of
@@ -11,6 +11,7 @@ from devtools.waiting import wait_for
 from gpufence import names
 from gpufence.inventory import Inventory
 from gpufence.kube.conditions import find_condition
+from tests.fleets import EXCLUSIVE, schedule
 
 FAST = "--interval=0.2"
 
@@ -41,6 +42,7 @@ def test_the_node_shows_vram_sharing_and_health(node, rest):
         for k, v in body["metadata"][part].items()
     }
     expected = {"health": "healthy", "sharing": "mps", "share-memory-mib": "20480", "vram-total-mib": "163840"}
+    expected |= {"share-memory-gib": "20", "share-thread-percentage": "25"}
     assert (expected | {"vram-free-mib": "133120", "vram-available-mib": "133120"}).items() <= ours.items()
     assert json.loads(ours["inventory"])["simulated"]
     assert find_condition(body, "GPUHealthy")["status"] == "True"
@@ -97,28 +99,59 @@ def test_without_nvml_it_publishes_unknown_and_exits_with_the_cure(node, install
     assert label(rest, node) == "unknown"
 
 
-@pytest.mark.parametrize("why", ["old", "not-ready"])
-def test_stale_health_becomes_unknown_until_an_agent_is_back(installation, rest, why):
-    node = SimulatedNode(installation=installation, name=why, gpus=[gpu()])
+def test_health_is_unknown_while_the_node_is_not_ready_and_back_after(node, rest):
+    node.start_agent(FAST).wait_until_ready()
+
+    def set_ready(status):
+        patch = {"status": {"conditions": [{"type": "Ready", "status": status}]}}
+        rest.request("PATCH", f"{node.path}/status", patch, kind="strategic-merge-patch+json").checked()
+
+    for lost, during, after in ((False, "unknown", "healthy"), (True, "failed", "failed")):
+        node.gpus[0]["lost"] = lost
+        node.save()
+        wait_for(lambda after=after: label(rest, node) == after)
+        set_ready("Unknown")
+        wait_for(lambda: find_condition(rest.get(node.path), "GPUHealthy")["reason"] == "Stale")
+        assert label(rest, node) == during
+        set_ready("True")
+        wait_for(lambda: find_condition(rest.get(node.path), "GPUHealthy")["reason"] != "Stale", seconds=20)
+        assert label(rest, node) == after
+
+
+def test_a_fatal_xid_outlasts_unreadable_nvml_and_restarts_and_ends_with_a_reset(node, installation, rest, tmp_path):
+    nvml = FakeNvml(tmp_path)
+    nvml.show(h100(recovery=None))
+    agent = installation.start_agent(node.name, FAST, env=nvml.env)
+    agent.wait_until_ready()
+    nvml.show(h100(recovery=None, xid=79))
+    wait_for(lambda: label(rest, node) == "failed")
+    nvml.show(h100(every=UNKNOWN))
+    for _ in range(2):
+        assert (agent.process.wait(60), label(rest, node)) == (1, "failed")
+        agent.process.start()
+    agent.process.wait(60)
+    nvml.show(h100(recovery=None))
+    agent.restart()
+    assert label(rest, node) == "failed"
+    # The agent was paused for the reset, so only the Node remembers how far the energy counter had got.
+    agent.process.kill()
+    nvml.show(h100(recovery=None, millijoules=10))
+    agent.restart()
+    assert label(rest, node) == "healthy"
+
+
+def test_device_ids_beat_a_label_that_says_none(installation, rest, new_team):
+    labels = {"nvidia.com/gpu.sharing-strategy": "none", "nvidia.com/gpu.replicas": "1"}
+    node = SimulatedNode(
+        installation=installation, name="lying", gpus=[gpu()], sharing="mps", replicas=4, labels=labels
+    )
     node.register()
     agent = node.start_agent(FAST)
     agent.wait_until_ready()
     agent.process.kill()
-
-    def set_ready(status):
-        rest.patch(f"{node.path}/status", {"status": {"conditions": [{"type": "Ready", "status": status}]}}).checked()
-
-    if why == "old":
-        inventory = json.dumps({"version": 1, "observedAt": "2020-01-01T00:00:00Z"})
-        rest.patch(node.path, {"metadata": {"annotations": {names.INVENTORY_ANNOTATION: inventory}}}).checked()
-    else:
-        set_ready("Unknown")
-    wait_for(lambda: label(rest, node) == "unknown")
-    assert find_condition(rest.get(node.path), "GPUHealthy")["reason"] == "Stale"
-    set_ready("True")
-    agent.restart()
-    assert label(rest, node) == "healthy"
-    agent.process.kill()
+    published = rest.get(node.path)["metadata"]["labels"]
+    assert (published[names.SHARING_LABEL], published[names.SHARE_MEMORY_LABEL]) == ("mps", "20480")
+    assert schedule(new_team(), nodeSelector={"kubernetes.io/hostname": "lying"}, **EXCLUSIVE)[0] is None
 
 
 @pytest.mark.parametrize("account", ["agent", "webhook"])

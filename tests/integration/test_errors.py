@@ -5,14 +5,11 @@ from contextlib import contextmanager
 
 import pytest
 
-from devtools.local.nodes import SimulatedNode, gpu
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence import names
-from gpufence.inventory import Inventory
 from gpufence.kube.conditions import find_condition
 from tests.builders import MEMORY, config, container, project, variables, workload
-from tests.inventories import publish
 from tests.ledgers import edit_ledger, read_ledger, reservation
 from tests.reviews import path_in_use, post, review
 from tests.teams import bind, new_namespace
@@ -179,18 +176,3 @@ def test_a_ledger_of_a_later_format_is_never_overwritten(cluster, installation, 
     command = check["fix"].partition("kubectl ")[2].replace("NAME", team.name).replace("'", "")
     assert cluster.admin.kubectl(*command.split()).returncode == 0
     wait_for(lambda: team.create().ok)
-
-
-def test_a_node_whose_agent_is_of_a_later_release_keeps_its_health(installation, rest):
-    def publish_later(node, *, age):
-        publish(rest, node, age=age)
-        text = json.loads(Inventory.if_readable(rest.get(node.path)).encode()) | {"version": 2}
-        metadata = {"annotations": {names.INVENTORY_ANNOTATION: json.dumps(text)}}
-        rest.patch(node.path, {"metadata": metadata | {"labels": {names.HEALTH_LABEL: "healthy"}}}).checked()
-
-    fresh, stale = (SimulatedNode(installation=installation, name=name, gpus=[gpu()]) for name in ("a", "b"))
-    for node, age in ((fresh, 0), (stale, 600)):
-        node.register()
-        publish_later(node, age=age)
-    wait_for(lambda: rest.get(stale.path)["metadata"]["labels"][names.HEALTH_LABEL] == "unknown")
-    assert rest.get(fresh.path)["metadata"]["labels"][names.HEALTH_LABEL] == "healthy"

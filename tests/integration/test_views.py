@@ -13,10 +13,11 @@ import yaml
 
 from devtools.local.nodes import SimulatedNode, gpu
 from devtools.local.processes import isolated_environment
+from devtools.local.rest import path_of
 from devtools.paths import GPUFENCE
 from devtools.waiting import wait_for
 from gpufence import names
-from tests.builders import MEMORY, config, variables
+from tests.builders import MEMORY, config, container, variables
 from tests.inventories import finding, publish
 from tests.teams import bind
 
@@ -99,6 +100,32 @@ def test_gpus_fits_minds_mig_and_the_size_of_a_share(viewer, amount, nodes):
     done = viewer.gpufence("gpus", "--fits", amount, "-o", "yaml")
     assert {entry["node"] for entry in yaml.safe_load(done.stdout)["gpus"]} == set(nodes.split())
     assert done.returncode == (0 if nodes else 1)
+
+
+def test_gpus_fits_leaves_out_a_gpu_with_no_free_unit(viewer, installation, new_team, rest):
+    node = SimulatedNode(installation=installation, name="few-units", gpus=[gpu(), gpu()], sharing="mps", replicas=2)
+    node.register()
+    agent, other = node.start_agent("--interval=0.3"), new_team()
+    try:
+        for _ in range(3):
+            other.create(memory="1Gi", nodeName=node.name).checked()
+        wait_for(lambda: str(rest.get(node.path)).count("podUid") == 3)
+        listed = document(viewer.gpufence("gpus", "--fits", "8Gi", "-o", "json"))["gpus"]
+        assert [each["uuid"] for each in listed if each["node"] == node.name] == [node.gpus[1]["uuid"]]
+    finally:
+        agent.process.kill()
+        other.delete_pods()
+        wait_for(lambda: not other.pods())
+        rest.delete(node.path).checked()
+
+
+def test_doctors_probe_leaves_a_node_with_running_work_alone(cluster, team, rest):
+    labels = {"app.kubernetes.io/name": "gpufence", "app.kubernetes.io/component": "agent"}
+    agent = rest.create(team.pod(container(gpus=None), namespace=names.DEFAULT_NAMESPACE, labels=labels)).checked()
+    checks = document(cluster.admin.gpufence("doctor", "--probe", "-n", team.namespace, "-o", "json"))["checks"]
+    rest.delete(path_of(agent)).checked()
+    assert (checks[-1]["check"], checks[-1]["status"]) == ("Probe on mps", "skipped")
+    assert "gpufence-probe" not in str(rest.get(f"/api/v1/namespaces/{team.namespace}/events"))
 
 
 def test_pods_and_projects_for_a_viewer(viewer, team, fleet):
@@ -211,12 +238,18 @@ def test_guided_run_in_a_terminal_prints_a_command_that_does_the_same(alice, tea
 
 
 def test_watch_follows_the_cluster_and_never_shows_stale_data_as_healthy(viewer, fleet, rest):
+    def set_ready(status):
+        conditions = [{"type": "Ready", "status": status}]
+        rest.patch(f"{fleet['bare'].path}/status", {"status": {"conditions": conditions}}).checked()
+
     terminal = Terminal(viewer, "gpus", "--watch")
     try:
         terminal.expect("\x1b[32mhealthy")
-        publish(rest, fleet["bare"], age=600)
-        terminal.expect("unknown (stale: last observed 10 minutes ago)")
+        publish(rest, fleet["bare"])
+        set_ready("Unknown")
+        terminal.expect("unknown (stale: the Node is not Ready)")
     finally:
+        set_ready("True")
         terminal.process.kill()
 
 

@@ -92,22 +92,29 @@ def test_a_forged_inventory_cannot_touch_a_pod_on_another_node(new_team, new_nod
     assert (exists(rest, victim), events(rest, victim)) == (True, [])
 
 
-def test_evidence_that_is_old_or_never_confirmed_evicts_nothing(new_team, new_node, rest):
-    team, nodes = new_team(onOveruse="Evict"), [new_node() for _ in range(3)]
-    once, old, stale = (run(team, node) for node in nodes)
+def test_evidence_that_is_never_confirmed_or_from_a_node_that_is_not_ready_evicts_nothing(new_team, new_node, rest):
+    team, nodes = new_team(onOveruse="Evict"), [new_node() for _ in range(2)]
+    once, stale = (run(team, node) for node in nodes)
     publish(rest, nodes[0], finding(once))
-
-    def repeat_late():
-        publish(rest, nodes[1], finding(old), age=200)
-        publish(rest, nodes[2], finding(stale), age=400)
-
+    rest.patch(
+        f"{nodes[1].path}/status", {"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}
+    ).checked()
     for _ in range(2):
-        outlast_a_control(new_team, new_node(), also=repeat_late)
-    assert [(exists(rest, pod), len(events(rest, pod))) for pod in (once, old, stale)] == [
-        (True, 1),
-        (True, 1),
-        (True, 0),
-    ]
+        outlast_a_control(new_team, new_node(), also=lambda: publish(rest, nodes[1], finding(stale)))
+    assert [(exists(rest, pod), len(events(rest, pod))) for pod in (once, stale)] == [(True, 1), (True, 0)]
+
+
+def test_a_nodes_clock_does_not_shield_a_pod(new_team, new_node, rest):
+    team = new_team(onOveruse="Evict")
+    for age in (400, -3 * 3600):
+        node = new_node()
+        pod = run(team, node)
+        wait_for(
+            lambda n=node, p=pod, a=age: publish(rest, n, finding(p), age=a) or not exists(rest, p),
+            seconds=20,
+            pause=0.3,
+        )
+        assert "GPUOveruse" in reasons(rest, pod)
 
 
 def test_ungranted_use_follows_on_overuse(new_team, new_node, rest):

@@ -9,6 +9,7 @@ from devtools.local.chart import RenderError, find, render
 from devtools.local.processes import isolated_environment
 from devtools.paths import CHART, ROOT
 from gpufence import names
+from gpufence.admission.fleet import KnownNode, selects
 from gpufence.settings import Settings
 
 EXISTING = {"tls": {"mode": "existingSecret", "secretName": "mine", "caBundle": "PEM"}}
@@ -96,3 +97,41 @@ def test_the_api_servers_addresses_narrow_the_webhooks_port_with_or_without_the_
     objects = render(off | {"webhook": {"networkPolicy": {"apiServerCidrs": ["10.0.0.0/28"]}}})
     (policy,) = (each for each in objects if each["kind"] == "NetworkPolicy")
     assert [rule.get("from") for rule in policy["spec"]["ingress"]] == [[{"ipBlock": {"cidr": "10.0.0.0/28"}}], None]
+
+
+def agent_pod(*arguments):
+    return find(render({}, *arguments), "DaemonSet", "gpufence-agent")["spec"]["template"]
+
+
+@pytest.mark.parametrize("arguments", [(), ("--set=agent.nodeSelector.pool=gpu",)])
+@pytest.mark.parametrize(
+    ("labels", "runs"),
+    [
+        ({}, True),
+        ({"nvidia.com/gpu.deploy.client": "true", "nvidia.com/gpu.deploy.dcgm-exporter": "false"}, True),
+        ({"nvidia.com/gpu.deploy.client": "paused-for-driver-upgrade"}, False),
+        ({"nvidia.com/gpu.deploy.client": "false"}, False),
+        ({"nvidia.com/gpu.deploy.operator-validator": "paused-for-driver-upgrade"}, False),
+        ({"nvidia.com/gpu.deploy.device-plugin": "paused-for-mig-change"}, False),
+        ({"gpufence.dev/pause-agent": "true"}, False),
+    ],
+)
+def test_the_agent_steps_aside_when_the_gpu_operator_or_an_admin_asks(arguments, labels, runs):
+    node = KnownNode("node", {"nvidia.com/gpu.present": "true", "pool": "gpu", **labels}, {}, {})
+    assert selects(agent_pod(*arguments)["spec"], node) == runs
+
+
+@pytest.mark.parametrize(
+    ("device", "runs"), [("10de", True), ("0302_10de", True), ("0300_10de", True), ("8086", False)]
+)
+def test_the_agent_finds_gpu_nodes_by_the_operators_labels(device, runs):
+    node = KnownNode("node", {f"feature.node.kubernetes.io/pci-{device}.present": "true"}, {}, {})
+    assert selects(agent_pod()["spec"], node) == runs
+
+
+def test_under_nri_the_agent_gets_nvml_without_privileges_or_a_runtime_class():
+    template = agent_pod(f"--values={ROOT}/deploy/values/gpu-operator-nri.yaml")
+    (agent,) = template["spec"]["containers"]
+    assert template["metadata"]["annotations"] == {"nvidia.cdi.k8s.io/container.agent": "management.nvidia.com/gpu=all"}
+    assert ("runtimeClassName" in template["spec"], "privileged" in agent["securityContext"]) == (False, False)
+    assert "NVIDIA_VISIBLE_DEVICES" not in str(agent["env"])

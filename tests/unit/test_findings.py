@@ -1,12 +1,10 @@
-from datetime import timedelta
-
 import pytest
 
 from gpufence_agent import health
 from gpufence_agent.findings import Findings
 from gpufence_agent.gpus.readings import MigReading
 from gpufence_agent.snapshot import fault_snapshot
-from gpufence_webhook.watchdog.cases import Case
+from gpufence_webhook.watchdog.cases import Case, evidence_in
 from tests.nodes import MPS_SERVER, START, labels, local_pod, memory, process, reading, snapshot
 
 CAPPED, PLAIN, NO_GPU = [local_pod(1, 4)], [local_pod(1)], [local_pod(1, gpu=False)]
@@ -21,7 +19,7 @@ def client(pid, gib):
 
 def found(*snapshots):
     findings = Findings()
-    inventory = [findings.added_to(each) for each in snapshots][-1].inventory
+    inventory = [findings.added_to(each, now=10 * n) for n, each in enumerate(snapshots)][-1].inventory
     idle = any(container.idle_since for gpu in inventory.gpus for container in gpu.containers)
     return " ".join([each.kind for each in inventory.findings or ()] + ["Idle"] * idle)
 
@@ -32,6 +30,7 @@ def changed(pod, **fields):
 
 CASES = {
     "processes together above the grant": (snapshot(reading(client(1, 3), client(101, 3)), pods=CAPPED), "Overuse"),
+    "a context's worth above the grant": (snapshot(reading(client(1, 4.5)), pods=CAPPED), ""),
     "at the grant": (snapshot(reading(client(1, 4)), pods=CAPPED), ""),
     "use unknown": (snapshot(reading(client(1, None), client(101, 5)), pods=CAPPED), ""),
     "no cap to exceed": (snapshot(reading(process(1, 70)), pods=PLAIN, **SLICED), ""),
@@ -50,6 +49,7 @@ CASES = {
     "MIG mode unreadable": (snapshot(reading(mig_unreadable=True), pods=PLAIN, given={1: ["MIG-2"]}), ""),
     "not started yet": (snapshot(reading(utilization_percent=0), pods=[changed(PLAIN[0], runtime_id="")]), ""),
     "GPU unreadable": (snapshot(reading(fault="unreadable"), OTHER, pods=PLAIN), ""),
+    "GPU may not be opened": (snapshot(reading(fault="forbidden"), OTHER, pods=PLAIN), ""),
     "whole GPU quiet": (snapshot(reading(client(1, 1), utilization_percent=0), pods=CAPPED), "Idle"),
     "an MPS neighbour is busy": (snapshot(reading(client(1, 1), utilization_percent=9), pods=CAPPED), ""),
     "a time-slice neighbour is busy": (
@@ -81,15 +81,20 @@ def test_a_finding_needs_three_samples_in_a_row(name):
     assert found(sample, sample) == found(sample, sample, hang, sample, sample) == ""
 
 
+@pytest.mark.parametrize("step", [3 * 3600, -3 * 3600])
+def test_a_step_of_the_clock_changes_no_idle_time(step):
+    findings = Findings()
+    for now in (0, 40, 80, 120):
+        quiet = snapshot(reading(client(1, 1), utilization_percent=0), pods=CAPPED, seconds=now + step * (now > 50))
+        inventory = findings.added_to(quiet, now=now).inventory
+    assert [each.idle_seconds for each in evidence_in(inventory)] == [120]
+
+
 def test_a_case_is_ripe_only_on_fresh_evidence_from_after_its_grace():
-    case = Case(warned_at=0, observed_during_grace=START)
+    def ripe(*, now, heard_at):
+        return Case(warned_at=0).is_ripe(heard_at=heard_at, now=now, grace_seconds=60)
 
-    def ripe(*, now, observed):
-        observed_at, clock = (START + timedelta(seconds=each) for each in (observed, now))
-        return case.is_ripe(observed_at=observed_at, clock=clock, now=now, grace_seconds=60)
-
-    assert not ripe(now=59, observed=59)
-    assert not ripe(now=70, observed=59)
-    assert not ripe(now=300, observed=70)
-    assert not ripe(now=70, observed=3000)
-    assert ripe(now=70, observed=70)
+    assert not ripe(now=59, heard_at=59)
+    assert not ripe(now=70, heard_at=59)
+    assert not ripe(now=300, heard_at=70)
+    assert ripe(now=70, heard_at=70)

@@ -7,11 +7,13 @@ import pytest
 
 from gpufence import inventory as api
 from gpufence import names
+from gpufence_agent import health
 from gpufence_agent.kubelet.allocations import Allocations
 from gpufence_agent.kubelet.processes import parse_cgroup
 from gpufence_agent.node_patch import MOST_ANNOTATION_BYTES, encode_within_limit
 from gpufence_agent.pacing import Pacing
-from tests.nodes import GIB, labels, local_pod, process, reading, snapshot
+from gpufence_agent.snapshot import fault_snapshot
+from tests.nodes import GIB, START, labels, local_pod, process, reading, snapshot
 
 GKE = {"cloud.google.com/gke-gpu-sharing-strategy": "mps", "cloud.google.com/gke-max-shared-clients-per-gpu": "8"}
 UID, ID = "0f6a1c2e-1111-2222-3333-444455556666", "ab" * 32
@@ -54,11 +56,25 @@ def test_without_the_socket_containers_are_found_by_their_processes_and_it_says_
         ({"labels": GKE}, {}, "mps", 10),
         ({"allocations": Allocations({}, ["GPU-a::0", "GPU-a::1"])}, {"exclusive_process_mode": True}, "mps", 40),
         ({"allocations": Allocations({}, ["nvidia0/vgpu0", "nvidia0/vgpu1"])}, {"minor_number": 0}, "time-slicing", 80),
+        (
+            {"labels": labels("none", 1), "allocations": Allocations({}, ["GPU-a::0", "GPU-a::1"])},
+            {},
+            "time-slicing",
+            80,
+        ),
+        (
+            {"labels": labels("none", 1), "capacity": 4, "allocations": None},
+            {"exclusive_process_mode": True},
+            "mps",
+            20,
+        ),
+        ({"labels": labels("mps", 4), "allocations": Allocations({}, ["GPU-a::0", "GPU-a::1"])}, {}, "mps", 40),
+        ({"labels": labels("mps", 4), "allocations": Allocations({}, ["GPU-a"])}, {}, "none", 80),
         ({"capacity": 1}, {}, "none", 80),
         ({}, {}, None, 80),
     ],
 )
-def test_sharing_comes_from_labels_then_device_ids_then_counts(facts, readings, sharing, share):
+def test_sharing_comes_from_device_ids_then_labels_then_counts(facts, readings, sharing, share):
     inventory = snapshot(reading(**readings), **{"labels": {}} | facts).inventory
     assert (inventory.sharing, inventory.share_bytes) == (sharing, share * GIB)
 
@@ -135,7 +151,12 @@ def node_with(text, *, ready="True"):
 
 def test_the_api_answers_whether_an_amount_fits_and_names_each_error():
     taken = snapshot(reading(used=64), reading(uuid="GPU-b", index=1, memory=None)).inventory
-    fresh, old = (taken.model_copy(update={"observed_at": datetime.now(UTC) - timedelta(minutes=m)}) for m in (4, 6))
+    # Its own date decides nothing, since that comes from the node's clock.
+    fresh = taken.model_copy(update={"observed_at": datetime.now(UTC) - timedelta(minutes=6)})
+    marked = node_with(fresh.encode())
+    marked["status"]["conditions"].append(
+        {"type": "GPUHealthy", "status": "Unknown", "reason": "Stale", "message": "x"}
+    )
     inventory = api.Inventory.from_node(node_with(fresh.encode()))
     assert (inventory.device("GPU-a").fits("16Gi"), inventory.device("GPU-a").fits("17Gi")) == (True, False)
     for error, question in [
@@ -143,8 +164,15 @@ def test_the_api_answers_whether_an_amount_fits_and_names_each_error():
         (api.ReadingUnavailableError, lambda: inventory.device("GPU-b").fits("1Gi")),
         (api.NoInventoryError, lambda: api.Inventory.from_node(node_with(None))),
         (api.InventoryFormatError, lambda: api.Inventory.from_node(node_with('{"version": 2}'))),
-        (api.StaleInventoryError, lambda: api.Inventory.from_node(node_with(old.encode()))),
+        (api.StaleInventoryError, lambda: api.Inventory.from_node(marked)),
         (api.StaleInventoryError, lambda: api.Inventory.from_node(node_with(fresh.encode(), ready="Unknown"))),
     ]:
         with pytest.raises(error):
             question()
+
+
+def test_a_reboot_forgets_a_failed_gpu_only_once_nvml_answers():
+    failed = snapshot(reading(fault="lost"), boot_id="first")
+    blind = fault_snapshot(health.UNREADABLE, "", previous=failed, boot_id="second", now=START)
+    assert blind.inventory.status == "failed"
+    assert snapshot(reading(uuid="GPU-new"), previous=blind, boot_id="second").inventory.status == "healthy"

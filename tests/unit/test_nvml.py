@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from devtools.fake_nvml import GIB, LOST, UNKNOWN, FakeNvml, h100
+from devtools.fake_nvml import FORBIDDEN, GIB, LOST, UNKNOWN, FakeNvml, h100
 from gpufence_agent.gpus.nvml_process import NvmlProcess
 from gpufence_agent.observer import Observer
 from gpufence_cli.main import app
@@ -132,6 +132,16 @@ async def test_an_old_driver_gives_the_same_readings_through_its_older_symbols(o
         ({"temperature": UNKNOWN}, ("healthy",)),
         ({"ecc_uncorrected": 1}, ("warning", "UncorrectedEccErrors")),
         ({"throttle": 0x4}, ("healthy",)),
+        ({"throttle": 0x8}, ("warning", "HardwareSlowdown")),
+        ({"throttle": 0x88}, ("warning", "PowerBrake")),
+        ({"throttle": 0x48}, ("warning", "ThermalSlowdown")),
+        ({"retirement_pending": 1}, ("warning", "PageRetirementPending")),
+        ({"temperature": 88, "slowdown_at": 89, "shutdown_at": 92}, ("warning", "TemperatureHigh")),
+        ({"temperature": 89, "slowdown_at": 89, "shutdown_at": 92}, ("critical", "TemperatureCritical")),
+        ({"temperature": 90, "shutdown_at": 92}, ("critical", "TemperatureCritical")),
+        ({"temperature": 81, "operating_max": 80}, ("warning", "TemperatureHigh")),
+        ({"temperature": 96, "slowdown_at": 100, "shutdown_at": 105}, ("critical", "TemperatureCritical")),
+        ({"slowdown_at": 0, "shutdown_at": 4294967288}, ("healthy",)),
         ({"rows": "0 1 1 0"}, ("warning", "RowRemapPending")),
         ({"rows": "0 9 0 1"}, ("failed", "RowRemapFailed")),
         ({"recovery": 1}, ("failed", "RecoveryNeeded")),
@@ -158,6 +168,31 @@ async def test_an_application_xid_is_ignored_and_a_fatal_one_lasts_until_the_dri
     assert health(await observe(h100(recovery=None, xid=79))) == [("failed", "Xid79")]
     assert health(await observe(h100(recovery=None))) == [("failed", "Xid79")]
     assert health(await observe(h100(recovery=None, millijoules=10))) == [("healthy",)]
+
+
+async def test_every_xid_that_the_device_plugin_counts_shows_in_health(observe):
+    await observe(h100())
+    assert health(await observe(h100(xid=63))) == health(await observe(h100())) == [("warning", "Xid63")]
+    assert health(await observe(h100(millijoules=10))) == [("healthy",)]
+
+
+async def test_a_gpu_that_may_not_be_opened_is_unknown_and_one_that_gives_errors_is_lost(observe):
+    assert health(await observe(h100(0), h100(1, uuid=FORBIDDEN))) == [("healthy",), ("unknown", "NoPermission")]
+    await observe(h100(0), h100(1))
+    assert health(await observe(h100(0), h100(1, uuid=FORBIDDEN))) == [("healthy",), ("unknown", "NoPermission")]
+    assert health(await observe(h100(0), h100(1, uuid=UNKNOWN))) == [("healthy",), ("failed", "Lost")]
+    assert health(await observe(h100(0), h100(1, uuid=FORBIDDEN))) == [("healthy",), ("failed", "Lost")]
+
+
+@pytest.mark.parametrize("fault", [{"xid": 79, "recovery": None}, {"recovery": 1}, {"rows": "0 9 0 1"}, {"hang": 1}])
+async def test_failed_ends_only_on_evidence_of_health(observe, fault):
+    await observe(h100(recovery=None))
+    assert (await observe(h100(**fault))).inventory.status == "failed"
+    assert (await observe(h100(every=UNKNOWN))).inventory.status == "failed"
+    assert (await observe(init="!9")).inventory.status == "failed"
+    if "hang" not in fault:
+        assert (await observe(h100(recovery=UNKNOWN, rows=UNKNOWN))).inventory.status == "failed"
+    assert (await observe(h100())).inventory.status == "healthy"
 
 
 async def test_process_lists_are_merged_by_pid_and_repeated_samples_averaged(observe):

@@ -1,22 +1,24 @@
 """The GPU nodes: for warning about pods with nowhere to go, and for acting on what their agents publish."""
 
 import asyncio
+import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 import structlog
 
 from gpufence import names
+from gpufence.admission.asks import annotations_of
 from gpufence.admission.fleet import Fleet, KnownNode, Reach, known_node
 from gpufence.bugs import contained
-from gpufence.inventory import Inventory, observed_at_of, staleness
+from gpufence.inventory import STALE_PREFIX, STALE_REASON, Inventory
 from gpufence.kube.client import Api
-from gpufence.kube.conditions import condition, is_ready
+from gpufence.kube.conditions import condition, find_condition, is_ready
 from gpufence.kube.errors import ApiError
 from gpufence.kube.reflector import Reflector
 from gpufence.names import Json
+from gpufence.quantities import format_duration
 from gpufence.settings import Settings
 from gpufence_webhook.watchdog.cases import Evidence, evidence_in
 
@@ -27,13 +29,11 @@ log = structlog.get_logger()
 class NodeState(NamedTuple):
     known: KnownNode
     ready: bool
-    observed_at: datetime | None
+    inventory_hash: int
+    heard_at: float
+    """When this process saw the inventory change, on its monotonic clock. The node's own clock may say anything."""
+    marked_stale: bool
     evidence: tuple[Evidence, ...] = ()
-
-    def staleness(self, now: datetime) -> str | None:
-        if self.observed_at is None:
-            return "it has no readable inventory"
-        return staleness(self.observed_at, node_ready=self.ready, now=now)
 
 
 class NodeCache:
@@ -56,33 +56,40 @@ class NodeCache:
         self._fleet = self._fleet or Fleet(self.known)
         return self._fleet.reach_of(pod)
 
+    def is_fresh(self, state: NodeState) -> bool:
+        return not (state.marked_stale or self._why_stale(state))
+
     async def mark_stale_nodes(self) -> None:
         """An agent that is gone cannot say so itself, and its last word must not stand for ever."""
         while True:
             for name, state in list(self.states.items()):
-                why = state.staleness(datetime.now(UTC))
-                if why and state.known.labels.get(names.HEALTH_LABEL, "unknown") != "unknown":
+                if names.HEALTH_LABEL in state.known.labels and not state.marked_stale and self._why_stale(state):
                     with contained("controller", node=name), suppress(ApiError):
-                        await self._mark_unknown(name)
+                        await self._mark_stale(name)
             await asyncio.sleep(_STALE_CHECK_SECONDS)
 
-    async def _mark_unknown(self, name: str) -> None:
+    def _why_stale(self, state: NodeState) -> str | None:
+        if not state.ready:
+            return "the Node is not Ready"
+        if time.monotonic() - state.heard_at > self._settings.stale_after_seconds:
+            return f"its agent has been silent for over {format_duration(self._settings.stale_after_seconds)}"
+        return None
+
+    async def _mark_stale(self, name: str) -> None:
         node = await self._api.get(f"/api/v1/nodes/{name}")
         state = self._state(node)
-        if state is None or not (why := state.staleness(datetime.now(UTC))):
+        if state is None or not (why := self._why_stale(state)):
             return
-        message = f"The inventory is stale: {why}"
+        # Silence is no evidence that a failed GPU works again.
+        health, status = ("failed", "False") if state.known.has_failed else ("unknown", "Unknown")
+        stale = condition(node, names.HEALTH_CONDITION, status=status, reason=STALE_REASON, message=STALE_PREFIX + why)
         patch = {
             # The version keeps this from overwriting an agent that has just come back.
             "metadata": {
                 "resourceVersion": node["metadata"]["resourceVersion"],
-                "labels": {names.HEALTH_LABEL: "unknown"},
+                "labels": {names.HEALTH_LABEL: health},
             },
-            "status": {
-                "conditions": [
-                    condition(node, names.HEALTH_CONDITION, status="Unknown", reason="Stale", message=message)
-                ]
-            },
+            "status": {"conditions": [stale]},
         }
         self.reflector.offer(await self._api.patch(f"/api/v1/nodes/{name}/status", patch, strategic=True))
         log.warning("stale node", node=name, why=why)
@@ -92,9 +99,15 @@ class NodeCache:
         known = known_node(node, self._settings, inventory)
         if not known.units and names.HEALTH_LABEL not in known.labels:
             return None
-        if inventory is None:
-            return NodeState(known, is_ready(node), observed_at_of(node))
-        return NodeState(known, is_ready(node), inventory.observed_at, tuple(evidence_in(inventory)))
+        published, before = hash(annotations_of(node).get(names.INVENTORY_ANNOTATION)), self.states.get(known.name)
+        return NodeState(
+            known=known,
+            ready=is_ready(node),
+            inventory_hash=published,
+            heard_at=before.heard_at if before and before.inventory_hash == published else time.monotonic(),
+            marked_stale=find_condition(node, names.HEALTH_CONDITION).get("reason") == STALE_REASON,
+            evidence=tuple(evidence_in(inventory)) if inventory else (),
+        )
 
     def _changed(self, old: NodeState | None, new: NodeState | None) -> None:
         if not (old and new and old.known._replace(free=new.known.free) == new.known):

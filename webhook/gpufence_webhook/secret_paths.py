@@ -130,7 +130,7 @@ class SecretPaths:
 
     async def _released_replicas_remain(self, *, paths_are_theirs: bool) -> bool:
         listed = await self._api.items(f"/api/v1/namespaces/{self._namespace}/pods", _REPLICAS)
-        pods = [pod for pod in listed if not is_stuck(grace_end_of(pod), node_ready=True, now=time.time())]
+        pods = [pod for pod in listed if not is_stuck(grace_end_of(pod), node_ready=True, now=self._api.clock.now())]
         if any(labels_of(pod).get("app.kubernetes.io/version") == _RELEASED_VERSION for pod in pods):
             return True
         # The label is the chart's, and a pinned tag can keep the released image under a later chart.

@@ -26,6 +26,8 @@ from gpufence_agent.gpus.readings import (
 # NVML 11 came with driver 450, the first that knows MIG and the process lists that we read.
 _OLDEST_NVML = 11
 _MOST_EVENTS_PER_SAMPLE = 1000
+# Any other value is a placeholder or a margin, not a temperature.
+_PLAUSIBLE_THRESHOLDS = range(50, 151)
 _ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _THROTTLE_REASONS = {
     pynvml.nvmlClocksEventReasonSwPowerCap: "SwPowerCap",
@@ -37,7 +39,8 @@ _THROTTLE_REASONS = {
 _START_FAILURES = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
         "libnvidia-ml.so.1 is not in this container. Set the chart's agent.runtimeClassName to the NVIDIA runtime "
-        "(usually nvidia), or agent.driverRoot to the driver's folder on the host (GKE: /home/kubernetes/bin/nvidia)"
+        "(usually nvidia), or agent.driverRoot to the driver's folder on the host (GKE: /home/kubernetes/bin/nvidia). "
+        "With agent.nri, add this namespace to the container toolkit's NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES"
     ),
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: (
         "the NVIDIA driver is not loaded, or its devices are not in this container. If this node has no GPU, keep the "
@@ -85,7 +88,7 @@ class Nvml:
             raise _unavailable(error) from error
         xids = self._drain_xids()
         gpus = tuple(self._read_gpu(index, xids) for index in range(count))
-        if gpus and all(gpu.fault == "unreadable" for gpu in gpus):
+        if gpus and all(gpu.fault in ("unreadable", "forbidden") for gpu in gpus):
             raise GpusUnavailableError(f"NVML cannot read any GPU: {_NO_DEVICE_ACCESS}")
         query = _Queries()
         cuda = query(pynvml.nvmlSystemGetCudaDriverVersion)
@@ -100,13 +103,19 @@ class Nvml:
         handle = query(pynvml.nvmlDeviceGetHandleByIndex, index)
         uuid = None if handle is None else query(pynvml.nvmlDeviceGetUUID, handle)
         if uuid is None:
-            return GpuReading(index=index, fault="lost" if query.found_lost else "unreadable")
+            if query.found_lost:
+                return GpuReading(index=index, fault="lost")
+            return GpuReading(index=index, fault="forbidden" if query.found_forbidden else "unreadable")
 
         def read(*functions: Callable[..., Any], arguments: tuple[Any, ...] = ()) -> Any:
             return query.first(functions, handle, *arguments)
 
         def volatile_ecc(kind: int) -> Any:
             return read(pynvml.nvmlDeviceGetTotalEccErrors, arguments=(kind, pynvml.NVML_VOLATILE_ECC))
+
+        def threshold(which: int) -> int | None:
+            celsius = read(pynvml.nvmlDeviceGetTemperatureThreshold, arguments=(which,))
+            return celsius if celsius in _PLAUSIBLE_THRESHOLDS else None
 
         capability = read(pynvml.nvmlDeviceGetCudaComputeCapability)
         pci = read(pynvml.nvmlDeviceGetPciInfo)
@@ -135,6 +144,9 @@ class Nvml:
                 pynvml.nvmlDeviceGetTemperature,
                 arguments=(pynvml.NVML_TEMPERATURE_GPU,),
             ),
+            max_operating_celsius=threshold(pynvml.NVML_TEMPERATURE_THRESHOLD_GPU_MAX),
+            slowdown_celsius=threshold(pynvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN),
+            shutdown_celsius=threshold(pynvml.NVML_TEMPERATURE_THRESHOLD_SHUTDOWN),
             utilization_percent=utilization and utilization.gpu,
             memory_utilization_percent=utilization and utilization.memory,
             power_watts=_from_milli(read(pynvml.nvmlDeviceGetPowerUsage)),
@@ -143,6 +155,9 @@ class Nvml:
             ecc_uncorrected=volatile_ecc(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
             throttle_reasons=_throttle_reasons(throttled),
             remapped_rows=rows and (rows[0], rows[1], bool(rows[2]), bool(rows[3])),
+            page_retirement_pending=_equals(
+                read(pynvml.nvmlDeviceGetRetiredPagesPendingStatus), pynvml.NVML_FEATURE_ENABLED
+            ),
             new_xids=tuple(xids[uuid]) if self._watch_xids(uuid, handle) else None,
             needs_recovery=_read_needs_recovery(query, handle),
             mig_enabled=mig_enabled,
@@ -175,7 +190,8 @@ class Nvml:
         return xids
 
     def _read_sm_percent(self, uuid: str, handle: Any) -> dict[int, float] | None:
-        since = self._utilization_since[uuid]
+        # The driver's timestamps are on the wall clock, which may have been set back.
+        since = self._utilization_since[uuid] = min(self._utilization_since[uuid], time.time_ns() // 1000)
         try:
             samples = pynvml.nvmlDeviceGetProcessUtilization(handle, since)
         except pynvml.NVMLError as error:
@@ -194,6 +210,7 @@ class _Queries:
 
     def __init__(self) -> None:
         self.found_lost = False
+        self.found_forbidden = False
         self.found_error = False
         """Other than that there is no such thing."""
 
@@ -202,6 +219,7 @@ class _Queries:
             return function(*arguments)
         except pynvml.NVMLError as error:
             self.found_lost |= error.value == pynvml.NVML_ERROR_GPU_IS_LOST
+            self.found_forbidden |= error.value == pynvml.NVML_ERROR_NO_PERMISSION
             self.found_error |= error.value not in _ABSENT
         except (pynvml.NVMLLibraryMismatchError, UnicodeDecodeError):
             pass

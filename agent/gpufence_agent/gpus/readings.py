@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+# NVML's figure for a process includes its CUDA context, and MPS may not count all of that against the cap. So a
+# client that keeps to its cap can read somewhat higher. tests/hardware measures by how much.
+OVERUSE_TOLERANCE_BYTES = 512 * 2**20
+
 
 class GpusUnavailableError(Exception):
     """NVML cannot be used from here. The message names the likely cause and its cure."""
@@ -42,7 +46,8 @@ class MigReading:
 class GpuReading:
     index: int
     uuid: str | None = None
-    fault: Literal["lost", "unreadable"] | None = None
+    fault: Literal["lost", "unreadable", "forbidden"] | None = None
+    """A GPU that gives only errors is unreadable. One that this process may not open is forbidden."""
     minor_number: int | None = None
     model: str | None = None
     compute_capability: str | None = None
@@ -51,6 +56,9 @@ class GpuReading:
     exclusive_process_mode: bool | None = None
     memory: MemoryReading | None = None
     temperature_celsius: int | None = None
+    max_operating_celsius: int | None = None
+    slowdown_celsius: int | None = None
+    shutdown_celsius: int | None = None
     utilization_percent: int | None = None
     memory_utilization_percent: int | None = None
     power_watts: float | None = None
@@ -61,6 +69,7 @@ class GpuReading:
     throttle_reasons: tuple[str, ...] | None = None
     remapped_rows: tuple[int, int, bool, bool] | None = None
     """Correctable, uncorrectable, pending, failed."""
+    page_retirement_pending: bool | None = None
     new_xids: tuple[int, ...] | None = None
     """Since the previous sample."""
     needs_recovery: bool | None = None

@@ -1,3 +1,15 @@
+{{/*
+The agent holds NVML open, which blocks a driver upgrade, a MIG change and a reset. Before those, the GPU operator
+relabels the node to stop its own pods, and from 26.7 other clients too. The DaemonSet then takes the agent off it.
+*/}}
+{{- define "gpufence.notPaused" -}}
+- {key: gpufence.dev/pause-agent, operator: DoesNotExist}
+- {key: nvidia.com/gpu.deploy.client, operator: NotIn, values: [paused-for-driver-upgrade, paused-for-mig-change, "false"]}
+{{- range list "device-plugin" "gpu-feature-discovery" "dcgm-exporter" "operator-validator" }}
+- {key: nvidia.com/gpu.deploy.{{ . }}, operator: NotIn, values: [paused-for-driver-upgrade, paused-for-mig-change]}
+{{- end }}
+{{- end -}}
+
 {{- if .Values.agent.enabled -}}
 {{- $who := list . "agent" -}}
 {{- $agent := .Values.agent -}}
@@ -15,7 +27,8 @@ spec:
     metadata:
       labels:
         {{- include "gpufence.labels" $who | nindent 8 }}
-      {{- with $agent.podAnnotations }}
+      {{- $device := dict "nvidia.cdi.k8s.io/container.agent" "management.nvidia.com/gpu=all" }}
+      {{- with merge (ternary $device dict $agent.nri) $agent.podAnnotations }}
       annotations: {{ toJson . }}
       {{- end }}
     spec:
@@ -29,18 +42,21 @@ spec:
       runtimeClassName: {{ quote . }}
       {{- end }}
       tolerations: {{ toJson $agent.tolerations }}
-      {{- if $agent.nodeSelector }}
       nodeSelector: {{ toJson $agent.nodeSelector }}
-      {{- else }}
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
+              {{- if $agent.nodeSelector }}
+              - matchExpressions:
+                  {{- include "gpufence.notPaused" . | nindent 18 }}
+              {{- else }}
               {{- range $key, $value := $agent.gpuNodeLabels }}
               - matchExpressions:
                   - {key: {{ quote $key }}, {{ if $value }}operator: In, values: [{{ quote $value }}]{{ else }}operator: Exists{{ end }}}
+                  {{- include "gpufence.notPaused" $ | nindent 18 }}
               {{- end }}
-      {{- end }}
+              {{- end }}
       containers:
         - name: agent
           {{- include "gpufence.image" . | nindent 10 }}
@@ -62,7 +78,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             {{- if $agent.driverRoot }}
             - {name: GPUFENCE_DRIVER_ROOT, value: /driver}
-            {{- else if not $agent.simulate }}
+            {{- else if not (or $agent.simulate $agent.nri) }}
             # Every GPU for monitoring, and none for computing.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}

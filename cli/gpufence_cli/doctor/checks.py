@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from gpufence import names
-from gpufence.admission.asks import annotations_of, containers_of, read_ask
+from gpufence.admission.asks import annotations_of, containers_of, labels_of, read_ask
 from gpufence.admission.decision import Context, Decision, decide
 from gpufence.admission.fleet import KnownNode
 from gpufence.admission.node_advice import why_nowhere
@@ -87,7 +87,10 @@ def _missing_agents(facts: Facts) -> Iterator[str]:
         if inventory is None and name in gpu_nodes:
             yield f"{name} has no agent"
         elif inventory and (why := inventory.staleness(node)):
-            yield f"{name} is stale: {why}"
+            paused = [
+                key for key, value in labels_of(node).items() if key == names.PAUSE_LABEL or "paused-for" in value
+            ]
+            yield f"{name} is stale: {why}" + (f" (it has the label {paused[0]})" if paused else "")
         elif inventory and inventory.fault:
             yield f"{name}: {' '.join(inventory.notes or inventory.fault.reasons)}"
 

@@ -29,7 +29,9 @@ async def run_doctor(api: Api, *, probe: bool, output: Format) -> int:
         *await _check_ledgers(api, facts),
     ]
     if probe:
-        outcomes += await probe_nodes(api, sorted(facts.mps_nodes), own_namespace=facts.world.settings.namespace)
+        outcomes += await probe_nodes(
+            api, [node for node in facts.nodes if node.sharing == "mps"], facts.world.settings
+        )
 
     simulated = any(each and each.simulated for each in map(Inventory.if_readable, facts.world.node_bodies or ()))
     if output == "table":

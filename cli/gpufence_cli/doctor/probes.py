@@ -1,43 +1,71 @@
-"""`doctor --probe`: `gpufence probe` as a real pod on each MPS node, through admission like any other."""
+"""`doctor --probe`: `gpufence probe` as a real pod on each MPS node, through admission like any other.
+
+An MPS server serves one UID at a time. A probe under its own would stall the server's clients, so it runs only on a
+node that has none.
+"""
 
 import asyncio
 import secrets
 from contextlib import suppress
 
+from gpufence import names
 from gpufence.admission.affinity import REQUIRED
+from gpufence.admission.asks import read_ask
+from gpufence.admission.fleet import KnownNode
+from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.kube.pods import has_ended
 from gpufence.names import Json
+from gpufence.settings import Settings
 from gpufence_cli.doctor.checks import Outcome
 from gpufence_cli.run import Request
 
 _SECONDS = 120
 _AT_ONCE = 2
 _AGENTS = {"labelSelector": "app.kubernetes.io/name=gpufence,app.kubernetes.io/component=agent"}
+_NO_GPU_POD = {
+    "labelSelector": {"matchExpressions": [{"key": names.PROJECT_LABEL, "operator": "Exists"}]},
+    "namespaceSelector": {},
+    "topologyKey": "kubernetes.io/hostname",
+}
 
 
-async def probe_nodes(api: Api, nodes: list[str], *, own_namespace: str) -> list[Outcome]:
-    agents = await api.items(f"/api/v1/namespaces/{own_namespace}/pods", _AGENTS)
+async def probe_nodes(api: Api, nodes: list[KnownNode], settings: Settings) -> list[Outcome]:
+    agents = await api.items(f"/api/v1/namespaces/{settings.namespace}/pods", _AGENTS)
     if not agents or not nodes:
         return [Outcome("Probe on MPS nodes", "failed", ["there is no MPS node with an agent to probe"])]
     # Each probe takes some of the project's quota.
     room = asyncio.Semaphore(_AT_ONCE)
 
-    async def probe(node: str) -> Outcome:
+    async def probe(node: KnownNode) -> Outcome:
         async with room:
-            return await _probe(api, node, agents[0]["spec"])
+            if await _has_gpu_work(api, node.name, settings):
+                why = "GPU pods are running there, and a probe could stall them"
+                return Outcome(f"Probe on {node.name}", "skipped", [why], "Run `gpufence probe` inside one of them.")
+            return await _probe(api, node.name, _pod(node.name, agents[0]["spec"], host_ipc=node.is_gke_mps))
 
     return list(await asyncio.gather(*map(probe, nodes)))
 
 
-def _pod(node: str, agent: Json) -> Json:
+async def _has_gpu_work(api: Api, node: str, settings: Settings) -> bool:
+    """By the pods that ask for a GPU there, and by those that the agent has found on one."""
+    inventory = Inventory.if_readable(await api.get(f"/api/v1/nodes/{node}"))
+    holders = {each.pod_uid for gpu in (inventory.gpus if inventory else ()) for each in gpu.containers}
+    async for pod in api.each("/api/v1/pods", {"fieldSelector": f"spec.nodeName={node}"}):
+        if not has_ended(pod) and (pod["metadata"]["uid"] in holders or read_ask(pod, settings).containers):
+            return True
+    return False
+
+
+def _pod(node: str, agent: Json, *, host_ipc: bool) -> Json:
     """With the agent's image and runtime."""
     name, image = f"gpufence-probe-{secrets.token_hex(4)}", agent["containers"][0]["image"]
-    pod = Request(name=name, image=image, command=("gpufence", "probe"), memory="1Gi").pod()
+    pod = Request(name=name, image=image, command=("gpufence", "probe"), memory="1Gi").pod(host_ipc=host_ipc)
     here = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}]}
     pod["spec"] |= {
-        "affinity": {"nodeAffinity": {REQUIRED: here}},
+        # This holds both ways: it also keeps new GPU pods away for the few seconds that the probe runs.
+        "affinity": {"nodeAffinity": {REQUIRED: here}, "podAntiAffinity": {REQUIRED: [_NO_GPU_POD]}},
         "tolerations": [{"operator": "Exists", "effect": "NoSchedule"}],
         "activeDeadlineSeconds": _SECONDS,
         "automountServiceAccountToken": False,
@@ -60,8 +88,8 @@ def _pod(node: str, agent: Json) -> Json:
     return pod
 
 
-async def _probe(api: Api, node: str, agent: Json) -> Outcome:
-    title, pod, pods = f"Probe on {node}", _pod(node, agent), f"/api/v1/namespaces/{api.namespace}/pods"
+async def _probe(api: Api, node: str, pod: Json) -> Outcome:
+    title, pods = f"Probe on {node}", f"/api/v1/namespaces/{api.namespace}/pods"
     path = f"{pods}/{pod['metadata']['name']}"
     try:
         pod = await api.request("POST", pods, pod)
@@ -75,7 +103,7 @@ async def _probe(api: Api, node: str, agent: Json) -> Outcome:
             title, "failed", str(error).splitlines(), "Choose, with -n, a namespace whose project has 1Gi free."
         )
     except TimeoutError:
-        why = "It waits while the node has no free share, or while MPS serves clients of another UID."
+        why = "It waits while the node is cordoned, or once another GPU pod has come there."
         return Outcome(title, "failed", [f"the probe was still {pod['status']['phase']} after {_SECONDS} s"], why)
     finally:
         with suppress(ApiError):

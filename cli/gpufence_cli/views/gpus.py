@@ -107,7 +107,7 @@ def _entries(node: Json, pod_names: Mapping[str, str], settings: Settings) -> It
         }
     for gpu in inventory.gpus:
         health = (
-            {"status": "unknown", "reasons": ["Stale"]}
+            {"status": "failed" if gpu.health.status == "failed" else "unknown", "reasons": ["Stale"]}
             if stale
             else gpu.health.model_dump(mode="json", by_alias=True, exclude_none=True)
         )
@@ -135,7 +135,11 @@ def _entries(node: Json, pod_names: Mapping[str, str], settings: Settings) -> It
 
 
 def _largest_fit(device: Device, gpu: Gpu, inventory: Inventory) -> int:
-    if gpu.health.status in ("failed", "unknown") or (device is gpu and gpu.mig_devices):
+    # One failed GPU keeps pods off its whole node.
+    if inventory.status == "failed" or gpu.health.status == "unknown" or (device is gpu and gpu.mig_devices):
+        return 0
+    holders = (each for each in gpu.containers if each.mig_uuid == (None if device is gpu else device.uuid))
+    if device.units is not None and sum(1 if each.units is None else each.units for each in holders) >= device.units:
         return 0
     available = device.memory.available_bytes or 0
     return min(available, inventory.share_bytes or available)

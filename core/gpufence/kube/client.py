@@ -17,6 +17,7 @@ from kubernetes.aio.client import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
 
 from gpufence.errors import InputError
+from gpufence.kube.clock import ServerClock
 from gpufence.kube.errors import ApiError
 from gpufence.kube.parsing import parse_json
 from gpufence.names import Json
@@ -49,6 +50,7 @@ class Api:
         self._session = session
         self.namespace = namespace
         """That of the kubeconfig context, or of the pod."""
+        self.clock = ServerClock()
         self.on_warning: Callable[[str], None] = lambda warning: None
 
     async def credentials(self) -> Credentials:
@@ -171,6 +173,8 @@ class Api:
                 server_hostname=configuration.tls_server_name,
                 timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
             ) as response:
+                if date := response.headers.get("Date"):
+                    self.clock.observe(date)
                 for warning in response.headers.getall("Warning", ()):
                     self.on_warning(re.sub(r"\\(.)", r"\1", warning.partition(' "')[2].removesuffix('"')))
                 if response.status >= 400:

@@ -10,9 +10,9 @@ def timestamp(moment: datetime | None = None) -> str:
     return (moment or datetime.now(UTC)).astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def lease_timestamp() -> str:
+def lease_timestamp(moment: datetime | None = None) -> str:
     """A Lease takes only microseconds."""
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    return (moment or datetime.now(UTC)).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 def find_condition(body: Json, kind: str) -> Json:

@@ -84,7 +84,7 @@ class Accountant:
             stamp=Stamp(*self._epoch, self.pods.reflector.version),
             resettable=self._resettable,
             expired=self._expiry.expired,
-            now=time.time(),
+            now=self._api.clock.now(),
         )
         try:
             ledger = recount(
@@ -155,7 +155,7 @@ class Accountant:
                 await self._expire_once()
 
     async def _expire_once(self) -> None:
-        self.pods.census.forget_old(now=time.time())
+        self.pods.census.forget_old(now=self._api.clock.now())
         ledgers = {name: stored.ledger for name, stored in self._policies.projects.items() if stored.ledger}
         reservations = [each for ledger in ledgers.values() for each in ledger.reservations]
         for reservation in self._expiry.overdue(reservations, now=time.monotonic()):

@@ -1,7 +1,7 @@
 """Keeping the census in step with the pods, their nodes and the clock."""
 
 import asyncio
-import time
+from collections.abc import Mapping
 from functools import partial
 from typing import Protocol
 
@@ -21,10 +21,11 @@ class Listener(Protocol):
 
 class LivePods:
     def __init__(self, api: Api, settings: Settings, nodes: NodeCache, on_change: Listener) -> None:
+        self._clock = api.clock
         self._nodes = nodes
         self._on_change = on_change
         self._terminating: dict[tuple[str, str], PodRecord] = {}
-        self._shares: dict[str, tuple[object, ...]] = {}
+        self._shares: Mapping[str, tuple[object, ...]] = {}
         self.census = Census()
         self.reflector = Reflector(
             api, "/api/v1/pods", convert=partial(pod_record, settings=settings), on_change=self._pod_changed
@@ -62,7 +63,7 @@ class LivePods:
             self._count((pod.namespace, pod.name), pod, version=self.reflector.version + 1)
 
     def _count(self, key: tuple[str, str], pod: PodRecord | None, *, version: int) -> None:
-        now, before = time.time(), self.census.pod(*key)
+        now, before = self._clock.now(), self.census.pod(*key)
         if pod is not None:
             node = self._nodes.states.get(pod.node)
             pod = pod.as_of(now, node=node.known if node else None, node_ready=bool(node and node.ready))

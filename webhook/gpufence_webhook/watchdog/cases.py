@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from gpufence.admission.asks import containers_of
@@ -13,7 +12,7 @@ from gpufence.names import Json
 from gpufence.quantities import MIB, format_duration, format_mib
 from gpufence.text import quoted
 
-FRESH_FOR = timedelta(minutes=2)
+FRESH_SECONDS = 120
 
 
 class Evidence(NamedTuple):
@@ -49,15 +48,11 @@ class Case:
     """A charge whose Event has been posted."""
 
     warned_at: float
-    observed_during_grace: datetime
     retry_at: float = 0
 
-    def is_ripe(self, *, observed_at: datetime, clock: datetime, now: float, grace_seconds: float) -> bool:
-        """True only on fresh evidence that arrived after the grace period."""
-        if now - self.warned_at < grace_seconds:
-            self.observed_during_grace = observed_at
-        fresh = abs(clock - observed_at) <= FRESH_FOR
-        return observed_at > self.observed_during_grace and fresh and now >= self.retry_at
+    def is_ripe(self, *, heard_at: float, now: float, grace_seconds: float) -> bool:
+        """True only on fresh evidence that arrived after the grace period. All times are monotonic."""
+        return heard_at >= self.warned_at + grace_seconds and now - heard_at <= FRESH_SECONDS and now >= self.retry_at
 
 
 def evidence_in(inventory: Inventory) -> Iterator[Evidence]:

@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 import structlog
@@ -63,7 +62,7 @@ class Watchdog:
         standing: set[Charge] = set()
         for node, state in list(self._nodes.states.items()):
             evidence = [each for each in state.evidence if each.kind != "Idle" or each.idle_seconds >= shortest_idle]
-            if not evidence or state.observed_at is None or state.staleness(datetime.now(UTC)):
+            if not evidence or not self._nodes.is_fresh(state):
                 continue
             with contained("controller", node=node), suppress(ApiError):
                 pods = await self._pods_on(node, evidence)
@@ -71,7 +70,7 @@ class Watchdog:
                     pod = pods.get(each.pod_uid)
                     if pod and (charge := charge_for(each, pod, self._policies.context(pod.namespace))):
                         standing.add(charge)
-                        await self._pursue(charge, each, node, state.observed_at)
+                        await self._pursue(charge, each, node, state.heard_at)
         self._cases = {charge: case for charge, case in self._cases.items() if charge in standing}
         self._listed = {node: listed for node, listed in self._listed.items() if node in self._nodes.states}
         self._metrics.findings.clear()
@@ -90,7 +89,7 @@ class Watchdog:
             self._listed[node] = _Listed(named, pods)
         return self._listed[node].pods
 
-    async def _pursue(self, charge: Charge, evidence: Evidence, node: str, observed_at: datetime) -> None:
+    async def _pursue(self, charge: Charge, evidence: Evidence, node: str, heard_at: float) -> None:
         grace, now = self._policies.settings.eviction_grace_seconds, time.monotonic()
         try:
             if (case := self._cases.get(charge)) is None:
@@ -98,11 +97,9 @@ class Watchdog:
                 await self._post_event(
                     charge, _REASONS.get(charge.kind, f"GPU{charge.kind}"), describe(evidence) + threat
                 )
-                self._cases[charge] = Case(warned_at=time.monotonic(), observed_during_grace=observed_at)
+                self._cases[charge] = Case(warned_at=time.monotonic())
             elif (
-                charge.evicts
-                and case.is_ripe(observed_at=observed_at, clock=datetime.now(UTC), now=now, grace_seconds=grace)
-                and self._may_evict(now)
+                charge.evicts and case.is_ripe(heard_at=heard_at, now=now, grace_seconds=grace) and self._may_evict(now)
             ):
                 case.retry_at = now + _MINUTE
                 if await self._is_unchanged(charge.pod):
