@@ -9,9 +9,9 @@ from gpufence import names
 from gpufence.errors import InputError, UnhealthyError
 from gpufence.quantities import MIB, QuantityError, format_mib, parse_mps_memory_mib
 
-_MULTIPROCESSOR_COUNT = 16
+MULTIPROCESSOR_COUNT = 16
 _MPS_ENABLED = 133
-_OUT_OF_MEMORY = 2
+OUT_OF_MEMORY = 2
 _MARGIN_MIB = 64
 
 
@@ -74,7 +74,7 @@ class Cuda:
 
     def can_allocate(self, mib: int) -> bool:
         address = c_uint64()
-        allocated = self.call("cuMemAlloc_v2", byref(address), c_size_t(mib * MIB), tolerate=_OUT_OF_MEMORY)
+        allocated = self.call("cuMemAlloc_v2", byref(address), c_size_t(mib * MIB), tolerate=OUT_OF_MEMORY)
         return allocated and self.call("cuMemFree_v2", address)
 
 
@@ -89,7 +89,7 @@ def probe() -> Report:
     return Report(
         device=cuda.name(),
         mps=None if mps is None else bool(mps),
-        multiprocessors=cuda.attribute(_MULTIPROCESSOR_COUNT) or 0,
+        multiprocessors=cuda.attribute(MULTIPROCESSOR_COUNT) or 0,
         thread_percentage=os.environ.get(names.THREADS_VARIABLE),
         cap_mib=cap,
         under_mib=under,

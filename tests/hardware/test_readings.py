@@ -1,33 +1,29 @@
-"""The NVML adapter against nvidia-smi, on a real GPU. It needs only pytest and pynvml, and changes no setting."""
+"""The agent's readings of an idle GPU against nvidia-smi's."""
 
 import csv
-import shutil
 import subprocess
-from contextlib import closing
 
 import pytest
 
-from gpufence_agent.gpus.nvml import Nvml
+from gpufence.quantities import MIB
+from tests.hardware import raw
+from tests.hardware.programs import SECONDS
 
-MIB = 2**20
 FIELDS = (
     "uuid,index,name,driver_version,compute_cap,pci.bus_id,persistence_mode,memory.total,memory.used,memory.free,"
     "temperature.gpu,power.draw,ecc.errors.uncorrected.volatile.total"
 )
 
 
-@pytest.fixture(scope="module")
-def readings():
+@pytest.fixture
+def readings(nvml, record):
     """The adapter's sample, and nvidia-smi's row for each UUID, with None for what it cannot read."""
-    if not shutil.which("nvidia-smi") or subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode:
-        pytest.skip("no NVIDIA GPU")
-    with closing(Nvml()) as nvml:
-        sample = nvml.sample()
-        text = subprocess.check_output(
-            ["nvidia-smi", f"--query-gpu={FIELDS}", "--format=csv,noheader,nounits"], text=True
-        )
-    print(sample, text, sep="\n")
-    rows = csv.DictReader(text.splitlines(), FIELDS.split(","), skipinitialspace=True)
+    command = ["nvidia-smi", f"--query-gpu={FIELDS}", "--format=csv,noheader,nounits"]
+    sample = record("agent", nvml.sample())
+    done = subprocess.run(command, capture_output=True, text=True, timeout=SECONDS)
+    record("nvidia-smi", {"fields": FIELDS, "answer": done.stdout + done.stderr})
+    assert done.returncode == 0
+    rows = csv.DictReader(done.stdout.splitlines(), FIELDS.split(","), skipinitialspace=True)
     return sample, {row["uuid"]: {k: None if v.startswith(("[", "N/A")) else v for k, v in row.items()} for row in rows}
 
 
@@ -57,3 +53,11 @@ def test_a_reading_of_an_idle_gpu_agrees(readings, field, read, within):
     for gpu in sample.gpus:
         theirs = rows[gpu.uuid][field]
         assert read(gpu) == (None if theirs is None else pytest.approx(float(theirs), abs=within))
+
+
+def test_version_2_of_the_memory_reading_leaves_the_reserve_out_of_used(record):
+    seen = record("memory", raw.snapshot())
+    first, second = seen["memory_v1"], seen["memory_v2"]
+    assert isinstance(first, dict) and isinstance(second, dict)
+    assert second["reserved"] + second["used"] + second["free"] == pytest.approx(second["total"], abs=MIB)
+    assert first["used"] == pytest.approx(second["reserved"] + second["used"], abs=MIB)
