@@ -33,6 +33,9 @@ def without_evidence(new: Health, *, previous: Health | None) -> Health:
 
 
 def judge_health(reading: GpuReading, *, previous: Health | None, driver_reloaded: bool) -> Health:
+    gave_readings = reading.memory is not None or reading.temperature_celsius is not None
+    if previous and previous.status == "failed" and not (gave_readings or reading.fault):
+        return previous
     xids = _outstanding_xids(reading, previous, driver_reloaded=driver_reloaded)
     rows = reading.remapped_rows and RowRemapping(
         **dict(zip(RowRemapping.model_fields, reading.remapped_rows, strict=True))

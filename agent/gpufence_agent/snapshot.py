@@ -51,7 +51,7 @@ def process_ids(sample: Sample) -> set[int]:
 
 
 def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None, now: datetime) -> Snapshot:
-    known = {gpu.uuid: gpu for gpu in _remembered(previous, facts.boot_id)}
+    known = {gpu.uuid: gpu for gpu in _remembered(previous, facts.boot_id) or _still_failed(previous, sample)}
     offered = facts.allocations.allocatable if facts.allocations else []
     units = Counter(device_uuid(each, sample.gpus) for each in offered) if offered else None
     mps_servers = frozenset(pid for pid, owner in facts.owners.items() if owner.is_mps_server)
@@ -126,6 +126,18 @@ def fault_snapshot(
 def _remembered(previous: Snapshot | None, boot_id: str | None) -> Sequence[Gpu]:
     """A reboot is how GPUs are repaired, replaced and removed, so it forgets them."""
     return previous.inventory.gpus if previous and previous.inventory.boot_id == boot_id else ()
+
+
+def _still_failed(previous: Snapshot | None, sample: Sample) -> Sequence[Gpu]:
+    """After a reboot: the failed GPUs, unless the driver now shows every GPU that there is."""
+    if previous is None or (sample.gpus and all(reading.uuid for reading in sample.gpus)):
+        return ()
+    return [
+        # The reboot has reset their Xids.
+        gpu.model_copy(update={"health": Health(status="failed", reasons=gpu.health.reasons)})
+        for gpu in previous.inventory.gpus
+        if gpu.health.status == "failed"
+    ]
 
 
 def _missing_gpus(sample: Sample, vanished: list[Gpu], holders: Mapping[str, Sequence[Holder]]) -> list[Gpu]:

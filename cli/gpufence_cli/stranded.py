@@ -14,6 +14,11 @@ def waits_for_a_node(pod: Json) -> bool:
 
 
 def as_created_again(pod: Json) -> Json:
+    """Without the node that the scheduler gave it. A nodeName of its author's own has a field manager."""
+    if any(
+        "f:nodeName" in each.get("fieldsV1", {}).get("f:spec", {}) for each in pod["metadata"].get("managedFields", ())
+    ):
+        return pod
     return {**pod, "spec": {field: value for field, value in pod["spec"].items() if field != "nodeName"}}
 
 

@@ -20,6 +20,7 @@ from gpufence.usage import Usage, total
 from gpufence_pipelines.errors import InvalidService, NotFound
 from gpufence_pipelines.holds import Holds
 from gpufence_pipelines.observed import Observed, ObservedService
+from gpufence_pipelines.readiness import Readiness
 from gpufence_pipelines.resource import Pipeline, Service, Target, pipelines_path
 
 _OPERATORS = {
@@ -43,6 +44,7 @@ class Cluster:
         self.api = api
         self._settings = settings
         self.holds = Holds(api, namespace=settings.namespace)
+        self._readiness = Readiness()
         self._projects: Mapping[str, ProjectRecord] = {}
 
     def watch_projects(
@@ -65,7 +67,16 @@ class Cluster:
             pods = await self._pods_of(workload) if workload else []
             own = [hold for hold in holds if hold.service == spec.name]
             charged = total([await self._charge_of(pod, context) for pod in pods])
-            return ObservedService(spec=spec, context=context, workload=workload, pods=pods, holds=own, charged=charged)
+            ready = self._readiness.seconds_ready(_target_path(pipeline, spec.target), pods, now=self.api.clock.now())
+            return ObservedService(
+                spec=spec,
+                context=context,
+                workload=workload,
+                pods=pods,
+                holds=own,
+                charged=charged,
+                seconds_ready=ready,
+            )
 
         services = {each.spec.name: each for each in await asyncio.gather(*map(observe, pipeline.spec.services))}
         return Observed(pipeline=pipeline, context=context, project_status=status, services=services)

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import cached_property
 
 from gpufence.admission.decision import Context, Decision, decide
@@ -27,6 +26,8 @@ class ObservedService:
     holds: Sequence[Hold]
     charged: Usage
     """What its pods count for in the project's ledger."""
+    seconds_ready: Sequence[float]
+    """For each ready pod, the longest first."""
 
     @property
     def target(self) -> str:
@@ -46,14 +47,9 @@ class ObservedService:
 
     @property
     def warmup_left(self) -> float:
-        """From the pods' own record, so that a restart of the controller does not begin it again."""
-        if not self.is_ready or not self.spec.warmup:
+        if not self.is_ready:
             return 0
-        since = sorted(find_condition(pod, "Ready")["lastTransitionTime"] for pod in self.ready_pods)[
-            self.spec.replicas - 1
-        ]
-        # That record is rounded down to a second.
-        return max(0, self.spec.warmup + 1 - (datetime.now(UTC) - datetime.fromisoformat(since)).total_seconds())
+        return max(0, self.spec.warmup - self.seconds_ready[self.spec.replicas - 1])
 
     @property
     def restarts(self) -> int:

@@ -98,9 +98,9 @@ def running(nvml, env):
 
 
 @pytest.fixture
-def daemon(running, env, folder, record):
+def daemon(request, running, env, folder, record):
     if not shutil.which(CONTROL):
-        pytest.skip(f"{CONTROL} is not on the PATH")
+        (pytest.fail if request.config.getoption("--readings") else pytest.skip)(f"{CONTROL} is not on the PATH")
     daemon = running.enter_context(closing(Daemon(env, folder, record)))
     daemon.wait_until_ready()
     return daemon

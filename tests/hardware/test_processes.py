@@ -75,9 +75,13 @@ def test_an_mps_client_is_listed_as_one_and_its_activity_goes_to_it_or_the_serve
     assert busy(processes) and len(processes) <= 2
 
 
+@pytest.mark.parametrize("threads", [25, 100])
 @pytest.mark.parametrize("cap", [MIN_CONTAINER_MIB, 4096])
-def test_a_client_filled_to_its_cap_is_not_read_as_overuse(client, look, before_the_client, record, cap):
-    held = client(limits(cap)).ask(f"fill {2 * cap}")["held_mib"]
+def test_a_client_filled_to_its_cap_is_not_read_as_overuse(client, look, before_the_client, record, cap, threads):
+    """A context grows with its threads, and with the kernels that it has run."""
+    worker = client(limits(cap, threads))
+    worker.ask("spin")
+    held = worker.ask(f"fill {2 * cap}")["held_mib"]
     used = newcomer(before_the_client, look("filled")).used_bytes
     record("MiB", {"cap": cap, "allocated": held, "nvml": used and used / MIB})
     assert used is not None

@@ -157,6 +157,26 @@ def test_plain_pods_that_a_shared_node_can_take_wait_for_it_rather_than_exceed_e
     assert (declined.status, "hands out whole GPUs" in declined.message) == (403, True)
 
 
+def test_doctor_foretells_the_refusal_of_a_pod_that_names_its_own_node(cluster, new_team):
+    team = new_team(mode="Audit", **NONE_WHOLE)
+    team.create(name="pinned", nodeName="h100").checked()
+    team.create(name="scheduled").checked()
+    wait_for(lambda: len(running(team)) == 2)
+    refused = doctor(cluster)["What Enforce would refuse among running pods"]
+    assert (f"{team.namespace}/pinned" in refused, f"{team.namespace}/scheduled" in refused) == (True, False)
+
+
+def test_a_pod_that_selects_a_mislabelled_node_runs_there_as_a_share(fleet, new_team, rest):
+    label = {"metadata": {"labels": {names.NVIDIA_SHARING_LABEL: "none"}}}
+    team, selector = new_team(**LIMITED), UNSHARED["nodeSelector"] | {"pool": "shared"}
+    rest.patch(fleet["mps"].path, label).checked()
+    try:
+        wait_for(lambda: MEMORY in variables(team.create(nodeSelector=selector, dry_run=True).checked()), seconds=10)
+        assert schedule(team, nodeSelector=selector) == ("mps", None)
+    finally:
+        rest.patch(fleet["mps"].path, {"metadata": {"labels": {names.NVIDIA_SHARING_LABEL: "mps"}}}).checked()
+
+
 def test_without_a_limit_a_plain_pod_goes_anywhere_and_a_whole_gpu_is_shown_as_one(new_team):
     team = new_team()
     assert names.EXCLUSIVE_ANNOTATION not in team.create(**POOL).checked()["metadata"]["annotations"]

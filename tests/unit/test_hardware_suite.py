@@ -54,13 +54,15 @@ def test_one_run_answers_all_that_one_gpu_and_its_driver_can(run, tmp_path):
 
 
 def test_a_limit_that_does_not_hold_fails_with_its_readings_kept(run):
-    outcomes, readings = run(h100(), "-k", "absent_ordinal or filled", FAKE_LIMIT_MIB="80000")
+    outcomes, readings = run(h100(), "-k", "absent_ordinal or (filled and 25)", FAKE_LIMIT_MIB="80000")
     assert [text.startswith(("assert", "AssertionError")) for text in outcomes.values()] == [True] * 3
     assert {"cap": 4096, "allocated": 8192, "nvml": 8492} in [each["value"] for each in readings]
 
 
 def test_a_reading_that_the_driver_lacks_is_recorded_as_such(run):
-    outcomes, readings = run(h100(memory=None, compute=None, mps=None, graphics=None), "-k", "version_2 or filled")
+    outcomes, readings = run(
+        h100(memory=None, compute=None, mps=None, graphics=None), "-k", "version_2 or (filled and 25)"
+    )
     assert [text.startswith(("assert", "AssertionError")) for text in outcomes.values()] == [True] * 3
     filled = next(each["value"] for each in readings if each["reading"] == "filled")
     assert "NotSupported" in filled["nvml"]["mps"]

@@ -176,3 +176,17 @@ def test_a_reboot_forgets_a_failed_gpu_only_once_nvml_answers():
     blind = fault_snapshot(health.UNREADABLE, "", previous=failed, boot_id="second", now=START)
     assert blind.inventory.status == "failed"
     assert snapshot(reading(uuid="GPU-new"), previous=blind, boot_id="second").inventory.status == "healthy"
+
+
+def test_a_gpu_that_gives_its_uuid_and_nothing_else_stays_failed():
+    failed = snapshot(reading(fault="lost"))
+    assert snapshot(reading(memory=None), previous=failed).inventory.status == "failed"
+    assert snapshot(reading(), previous=failed).inventory.status == "healthy"
+
+
+@pytest.mark.parametrize("after", [[], [reading(uuid=None, fault="forbidden"), reading(uuid="GPU-b", index=1)]])
+def test_after_a_reboot_a_failed_gpu_that_cannot_be_seen_stays_failed(after):
+    failed = snapshot(reading(new_xids=(79,)), boot_id="first")
+    blind = snapshot(*after, previous=failed, boot_id="second")
+    assert blind.inventory.status == "failed"
+    assert snapshot(reading(), *after[1:], previous=blind, boot_id="second").inventory.status == "healthy"

@@ -126,8 +126,7 @@ class Handlers:
         pod, user = review.body, await self._user_of_pod(review)
 
         def judge(context: Context) -> Decision:
-            # Under Enforce, mutation has written all that the nodes decide into the pod.
-            grant, verdict = decide(pod, self._with_nodes(context) if context.audit else context)
+            grant, verdict = decide(pod, self._with_nodes(context), mutated=not context.audit)
             refusals = verdict.refusals or tuple(tampering_refusals(pod, grant, context))
             return Decision(grant, Verdict(refusals))
 

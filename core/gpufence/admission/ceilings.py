@@ -14,9 +14,9 @@ from gpufence.text import counted, quoted
 MOST_GPUS_PER_CONTAINER = 1024
 
 
-def ceiling_refusals(grant: Grant, policy: Policy) -> Iterator[Refusal]:
+def ceiling_refusals(grant: Grant, policy: Policy, *, pinned: bool) -> Iterator[Refusal]:
     if grant.exclusive and policy.project.quota.exclusive_gpus == 0:
-        yield _no_exclusive_gpus(grant, policy)
+        yield _no_exclusive_gpus(grant, policy, pinned=pinned)
     for container in grant.containers:
         yield from _over_ceiling(container, policy)
         if container.ask.shareable_gpus and not grant.exclusive:
@@ -80,13 +80,14 @@ def _unstated(container: ContainerGrant, policy: Policy) -> Iterator[Refusal]:
         )
 
 
-def _no_exclusive_gpus(grant: Grant, policy: Policy) -> Refusal:
+def _no_exclusive_gpus(grant: Grant, policy: Policy, *, pinned: bool) -> Refusal:
     if grant.why_whole:
+        waiting = "" if pinned else f" To wait for such a node, state its size (annotation {names.MEMORY_ANNOTATION})."
         return Refusal(
             "ExclusiveNotAllowed",
             f'project "{policy.project.name}" allows no whole GPUs, and this pod would hold '
             f"{grant.charge.exclusive_gpus}: {grant.why_whole}.\nLet it run on a node that shares its GPUs, or have "
-            f"quota.exclusiveGpus set. To wait for such a node, state its size (annotation {names.MEMORY_ANNOTATION}).",
+            f"quota.exclusiveGpus set.{waiting}",
         )
     container = max(grant.containers, key=lambda container: container.ask.shareable_gpus).ask
     return Refusal(

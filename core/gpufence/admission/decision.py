@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from gpufence import names
 from gpufence.admission import advice, node_advice, whole_gpus
 from gpufence.admission.asks import annotations_of, read_ask
 from gpufence.admission.ceilings import ceiling_refusals
@@ -51,17 +50,25 @@ class Decision(NamedTuple):
     verdict: Verdict
 
 
-def decide(pod: Json, context: Context) -> Decision:
-    """Judge a pod or template by everything except what the project has in use now."""
+def decide(pod: Json, context: Context, *, mutated: bool = False) -> Decision:
+    """Judge a pod or template by everything except what the project has in use now.
+
+    A mutated pod already carries all that depends on the nodes, and is not placed again.
+    """
     policy = context.policy
     ask = read_ask(pod, context.settings)
     grant, reach = resolve(ask, context.limits), None
 
     refusals = [in_project(problem, context) for problem in ask.problems]
     if ask.containers and policy is not None:
-        reach = context.reach_of(pod) if context.reach_of else None
-        grant = _place(pod, grant, policy.project, reach, context.settings)
-        refusals.extend(islice(_policy_refusals(pod, grant, policy, reach), MAX_MESSAGES - len(refusals)))
+        if mutated:
+            grant = grant._replace(placement=placement_of(pod, grant, policy.project, context.settings))
+        else:
+            reach = context.reach_of(pod) if context.reach_of else None
+            grant = _place(pod, grant, policy.project, reach, context.settings)
+        refusals.extend(
+            islice(_policy_refusals(pod, grant, policy, reach, context.settings), MAX_MESSAGES - len(refusals))
+        )
         if not refusals and (excesses := policy.project.excess(asked=grant.charge, user=context.user)):
             refusals.append(never_fits_refusal(policy.project.name, grant, excesses))
     elif ask.containers and context.settings.unassigned_namespaces == "Deny":
@@ -75,15 +82,20 @@ def _place(pod: Json, grant: Grant, project: Project, reach: Reach | None, setti
     grant = grant._replace(placement=placement_of(pod, grant, project, settings))
     if whole_gpus.may_be_made_whole(pod) and (why := whole_gpus.why_whole(pod, grant, project, reach)):
         # Read again as it will be stored, so that every later reading agrees with this one.
-        annotations = annotations_of(pod) | {names.EXCLUSIVE_ANNOTATION: "true"}
+        added = whole_gpus.annotations_of_whole(grant)
+        annotations = annotations_of(pod) | added
         whole = resolve(read_ask({**pod, "metadata": {"annotations": annotations}}, settings), NO_LIMITS)
-        grant = whole._replace(placement=placement_of(pod, whole, project, settings), why_whole=why)
+        grant = whole._replace(
+            placement=placement_of(pod, whole, project, settings), why_whole=why, added_annotations=tuple(added.items())
+        )
     return fitted_to_nodes(pod, grant, reach, settings)
 
 
-def _policy_refusals(pod: Json, grant: Grant, policy: Policy, reach: Reach | None) -> Iterator[Refusal]:
-    yield from ceiling_refusals(grant, policy)
-    yield from node_advice.several_units_refusals(pod, grant, policy.project, reach)
+def _policy_refusals(
+    pod: Json, grant: Grant, policy: Policy, reach: Reach | None, settings: Settings
+) -> Iterator[Refusal]:
+    yield from ceiling_refusals(grant, policy, pinned=bool(pod["spec"].get("nodeName")))
+    yield from node_advice.several_units_refusals(pod, grant, policy.project, reach, settings)
     # Without a nodeName, affinity keeps such a pod off unshared nodes.
     if pod["spec"].get("nodeName") and (why := whole_gpus.why_whole(pod, grant, policy.project, reach)):
         yield whole_gpus.declined_refusal(policy.project, why)

@@ -26,7 +26,13 @@ _KIND_LABELS = (
     names.GKE_CLIENTS_LABEL,
 )
 # These come and go with a node's state. And a pod that asks for a GPU is often given a toleration of the GPU's name.
-_IGNORED_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "nvidia.com/gpu")
+_IGNORED_TAINTS = (
+    "node.kubernetes.io/",
+    "node.cloudprovider.kubernetes.io/",
+    "karpenter.sh/",
+    "ToBeDeletedByClusterAutoscaler",
+    "nvidia.com/gpu",
+)
 # A pod's constraints are tried on every node, while other pods wait for their answers.
 _MAX_CONSTRAINT_BYTES = 16 * 2**10
 
@@ -133,7 +139,12 @@ class Fleet:
 
     def reach_of(self, pod: Json) -> Reach | None:
         constraints = orjson.dumps(constraints_of(pod), default=str)
-        return self._reach(constraints) if len(constraints) <= _MAX_CONSTRAINT_BYTES else None
+        if len(constraints) <= _MAX_CONSTRAINT_BYTES:
+            return self._reach(constraints)
+        # No affinity guards a pod that names its node, so that node must be known whatever else the pod says.
+        if node_name := pod["spec"].get("nodeName"):
+            return self._reach(orjson.dumps({"nodeName": node_name[:253], "tolerations": [{"operator": "Exists"}]}))
+        return None
 
     def _find_reach(self, constraints: bytes) -> Reach:
         spec = orjson.loads(constraints)

@@ -42,6 +42,8 @@ class Grant(NamedTuple):
     """None until it is placed, and for a pod without a GPU or a project."""
     why_whole: str = ""
     """Set if gpufence has made the pod exclusive."""
+    added_annotations: tuple[tuple[str, str], ...] = ()
+    """Those by which it has."""
 
     @property
     def capped(self) -> bool:

@@ -14,6 +14,7 @@ from gpufence.admission.placement import (
     candidates,
     containers_with_own_shm,
     is_large_enough,
+    modes_of_one_unit,
     units_of,
 )
 from gpufence.admission.verdict import Refusal
@@ -21,6 +22,7 @@ from gpufence.admission.whole_gpus import selector_name
 from gpufence.names import Json
 from gpufence.policy import Project
 from gpufence.quantities import format_mib
+from gpufence.settings import Settings
 from gpufence.text import counted, listed, quoted
 
 _NODES = {"none": "unshared", "mps": "MPS", "time-slicing": "time-sliced", "mig": "MIG", None: "unlabelled"}
@@ -112,21 +114,23 @@ class _Nowhere:
         return any(node.sharing == "none" and is_large_enough(node, self._placement) for node in self._usable)
 
 
-def several_units_refusals(pod: Json, grant: Grant, project: Project, reach: Reach | None) -> Iterator[Refusal]:
+def several_units_refusals(
+    pod: Json, grant: Grant, project: Project, reach: Reach | None, settings: Settings
+) -> Iterator[Refusal]:
     """Where affinity cannot keep such a pod away: it would fail on its node, and its controller would try for ever."""
     if grant.placement is None or not asks_for_several_units(grant):
         return
     if pod["spec"].get("nodeName"):
         modes = {node.sharing for node in (reach.selected if reach else ())}
-        where = "on its node"
+        where, cure = "on its node", "remove its nodeName"
     else:
         modes = {"mps"} if grant.placement.only_mps else set()
-        where = "under MPS, where alone this project's capped pods may run"
-    if modes.intersection(grant.placement.barred) - {"none"}:
+        where, cure = "under MPS, where alone this project's capped pods may run", f"for whole GPUs ({_EXCLUSIVE})"
+    if modes.intersection(modes_of_one_unit(settings)):
         yield Refusal(
             "SeveralUnits",
             f'project "{project.name}": a container asks for several shares, which the device plugin fails {where}.\n'
-            f"Ask for one share, or for whole GPUs ({_EXCLUSIVE}). If the plugin does allow it, have the chart's "
+            f"Ask for one share, or {cure}. If the plugin does allow it, have the chart's "
             "devicePlugin.severalUnitsOn changed.",
         )
 
@@ -138,6 +142,9 @@ def node_warnings(pod: Json, grant: Grant, project: Project, reach: Reach | None
     if grant.exclusive:
         if shared := [node for node in nodes if node.sharing in ("mps", "time-slicing")]:
             yield f"it is exclusive, but its nodeName is a {_NODES[shared[0].sharing]} node, so it gets only a share."
+        elif grant.placement and (small := [node for node in nodes if not is_large_enough(node, grant.placement)]):
+            asked, there = format_mib(grant.placement.memory_mib), format_mib(small[0].share_mib or 0)
+            yield f"it asks for {asked}, but its node's GPUs have only {there}."
         return
     under_mps = [node for node in nodes if node.sharing == "mps" or node.is_gke_mps]
     may_meet_mps = under_mps or (not nodes and grant.placement is not None and grant.placement.allows("mps"))

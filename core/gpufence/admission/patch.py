@@ -84,8 +84,8 @@ def _identity_operations(pod: Json, grant: Grant, context: Context) -> Iterator[
     metadata, project = pod.get("metadata") or {}, context.project_name if metered else None
     yield from key_operations("/metadata/labels", metadata.get("labels"), names.PROJECT_LABEL, project)
     wanted = {names.USER_ANNOTATION: context.user if metered else None}
-    if grant.why_whole and not context.audit:
-        wanted[names.EXCLUSIVE_ANNOTATION] = "true"
+    if not context.audit:
+        wanted.update(grant.added_annotations)
     yield from annotation_operations(pod, wanted)
 
 

@@ -110,7 +110,7 @@ def units_of(grant: Grant) -> Counter[str]:
 def asks_for_several_units(grant: Grant) -> bool:
     """In one container, which is what a device plugin is asked for at a time."""
     units = (each for container in grant.containers for each in container.ask.units)
-    return not grant.exclusive and any(each.number > 1 and not each.size_mib for each in units)
+    return any(each.number > 1 and not each.size_mib for each in units)
 
 
 def modes_of_one_unit(settings: Settings) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from gpufence.admission.placement import candidates, exclusive_placement
 from gpufence.admission.verdict import Refusal
 from gpufence.names import Json
 from gpufence.policy import Project
+from gpufence.quantities import format_mib
 from gpufence.text import counted, quoted
 
 _SHARING_LABELS = (names.NVIDIA_SHARING_LABEL, names.SHARING_LABEL)
@@ -33,16 +34,28 @@ def why_whole(pod: Json, grant: Grant, project: Project, reach: Reach | None) ->
     states_amounts = any(each.ask.memory_mib or each.ask.threads for each in grant.containers)
     if states_amounts and project.spec.capped_pods_run_on != "Any":
         return None
-    if _selects_only_unshared_nodes(pod):
+    suitable = candidates(pod, grant, reach)
+    # Feature discovery also says "none" of MIG nodes, and of shared ones whose device plugin has another config.
+    if _selects_only_unshared_nodes(pod) and not any(node.sharing for node in suitable):
         return f"its {selector_name(pod)} allows only unshared nodes"
     whole = candidates(pod, grant._replace(placement=exclusive_placement(also_mig=True)), reach)
-    if candidates(pod, grant, reach) or not any(node.sharing == "none" for node in whole):
+    if suitable or not any(node.sharing == "none" for node in whole):
         return None
     return "only unshared nodes can take it"
 
 
 def may_be_made_whole(pod: Json) -> bool:
     return names.EXCLUSIVE_ANNOTATION not in annotations_of(pod)
+
+
+def annotations_of_whole(grant: Grant) -> dict[str, str]:
+    """What makes a pod exclusive. A size that it stated in a variable is kept, since the variable will go."""
+    annotations = {names.EXCLUSIVE_ANNOTATION: "true"}
+    for container in grant.containers:
+        stated = container.ask.memory_mib
+        if stated and stated.amount and not stated.is_annotation:
+            annotations[names.CONTAINER_MEMORY_PREFIX + container.ask.name] = format_mib(stated.amount)
+    return annotations
 
 
 def selector_name(pod: Json) -> str:
