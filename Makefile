@@ -37,7 +37,7 @@ lint: $(READY)
 generate: $(READY)
 	$(BIN)/python -m devtools.generate
 	$(BIN)/python -m grpc_tools.protoc -Iagent --python_out=agent --pyi_out=agent \
-		agent/gpufence_agent/kubelet/pod_resources.proto
+		agent/gpufence_agent/sources/kubelet/pod_resources.proto
 	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. devtools/device_plugin/device_plugin.proto
 
 clean: demo-down

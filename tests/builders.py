@@ -4,11 +4,11 @@ import itertools
 
 import jsonpatch
 
-from gpufence import names
 from gpufence.admission.decision import Context, decide
 from gpufence.admission.patch import build_patch
-from gpufence.policy import Project, policy_for
-from gpufence.resources import ConfigSpec
+from gpufence.api import names
+from gpufence.api.specs import ConfigSpec
+from gpufence.quota.policy import Project, policy_for
 from gpufence.settings import Settings
 
 GPU = "nvidia.com/gpu"

@@ -3,7 +3,7 @@
 from devtools.local.nodes import SimulatedNode
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from gpufence.kube.conditions import find_condition
 
 EXCLUSIVE = {"annotations": {names.EXCLUSIVE_ANNOTATION: "true"}}

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from gpufence import names
+from gpufence.api import names
 from gpufence.inventory import Container, Finding, Gpu, Health, Inventory
 
 

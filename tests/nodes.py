@@ -2,11 +2,11 @@
 
 from datetime import UTC, datetime, timedelta
 
-from gpufence_agent.gpus.readings import GpuReading, MemoryReading, ProcessReading, Sample
-from gpufence_agent.kubelet.allocations import Allocations, ContainerKey
-from gpufence_agent.kubelet.pods import LocalContainer, LocalPod
-from gpufence_agent.kubelet.processes import ProcessOwner
-from gpufence_agent.snapshot import NodeFacts, take_snapshot
+from gpufence_agent.monitor.snapshot import NodeFacts, take_snapshot
+from gpufence_agent.sources.gpus.readings import GpuReading, MemoryReading, ProcessReading, Sample
+from gpufence_agent.sources.kubelet.allocations import Allocations, ContainerKey
+from gpufence_agent.sources.kubelet.pods import LocalContainer, LocalPod
+from gpufence_agent.sources.kubelet.processes import ProcessOwner
 
 GIB = 2**30
 START = datetime(2026, 1, 1, tzinfo=UTC)

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import urllib3
 
-from gpufence import names
+from gpufence.api import names
 from tests.builders import pod
 
 CONFIGURATIONS = {

@@ -2,7 +2,7 @@
 
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from gpufence.kube.conditions import find_condition
 from gpufence_pipelines.client import PipelineClient
 from tests.builders import workload

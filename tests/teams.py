@@ -5,11 +5,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from devtools.waiting import wait_for
-from gpufence import names
-from gpufence.admission.asks import read_ask
-from gpufence.admission.grants import resolve
-from gpufence.policy import NO_LIMITS
-from gpufence.usage import NOTHING, Usage
+from gpufence.api import names
+from gpufence.quota.policy import NO_LIMITS
+from gpufence.quota.usage import NOTHING, Usage
+from gpufence.requests.grants import resolve
+from gpufence.requests.pods import read_request
 from tests import builders
 
 # A cluster that is given with --kubeconfig may hold those of an earlier run.
@@ -105,7 +105,7 @@ class Team:
     def recount(self):
         total = NOTHING
         for pod in self.live_pods():
-            total = total.plus(resolve(read_ask(pod, builders.SETTINGS), NO_LIMITS).charge)
+            total = total.plus(resolve(read_request(pod, builders.SETTINGS), NO_LIMITS).charge)
         return total
 
     def assert_exact(self, seconds=100):

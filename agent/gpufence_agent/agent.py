@@ -11,25 +11,25 @@ from pathlib import Path
 import structlog
 from prometheus_client import CollectorRegistry
 
-from gpufence.admission.asks import labels_of
+from gpufence.api.names import Json
 from gpufence.bugs import contained
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory, staleness
 from gpufence.kube.client import Api, connect
 from gpufence.kube.conditions import is_ready
 from gpufence.kube.errors import ApiError
-from gpufence.kube.reflector import Reflector
-from gpufence.names import Json
+from gpufence.kube.informer import Informer
 from gpufence.observability import serve_probes
+from gpufence.requests.pods import labels_of
 from gpufence.settings import Settings
-from gpufence_agent import health
-from gpufence_agent.energy.meter import Meter
-from gpufence_agent.gpus.readings import Gpus
-from gpufence_agent.kubelet.pods import local_pod
-from gpufence_agent.metrics import DeviceCollector, UsageCollector
-from gpufence_agent.node_patch import node_labels, node_patch
-from gpufence_agent.observer import Observer
-from gpufence_agent.pacing import Pacing
+from gpufence_agent.exporters.metrics import DeviceCollector, UsageCollector
+from gpufence_agent.exporters.node_patch import node_labels, node_patch
+from gpufence_agent.exporters.pacing import Pacing
+from gpufence_agent.monitor import health
+from gpufence_agent.monitor.energy.meter import Meter
+from gpufence_agent.monitor.observer import Observer
+from gpufence_agent.sources.gpus.readings import Gpus
+from gpufence_agent.sources.kubelet.pods import local_pod
 
 log = structlog.get_logger()
 
@@ -69,10 +69,10 @@ class _Agent:
         self._pacing = Pacing(interval_seconds=options.interval_seconds)
         self._meter = Meter(idle_watts=options.idle_watts)
         name = options.node_name
-        self._nodes = Reflector(
+        self._nodes = Informer(
             api, "/api/v1/nodes", convert=_slim_node, params={"fieldSelector": f"metadata.name={name}"}
         )
-        self._pods = Reflector(
+        self._pods = Informer(
             api,
             "/api/v1/pods",
             convert=partial(local_pod, settings=settings),

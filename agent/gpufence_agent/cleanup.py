@@ -1,6 +1,6 @@
 """Taking the agents' keys off every Node, so that none outlives the installation and keeps a pod off its node."""
 
-from gpufence import names
+from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import find_condition
 from gpufence.kube.errors import ApiError

@@ -5,7 +5,7 @@ import os
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 
-from gpufence import names
+from gpufence.api import names
 from gpufence.errors import InputError, UnhealthyError
 from gpufence.quantities import MIB, QuantityError, format_mib, parse_mps_memory_mib
 

@@ -5,7 +5,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from gpufence import names
+from gpufence.api import names
 from gpufence.errors import InputError, UnhealthyError
 from gpufence.kube.errors import ApiError
 from gpufence.text import printable

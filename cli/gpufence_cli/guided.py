@@ -6,18 +6,18 @@ from functools import partial
 
 import typer
 
+from gpufence.admission.quota_view import QuotaView
 from gpufence.errors import InputError, UnhealthyError
-from gpufence.policy import Policy
 from gpufence.quantities import MIN_CONTAINER_MIB, QuantityError, format_mib, parse_memory_mib, parse_percentage
-from gpufence.standing import Standing
+from gpufence.quota.policy import Policy
 from gpufence.text import counted, printable
 from gpufence_cli.cluster import on_cluster
 from gpufence_cli.options import Target, dns_name
 from gpufence_cli.run import MIG_PREFIX, Request
-from gpufence_cli.views.available import find_standing
+from gpufence_cli.views.available import find_quota_view
 from gpufence_cli.views.offers import Bound, Offer, offers
 
-_MOST_COUNTS_OFFERED = 8
+_MAX_COUNTS_OFFERED = 8
 _FIRST_MEMORY_MIB = 4096
 _FIRST_THREADS = 25
 
@@ -29,31 +29,31 @@ def tell(line: str = "") -> None:
 def ask_for(request: Request, target: Target, *, dry_run: bool) -> Request:
     if request != Request(name=request.name, image=request.image, command=request.command):
         raise InputError("--guided asks about the GPU itself: leave out the flags that describe it")
-    standing, policy, _ = on_cluster(target, find_standing)
-    request = _ask_about_gpus(request, standing, policy)
+    view, policy, _ = on_cluster(target, find_quota_view)
+    request = _ask_about_gpus(request, view, policy)
     name = request.name or typer.prompt("A name for the pod", value_proc=dns_name, err=True)
     request = replace(request, name=name, image=request.image or typer.prompt("Its image", err=True).strip())
     tell()
     tell("The same, without the questions:")
-    tell(f"  {request.command_line(standing.namespace)}")
+    tell(f"  {request.command_line(view.namespace)}")
     if not dry_run:
         typer.confirm("Create it?", default=True, abort=True, err=True)
     return request
 
 
-def _ask_about_gpus(request: Request, standing: Standing, policy: Policy) -> Request:
-    found = offers(standing, policy)
+def _ask_about_gpus(request: Request, view: QuotaView, policy: Policy) -> Request:
+    found = offers(view, policy)
     possible = [offer for offer in found if offer.allowed.most]
     if not possible:
         raise UnhealthyError(f"you can start no GPU pod now: limited by {found[0].allowed.why}")
-    tell(f"Starting a GPU pod for {standing.user} in namespace {standing.namespace} (project {standing.project}).")
+    tell(f"Starting a GPU pod for {view.user} in namespace {view.namespace} (project {view.project}).")
     for offer in found:
         if not offer.allowed.most:
             tell(f"Not offered: {offer.kind}, limited by {offer.allowed.why}.")
     first_free = next((index for index, offer in enumerate(possible) if offer.now.most), 0)
     offer = possible[_choose("Which kind of GPU?", list(map(_explain_kind, possible)), default=first_free)]
 
-    counts = range(1, min(offer.allowed.most, _MOST_COUNTS_OFFERED) + 1)
+    counts = range(1, min(offer.allowed.most, _MAX_COUNTS_OFFERED) + 1)
     question = f"How many? (at most {offer.allowed.most}: {offer.allowed.why})"
     request = replace(request, gpus=counts[_choose(question, [_explain_count(offer, n) for n in counts], default=0)])
     if offer.kind == "whole":

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from gpufence_cli import options, people, pipelines, services
+from gpufence_cli import commands, options, pipelines, services
 from gpufence_cli.failures import ExplainingGroup
 
 app = typer.Typer(
@@ -38,8 +38,8 @@ def main(
     """
 
 
-app.command(cls=options.TrailingWordsCommand)(people.run)
-for command in (people.available, people.pods, people.gpus, people.projects, people.doctor):
+app.command(cls=options.TrailingWordsCommand)(commands.run)
+for command in (commands.available, commands.pods, commands.gpus, commands.projects, commands.doctor):
     app.command()(command)
 
 

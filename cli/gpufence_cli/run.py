@@ -4,18 +4,18 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from gpufence import names
-from gpufence.admission.asks import variable_of
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.errors import InputError
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
-from gpufence.names import Json
 from gpufence.quantities import QuantityError, parse_memory_mib, parse_percentage
+from gpufence.requests.pods import variable_of
 from gpufence.text import quoted
+from gpufence_cli.cluster_state import ask_webhook
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format
 from gpufence_cli.rendering import print_document, say
-from gpufence_cli.world import ask_webhook
 
 GPU = "nvidia.com/gpu"
 MIG_PREFIX = "nvidia.com/mig-"
@@ -111,13 +111,11 @@ def _in_flags(message: str) -> str:
 
 async def _needs_host_ipc(api: Api) -> bool:
     """GKE's MPS needs it. It weakens a pod's isolation, so it is set only where the pod may meet that."""
-    if (standing := await ask_webhook(api, api.namespace)) is None:
+    if (view := await ask_webhook(api, api.namespace)) is None:
         return False
-    project = standing.context().project
+    project = view.context().project
     only_mps = project is not None and project.spec.capped_pods_run_on == "MPS"
-    return any(node.is_gke_mps for node in standing.known_nodes) or (
-        only_mps and standing.settings.device_plugin == "GKE"
-    )
+    return any(node.is_gke_mps for node in view.known_nodes) or (only_mps and view.settings.device_plugin == "GKE")
 
 
 async def create_pod(api: Api, request: Request, *, dry_run: bool, output: Format) -> None:

@@ -90,8 +90,8 @@ def agent(
     from gpufence.observability import configure_logging
     from gpufence.settings import load_settings
     from gpufence_agent.agent import AgentOptions, observe_once, run_agent
-    from gpufence_agent.gpus.nvml_process import NvmlProcess
-    from gpufence_agent.gpus.simulator import Simulator
+    from gpufence_agent.sources.gpus.nvml_process import NvmlProcess
+    from gpufence_agent.sources.gpus.simulator import Simulator
 
     configure_logging()
     name, settings = node_name or "", load_settings()

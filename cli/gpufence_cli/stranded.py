@@ -4,7 +4,7 @@ from gpufence.admission.decision import Context, decide
 from gpufence.admission.fleet import KnownNode, Reach, selects, tolerates
 from gpufence.admission.node_advice import why_nowhere
 from gpufence.admission.placement import units_of
-from gpufence.names import Json
+from gpufence.api.names import Json
 
 _OUTDATED = "it was placed for nodes, or under a policy, that have changed since. Create it again."
 

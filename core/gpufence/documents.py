@@ -15,9 +15,9 @@ from pydantic_core import ErrorDetails
 from gpufence.errors import InputError
 from gpufence.text import quoted
 
-MOST_BYTES = 16 * 2**20
-MOST_VALUES = 1_000_000
-MOST_DEPTH = 100
+MAX_BYTES = 16 * 2**20
+MAX_VALUES = 1_000_000
+MAX_DEPTH = 100
 
 _CAUSES = {
     rb"^ *\t": "Indent with spaces, not tabs",
@@ -96,9 +96,9 @@ def read_file(path: Path) -> list[Document]:
 
 def read_stream(stream: BinaryIO, *, source: str) -> list[Document]:
     """Every document that is not empty."""
-    data = stream.read(MOST_BYTES + 1)
-    if len(data) > MOST_BYTES:
-        raise InputError(f"{source}: larger than the limit of {MOST_BYTES // 2**20} MiB")
+    data = stream.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{source}: larger than the limit of {MAX_BYTES // 2**20} MiB")
     try:
         # libyaml reads JSON too, except for the surrogate pairs that JSON writers use for emoji.
         return [_json_document(data, source)]
@@ -134,11 +134,11 @@ def _json_document(data: bytes, source: str) -> Document:
 
     value = json.loads(data, object_pairs_hook=without_repeats)
     level, values = [value], 0
-    for _ in range(MOST_DEPTH):
+    for _ in range(MAX_DEPTH):
         values += len(level)
         nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
         level = [child for children in nested for child in children]
-    if level or values > MOST_VALUES:
+    if level or values > MAX_VALUES:
         raise ValueError("past a limit")
     return Document(source, value, data)
 
@@ -154,7 +154,7 @@ def _check_size(data: bytes, source: str) -> None:
             values, depth_reached = values + 1, len(enclosing)
             if event.anchor:
                 # Until it closes, an alias to it would make it contain itself.
-                anchored[event.anchor] = (MOST_VALUES, 0)
+                anchored[event.anchor] = (MAX_VALUES, 0)
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, values_before, depth_before = enclosing.pop()
             if anchor:
@@ -165,8 +165,8 @@ def _check_size(data: bytes, source: str) -> None:
             values, depth_reached = values + size, max(depth_reached, len(enclosing) + height)
         else:
             values += 1
-        if values > MOST_VALUES or depth_reached > MOST_DEPTH:
-            limit = f"{MOST_VALUES:,} values" if values > MOST_VALUES else f"{MOST_DEPTH} levels of nesting"
+        if values > MAX_VALUES or depth_reached > MAX_DEPTH:
+            limit = f"{MAX_VALUES:,} values" if values > MAX_VALUES else f"{MAX_DEPTH} levels of nesting"
             line = event.start_mark.line + 1 if event.start_mark else 1
             raise InputError(f"{source}:{line}: past the limit of {limit}, counting aliases")
 

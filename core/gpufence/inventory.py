@@ -12,9 +12,9 @@ from typing import Literal
 from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
-from gpufence import names
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.kube.conditions import find_condition, is_ready
-from gpufence.names import Json
 from gpufence.quantities import MIB, parse_memory_mib
 
 STALE_REASON = "Stale"

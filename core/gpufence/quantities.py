@@ -13,8 +13,8 @@ from gpufence.text import quoted
 MIB = 2**20
 MIN_CONTAINER_MIB = 512
 # Far beyond any GPU or node. Pods are counted even where they are not refused, and their sums must fit in 64 bits.
-MOST_CONTAINER_MIB = 2**24
-MOST_UNITS = 10_000
+MAX_CONTAINER_MIB = 2**24
+MAX_UNITS = 10_000
 
 _BINARY = {f"{prefix}i": 1024**power for power, prefix in enumerate("KMGTPE", 1)}
 _DECIMAL = {prefix: Fraction(1000) ** power for power, prefix in enumerate(("n", "u", "m", "", *"kMGTPE"), -3)}

@@ -7,9 +7,9 @@ from typing import Literal
 from pydantic import ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
-from gpufence import names
+from gpufence.api import names
 from gpufence.errors import InputError
-from gpufence.quantities import MOST_CONTAINER_MIB
+from gpufence.quantities import MAX_CONTAINER_MIB
 
 LOOKS_LIKE_A_GPU = re.compile(r"^nvidia\.com/|/.*gpu|^gpu\.", re.I)
 """For noticing resources that are not metered. It never counts anything."""
@@ -64,7 +64,7 @@ class Settings(BaseSettings):
             return 0
         for pattern in self.sized_resources:
             if match := pattern.fullmatch(resource):
-                return min(int(match[1]) * 1024, MOST_CONTAINER_MIB)
+                return min(int(match[1]) * 1024, MAX_CONTAINER_MIB)
         return None
 
 

@@ -14,11 +14,11 @@ from devtools.local.control_plane import ControlPlane
 from devtools.local.installation import Installation
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
 from gpufence.admission.decision import Context, decide
 from gpufence.admission.patch import build_patch
-from gpufence.names import Json
-from gpufence.policy import Project, policy_for
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.quota.policy import Project, policy_for
 from gpufence.settings import Settings
 
 ROUNDS = 7

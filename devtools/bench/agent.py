@@ -12,8 +12,8 @@ from devtools.fake_nvml import GIB, FakeNvml, h100
 from devtools.local.nodes import SimulatedNode, gpu
 from devtools.local.processes import fetch
 from devtools.waiting import wait_for
-from gpufence import names
-from gpufence.admission.asks import annotations_of, labels_of
+from gpufence.api import names
+from gpufence.requests.pods import annotations_of, labels_of
 
 GPUS, PER_GPU, SECONDS, SCRAPE_SECONDS = 8, 48, 150, 30
 

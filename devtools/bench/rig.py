@@ -13,9 +13,9 @@ import uvloop
 from devtools.local.control_plane import ControlPlane
 from devtools.local.installation import Installation
 from devtools.local.rest import collection_of
-from gpufence import names
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.kube.client import Api, connect
-from gpufence.names import Json
 
 
 class Row(NamedTuple):

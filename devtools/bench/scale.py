@@ -7,8 +7,8 @@ from statistics import median
 from devtools.bench.rig import Row, create_all, fresh_installation, gpu_pod, gpu_project, resident_mib
 from devtools.local.installation import Installation
 from devtools.waiting import wait_for
-from gpufence import names
-from gpufence.names import Json
+from gpufence.api import names
+from gpufence.api.names import Json
 
 ROUNDS = 5
 _LEASE = f"/apis/coordination.k8s.io/v1/namespaces/{names.DEFAULT_NAMESPACE}/leases/gpufence-accountant"

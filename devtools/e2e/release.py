@@ -14,8 +14,8 @@ from devtools.local.kubeconfig import Kubeconfig, output_of
 from devtools.local.rest import Rest
 from devtools.paths import ROOT
 from devtools.waiting import wait_for
-from gpufence import names
-from gpufence.names import Json
+from gpufence.api import names
+from gpufence.api.names import Json
 
 UUIDS = ("GPU-simulated-0", "GPU-simulated-1")
 REPLICAS = 4

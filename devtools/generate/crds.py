@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import yaml
 from pydantic import BaseModel
 
-from gpufence import names
-from gpufence.names import Json
-from gpufence.resources import ConfigSpec, ProjectSpec
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.api.specs import ConfigSpec, ProjectSpec
 from gpufence_pipelines.resource import PipelineSpec
 
 

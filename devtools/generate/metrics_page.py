@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpufence.bugs import INTERNAL_ERRORS
-from gpufence_agent.energy.meter import Meter
-from gpufence_agent.metrics import DeviceCollector, UsageCollector
+from gpufence_agent.exporters.metrics import DeviceCollector, UsageCollector
+from gpufence_agent.monitor.energy.meter import Meter
 from gpufence_webhook.metrics import CacheCollector, Metrics
 
 _INTRODUCTION = """\
@@ -31,7 +31,7 @@ def _table(metrics: Iterable[Any]) -> Iterator[str]:
 
 def page() -> str:
     own = [metric for name, metric in vars(Metrics()).items() if name != "registry"]
-    webhook = _table([*own, *CacheCollector(projects={}, reflectors=dict).collect()])
+    webhook = _table([*own, *CacheCollector(projects={}, informers=dict).collect()])
     agent = _table([*DeviceCollector(lambda: None).collect(), *UsageCollector(lambda: None, Meter()).collect()])
     return "\n".join(
         [

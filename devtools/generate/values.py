@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 from pydantic.alias_generators import to_camel
 from pydantic.json_schema import GenerateJsonSchema
 
-from gpufence.resources import NamespaceName
+from gpufence.api.specs import NamespaceName
 
 Anything = dict[str, Any]
 Texts = dict[str, str]

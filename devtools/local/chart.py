@@ -9,8 +9,8 @@ import yaml
 from devtools import programs
 from devtools.local.processes import isolated_environment
 from devtools.paths import CHART
-from gpufence import names
-from gpufence.names import Json
+from gpufence.api import names
+from gpufence.api.names import Json
 
 
 class RenderError(Exception):

@@ -16,14 +16,14 @@ from typing import Any
 import grpc
 import yaml
 
-from gpufence.admission.asks import annotations_of
+from gpufence.api.names import Json
 from gpufence.kube.client import Api, connect
 from gpufence.kube.conditions import timestamp
 from gpufence.kube.errors import ApiError
-from gpufence.kube.reflector import Reflector
-from gpufence.names import Json
-from gpufence_agent.kubelet import pod_resources_pb2 as messages
-from gpufence_agent.kubelet.pod_resources import SERVICE
+from gpufence.kube.informer import Informer
+from gpufence.requests.pods import annotations_of
+from gpufence_agent.sources.kubelet import pod_resources_pb2 as messages
+from gpufence_agent.sources.kubelet.pod_resources import SERVICE
 
 DEVICES_ANNOTATION = "simulated.invalid/devices"
 
@@ -120,9 +120,9 @@ async def run(folder: Path) -> None:
             if (pod := new or old) and (node := nodes.get(pod["spec"].get("nodeName"))):
                 tasks.create_task(_sync(api, node, pod, gone=new is None))
 
-        tasks.create_task(Reflector(api, "/api/v1/nodes", convert=dict, on_change=node_changed).run())
+        tasks.create_task(Informer(api, "/api/v1/nodes", convert=dict, on_change=node_changed).run())
         bound = {"fieldSelector": "spec.nodeName!="}
-        tasks.create_task(Reflector(api, "/api/v1/pods", convert=dict, on_change=pod_changed, params=bound).run())
+        tasks.create_task(Informer(api, "/api/v1/pods", convert=dict, on_change=pod_changed, params=bound).run())
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ from devtools.local.kubeconfig import Kubeconfig
 from devtools.local.processes import Process, fetch, free_port
 from devtools.paths import GPUFENCE
 from devtools.waiting import wait_for
-from gpufence import names
-from gpufence.names import Json
+from gpufence.api import names
+from gpufence.api.names import Json
 
 NAMESPACE = names.DEFAULT_NAMESPACE
 _WORKLOADS = ("Deployment", "DaemonSet", "Job")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import urllib3
 
-from gpufence.names import Json
+from gpufence.api.names import Json
 
 
 class Response(NamedTuple):

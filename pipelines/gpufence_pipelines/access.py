@@ -2,9 +2,9 @@
 
 import asyncio
 
-from gpufence import names
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.kube.client import Api
-from gpufence.names import Json
 from gpufence_pipelines.errors import Forbidden, Unauthorized
 from gpufence_pipelines.resource import Pipeline
 

@@ -4,19 +4,19 @@ import asyncio
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from gpufence import names
-from gpufence.admission.asks import read_ask
 from gpufence.admission.decision import Context
 from gpufence.admission.fleet import known_node
-from gpufence.admission.holdings import holding_of
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
+from gpufence.kube.informer import Informer
 from gpufence.kube.pods import LIVE_PODS, grace_end_of, is_stuck
-from gpufence.kube.reflector import Reflector
-from gpufence.names import Json
-from gpufence.policy import Project, config_of, policy_for
+from gpufence.quota.holdings import holding_of
+from gpufence.quota.policy import Project, config_of, policy_for
+from gpufence.quota.usage import Usage, total
+from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
-from gpufence.usage import Usage, total
 from gpufence_pipelines.errors import InvalidService, NotFound
 from gpufence_pipelines.holds import Holds
 from gpufence_pipelines.observed import Observed, ObservedService
@@ -49,10 +49,10 @@ class Cluster:
 
     def watch_projects(
         self, on_change: Callable[[ProjectRecord | None, ProjectRecord | None], None]
-    ) -> Reflector[ProjectRecord]:
-        reflector = Reflector(self.api, names.PROJECTS_PATH, convert=_project_record, on_change=on_change)
-        self._projects = reflector.records
-        return reflector
+    ) -> Informer[ProjectRecord]:
+        informer = Informer(self.api, names.PROJECTS_PATH, convert=_project_record, on_change=on_change)
+        self._projects = informer.records
+        return informer
 
     async def pipeline(self, namespace: str, name: str) -> Pipeline:
         if (body := await self.api.find(f"{pipelines_path(namespace)}/{name}")) is None:
@@ -129,7 +129,7 @@ class Cluster:
         return Context(namespace, policy, self._settings), body.get("status", {})
 
     async def _charge_of(self, pod: Json, context: Context) -> Usage:
-        holding = holding_of(pod, read_ask(pod, self._settings))
+        holding = holding_of(pod, read_request(pod, self._settings))
         if (name := pod["spec"].get("nodeName")) and (node := await self.api.find(f"/api/v1/nodes/{name}")):
             holding = holding.on_node(known_node(node, self._settings))
         return holding.charge(context.project)

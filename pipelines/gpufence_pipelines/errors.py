@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpufence.names import Json
+from gpufence.api.names import Json
 
 
 class PipelineError(Exception):

@@ -13,10 +13,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpufence import names
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.kube.client import Api
-from gpufence.kube.reflector import Reflector
-from gpufence.names import Json
+from gpufence.kube.informer import Informer
 from gpufence_pipelines import status
 from gpufence_pipelines.cluster import Cluster, ProjectRecord
 from gpufence_pipelines.holds import Hold
@@ -76,13 +76,13 @@ class Following:
     def __init__(self, api: Api, cluster: Cluster, *, on_new: Callable[[Followed], None]) -> None:
         self._on_new = on_new
         self._by_namespace: defaultdict[str, dict[str, Followed]] = defaultdict(dict)
-        self.reflectors: list[Reflector[Any]] = [
-            Reflector(api, pipelines_path(), convert=_pipeline, on_change=self._pipeline_changed),
+        self.informers: list[Informer[Any]] = [
+            Informer(api, pipelines_path(), convert=_pipeline, on_change=self._pipeline_changed),
             cluster.watch_projects(self._project_changed),
             cluster.holds.watch(self._hold_changed),
-            Reflector(api, names.CONFIGS_PATH, convert=_spec_version, on_change=self._config_changed),
+            Informer(api, names.CONFIGS_PATH, convert=_spec_version, on_change=self._config_changed),
             *(
-                Reflector(
+                Informer(
                     api,
                     f"/apis/apps/v1/{kind.lower()}s",
                     convert=_version,

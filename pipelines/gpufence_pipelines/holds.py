@@ -9,17 +9,17 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from gpufence import names
-from gpufence.admission.asks import labels_of
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import lease_timestamp, timestamp
 from gpufence.kube.errors import ApiError
-from gpufence.kube.reflector import Reflector
-from gpufence.names import Json
+from gpufence.kube.informer import Informer
+from gpufence.requests.pods import labels_of
 from gpufence_pipelines.errors import NotFound, ServiceInUse
 from gpufence_pipelines.resource import Pipeline
 
-MOST_HOLDS = 256
+MAX_HOLDS = 256
 _PIPELINE_LABEL = f"{names.GROUP}/pipeline-uid"
 _SERVICE_LABEL = f"{names.GROUP}/service"
 
@@ -61,18 +61,18 @@ class Holds:
         self._path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self._watched: Mapping[str, Hold] = {}
 
-    def watch(self, on_change: Callable[[Hold | None, Hold | None], None]) -> Reflector[Hold]:
+    def watch(self, on_change: Callable[[Hold | None, Hold | None], None]) -> Informer[Hold]:
         params = {"labelSelector": _PIPELINE_LABEL}
-        reflector = Reflector(self._api, self._path, convert=Hold, on_change=on_change, params=params)
-        self._watched = reflector.records
-        return reflector
+        informer = Informer(self._api, self._path, convert=Hold, on_change=on_change, params=params)
+        self._watched = informer.records
+        return informer
 
     async def on(self, pipeline: Pipeline) -> list[Hold]:
         return [hold for hold in await self._list(f"{_PIPELINE_LABEL}={pipeline.uid}") if not self._has_expired(hold)]
 
     async def take(self, pipeline: Pipeline, service: str, *, holder: str, ttl_seconds: int) -> Hold:
-        if len(await self.on(pipeline)) >= MOST_HOLDS:
-            raise ServiceInUse(f"this pipeline has the most holds that it can have, {MOST_HOLDS}")
+        if len(await self.on(pipeline)) >= MAX_HOLDS:
+            raise ServiceInUse(f"this pipeline has the most holds that it can have, {MAX_HOLDS}")
         metadata = {
             "name": f"hold-{secrets.token_hex(12)}",
             "labels": {_PIPELINE_LABEL: pipeline.uid, _SERVICE_LABEL: service},

@@ -7,9 +7,9 @@ from functools import cached_property
 from gpufence.admission.decision import Context, Decision, decide
 from gpufence.admission.users import user_of_workload
 from gpufence.admission.workloads import template_of
+from gpufence.api.names import Json
 from gpufence.kube.conditions import find_condition, is_ready
-from gpufence.names import Json
-from gpufence.usage import Usage
+from gpufence.quota.usage import Usage
 from gpufence_pipelines.errors import InsufficientVRAM, InvalidService, TargetNotFound
 from gpufence_pipelines.holds import Hold
 from gpufence_pipelines.planner import Candidate, Footprint, Room

@@ -21,14 +21,14 @@ from gpufence.kube.operator import run_operator
 from gpufence.observability import serve_probes
 from gpufence.settings import Settings
 from gpufence_pipelines.cluster import Cluster
-from gpufence_pipelines.conductor import Conductor
 from gpufence_pipelines.errors import LockTimeout, NotFound, Unavailable
 from gpufence_pipelines.following import RETRY_SECONDS, Followed, Following, seconds_until_next_look
+from gpufence_pipelines.reconciler import Reconciler
 from gpufence_pipelines.resource import Pipeline
 from gpufence_pipelines.server import Result, Work, pipeline_app
 
 LEASE_NAME = "gpufence-pipelines"
-_LEAST_PAUSE_SECONDS = 0.2
+_MIN_PAUSE_SECONDS = 0.2
 _SWEEP_SECONDS = 30.0
 log = structlog.get_logger()
 
@@ -47,37 +47,37 @@ class _Controller:
         self._options = options
         self._cluster = Cluster(api, settings)
         self._election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=options.identity)
-        self._conductor: Conductor | None = None
+        self._reconciler: Reconciler | None = None
         self._leading = asyncio.Event()
         self._draining = asyncio.Event()
         self._following = Following(api, self._cluster, on_new=self._begin_following)
         self._term_tasks: set[asyncio.Task[Any]] = set()
 
     async def run(self, certificate: Certificate) -> None:
-        options, registry, reflectors = self._options, kopf.OperatorRegistry(), self._following.reflectors
+        options, registry, informers = self._options, kopf.OperatorRegistry(), self._following.informers
 
         def is_ready() -> bool:
-            return all(each.synced.is_set() for each in reflectors) and not self._draining.is_set()
+            return all(each.synced.is_set() for each in informers) and not self._draining.is_set()
 
         async with (
             asyncio.TaskGroup() as tasks,
             serve_https(pipeline_app(self._cluster, self._in_turn), options, certificate, draining=self._draining),
             serve_probes(host=options.host, port=options.metrics_port, registry=CollectorRegistry(), is_ready=is_ready),
         ):
-            watches = [tasks.create_task(each.run()) for each in reflectors]
+            watches = [tasks.create_task(each.run()) for each in informers]
             tasks.create_task(self._stand_for_election())
             await run_operator(self._api, registry, kopf.OperatorSettings(), draining=self._draining)
             for watch in watches:
                 watch.cancel()
 
     def _begin_following(self, followed: Followed) -> None:
-        if self._conductor is not None:
-            self._spawn(self._follow(self._conductor, followed))
+        if self._reconciler is not None:
+            self._spawn(self._follow(self._reconciler, followed))
 
     async def _stand_for_election(self) -> None:
         async def stand() -> None:
-            for reflector in self._following.reflectors:
-                await reflector.synced.wait()
+            for informer in self._following.informers:
+                await informer.synced.wait()
             await self._election.run(self._lead)
 
         async with asyncio.TaskGroup() as group:
@@ -86,17 +86,17 @@ class _Controller:
             standing.cancel()
 
     async def _lead(self, epoch: Epoch) -> None:
-        self._conductor = Conductor(self._cluster, leads=partial(self._election.leads, epoch))
+        self._reconciler = Reconciler(self._cluster, leads=partial(self._election.leads, epoch))
         self._leading.set()
         try:
             for followed in self._following:
-                self._spawn(self._follow(self._conductor, followed))
+                self._spawn(self._follow(self._reconciler, followed))
             while True:
                 with contained("controller"):
                     await self._cluster.holds.sweep()
                 await asyncio.sleep(_SWEEP_SECONDS)
         finally:
-            self._conductor = None
+            self._reconciler = None
             self._leading.clear()
             for task in self._term_tasks:
                 task.cancel()
@@ -107,14 +107,14 @@ class _Controller:
         task.add_done_callback(self._term_tasks.discard)
         return task
 
-    async def _follow(self, conductor: Conductor, followed: Followed) -> None:
+    async def _follow(self, reconciler: Reconciler, followed: Followed) -> None:
         path = followed.pipeline.path
         while not followed.is_deleted:
             followed.begin_look()
             pause = RETRY_SECONDS
             try:
-                async with conductor.turn(followed.pipeline, wait_seconds=None) as turn:
-                    await conductor.follow_spec(turn)
+                async with reconciler.turn(followed.pipeline, wait_seconds=None) as turn:
+                    await reconciler.follow_spec(turn)
                     pause = seconds_until_next_look(turn.observed, now=self._api.clock.now())
             except NotFound:
                 pass  # The watch is about to say so.
@@ -123,13 +123,13 @@ class _Controller:
             except Exception as error:
                 report_bug("controller", error, pipeline=path)
             followed.look_again(after=pause)
-            await asyncio.sleep(_LEAST_PAUSE_SECONDS)
+            await asyncio.sleep(_MIN_PAUSE_SECONDS)
             await followed.wait_until_due()
 
     async def _in_turn(self, pipeline: Pipeline, work: Work[Result], *, wait_seconds: float) -> Result:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._leading.wait(), 0 if self._draining.is_set() else wait_seconds)
-        if (conductor := self._conductor) is None:
+        if (reconciler := self._reconciler) is None:
             raise (
                 Unavailable("the controller is stopping")
                 if self._draining.is_set()
@@ -139,9 +139,9 @@ class _Controller:
 
         async def run() -> Result:
             nonlocal begun
-            async with conductor.turn(pipeline, wait_seconds=wait_seconds) as turn:
+            async with reconciler.turn(pipeline, wait_seconds=wait_seconds) as turn:
                 begun = True
-                return await work(conductor, turn)
+                return await work(reconciler, turn)
 
         task = self._spawn(run())
         # Nobody may be left to hear of its failure.

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from gpufence.quantities import format_mib
-from gpufence.usage import NOTHING, Quota, Usage
+from gpufence.quota.usage import NOTHING, Quota, Usage
 from gpufence_pipelines.errors import InsufficientVRAM
 
 

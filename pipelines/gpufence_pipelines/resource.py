@@ -5,15 +5,15 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, StringConstraints, WithJsonSchema
 
-from gpufence import names
-from gpufence.admission.asks import annotations_of
-from gpufence.names import Json
-from gpufence.resources import ListedMib, Model, NamespaceName, Seconds, TotalMib
-from gpufence.stored import read_spec
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.api.specs import ListedMib, Model, NamespaceName, Seconds, TotalMib
+from gpufence.api.stored import read_spec
+from gpufence.requests.pods import annotations_of
 from gpufence.text import quoted
 
 # The policy that checks a writer's right to scale each target has room for this many checks.
-MOST_SERVICES = 20
+MAX_SERVICES = 20
 REQUEST_ANNOTATION = f"{names.GROUP}/prepare"
 """Any new value asks for spec.phase to be prepared again. One that ends in "force" forces it."""
 
@@ -65,7 +65,7 @@ class PipelineSpec(Model):
         tuple[Service, ...],
         Field(
             min_length=1,
-            max_length=MOST_SERVICES,
+            max_length=MAX_SERVICES,
             json_schema_extra={
                 "x-kubernetes-list-type": "map",
                 "x-kubernetes-list-map-keys": ["name"],

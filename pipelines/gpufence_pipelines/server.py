@@ -6,19 +6,19 @@ from typing import Protocol, TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from gpufence.api.names import Json
 from gpufence.kube.conditions import find_condition
 from gpufence.kube.errors import ApiError
-from gpufence.names import Json
 from gpufence.quantities import format_mib
 from gpufence_pipelines import access, errors, status
 from gpufence_pipelines.cluster import Cluster
-from gpufence_pipelines.conductor import Conductor
 from gpufence_pipelines.holds import Hold
+from gpufence_pipelines.reconciler import Reconciler
 from gpufence_pipelines.resource import Pipeline, phase_to_json
 from gpufence_pipelines.transition import Transition
 
 Result = TypeVar("Result")
-Work = Callable[[Conductor, Transition], Awaitable[Result]]
+Work = Callable[[Reconciler, Transition], Awaitable[Result]]
 
 _ROOT = "/namespaces/{namespace:[a-z0-9][-a-z0-9]*}/pipelines/{name:[a-z0-9][-.a-z0-9]*}/gpu"
 _PARAMETERS = ("force", "lockTimeout", "ttl")
@@ -71,7 +71,7 @@ class _Api:
         return web.json_response(
             {
                 **{key: phase and phase_to_json(phase) for key, phase in phases.items()},
-                "ready": ready.get("status") == "True" and "phase" in status.standing_condition(observed),
+                "ready": ready.get("status") == "True" and "phase" in status.resting_condition(observed),
                 "reason": ready.get("reason"),
                 "message": ready.get("message"),
                 "memoryBudget": format_mib(pipeline.spec.memory_budget),
@@ -82,24 +82,24 @@ class _Api:
 
     async def prepare(self, request: web.Request) -> web.Response:
         phase, force = request.match_info["phase"], _force(request)
-        await self._in_turn(request, lambda conductor, turn, _: conductor.prepare(turn, phase, force=force))
+        await self._in_turn(request, lambda reconciler, turn, _: reconciler.prepare(turn, phase, force=force))
         return _success(phase=phase_to_json(phase))
 
     async def ensure(self, request: web.Request) -> web.Response:
         service, force = request.match_info["service"], _force(request)
-        await self._in_turn(request, lambda conductor, turn, _: conductor.ensure(turn, service, force=force))
+        await self._in_turn(request, lambda reconciler, turn, _: reconciler.ensure(turn, service, force=force))
         return _success(service=service)
 
     async def stop(self, request: web.Request) -> web.Response:
         service, force = request.match_info["service"], _force(request)
-        await self._in_turn(request, lambda conductor, turn, _: conductor.stop(turn, service, force=force))
+        await self._in_turn(request, lambda reconciler, turn, _: reconciler.stop(turn, service, force=force))
         return _success(service=service)
 
     async def hold(self, request: web.Request) -> web.Response:
         service, force, ttl = request.match_info["service"], _force(request), _seconds(request, "ttl", default=60)
         hold = await self._in_turn(
             request,
-            lambda conductor, turn, user: conductor.hold(turn, service, force=force, holder=user, ttl_seconds=ttl),
+            lambda reconciler, turn, user: reconciler.hold(turn, service, force=force, holder=user, ttl_seconds=ttl),
         )
         return _success(service=service, hold=hold.to_json())
 
@@ -124,14 +124,14 @@ class _Api:
         return await self._cluster.holds.find(pipeline, request.match_info["hold"], holder=user["username"])
 
     async def _in_turn(
-        self, request: web.Request, work: Callable[[Conductor, Transition, str], Awaitable[Result]]
+        self, request: web.Request, work: Callable[[Reconciler, Transition, str], Awaitable[Result]]
     ) -> Result:
         user, pipeline = await self._authorized(request, "patch")
 
-        async def checked(conductor: Conductor, turn: Transition) -> Result:
+        async def checked(reconciler: Reconciler, turn: Transition) -> Result:
             # Against the spec that is acted on, which may have changed during the wait.
             await access.authorize_scaling(self._cluster.api, user, turn.pipeline)
-            return await work(conductor, turn, user["username"])
+            return await work(reconciler, turn, user["username"])
 
         return await self._run(pipeline, checked, wait_seconds=_seconds(request, "lockTimeout", default=300))
 

@@ -1,8 +1,8 @@
 """A GPUPipeline's status."""
 
+from gpufence.api.names import Json
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import condition, find_condition
-from gpufence.names import Json
 from gpufence.quantities import format_mib
 from gpufence_pipelines.errors import PipelineError
 from gpufence_pipelines.observed import Observed
@@ -37,7 +37,7 @@ def ready_condition(pipeline: Pipeline, reason: str, message: str) -> Json:
     return {"conditions": [ready | {"observedGeneration": pipeline.body["metadata"]["generation"]}]}
 
 
-def standing_condition(observed: Observed) -> Json:
+def resting_condition(observed: Observed) -> Json:
     """Between transitions: whether the wanted phase's services are ready now."""
     pipeline, phase = observed.pipeline, observed.pipeline.spec.phase
     if phase is None:

@@ -8,7 +8,7 @@ from devtools import programs
 from devtools.local.kubeconfig import output_of
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from gpufence.inventory import Inventory
 from gpufence.kube.conditions import find_condition, is_ready
 from tests.builders import MEMORY, QUOTA, THREADS, container, variables, workload

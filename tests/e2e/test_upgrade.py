@@ -9,7 +9,7 @@ from devtools import programs
 from devtools.e2e.images import RELEASED_TAG, RELEASED_TREE
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from tests.builders import MEMORY, variables, workload
 from tests.churn import churn
 from tests.reviews import CONFIGURATIONS, path_in_use, review

@@ -18,8 +18,8 @@ import pynvml
 import pytest
 
 from devtools.waiting import wait_for
-from gpufence import names
-from gpufence_agent.gpus.nvml import Nvml
+from gpufence.api import names
+from gpufence_agent.sources.gpus.nvml import Nvml
 from tests.hardware import raw
 from tests.hardware.programs import CONTROL, SECONDS, Client, Daemon
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from gpufence.quantities import format_mps_memory
 
 SECONDS = 30

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpufence import names
+from gpufence.api import names
 from tests.hardware.programs import limits
 
 CAP = 2048

@@ -6,8 +6,8 @@ import pytest
 
 from devtools.waiting import wait_for
 from gpufence.quantities import MIB, MIN_CONTAINER_MIB
-from gpufence_agent.gpus.readings import OVERUSE_TOLERANCE_BYTES
-from gpufence_agent.kubelet.processes import find_owners
+from gpufence_agent.sources.gpus.readings import OVERUSE_TOLERANCE_BYTES
+from gpufence_agent.sources.kubelet.processes import find_owners
 from tests.hardware import raw
 from tests.hardware.programs import limits
 

@@ -3,7 +3,7 @@ import yaml
 
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from tests.builders import GPU, MEMORY, QUOTA, THREADS, config, container, pod, project, variables, workload
 from tests.teams import bind, new_namespace
 

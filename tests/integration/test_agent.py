@@ -8,7 +8,7 @@ from devtools.local.nodes import SimulatedNode, gpu
 from devtools.local.processes import fetch
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from gpufence.inventory import Inventory
 from gpufence.kube.conditions import find_condition
 from tests.fleets import EXCLUSIVE, schedule

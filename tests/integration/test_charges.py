@@ -8,7 +8,7 @@ import pytest
 
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from tests.builders import container, workload
 from tests.ledgers import edit_ledger, read_ledger, reservation
 from tests.teams import bind, in_parallel
@@ -180,19 +180,19 @@ def test_memory_is_exact_under_races(new_team):
 
 def test_a_hold_goes_to_its_user_and_only_once_under_races(new_team, new_node, rest):
     team, node = new_team(quota={"gpus": 20}, holdAfterStop="1h"), new_node()
-    people = [bind(rest, name, "edit", team.namespace) for name in ("alice", "bob")]
+    commands = [bind(rest, name, "edit", team.namespace) for name in ("alice", "bob")]
     for _ in range(15):
-        people[0].create(team.pod(nodeName=node)).checked()
+        commands[0].create(team.pod(nodeName=node)).checked()
     team.wait_for_use(gpus=15)
 
     def race(number):
         if not number:
             return rest.request("DELETE", f"/api/v1/namespaces/{team.namespace}/pods", {"gracePeriodSeconds": 0})
-        return people[1].create(team.pod())
+        return commands[1].create(team.pod())
 
     in_parallel(race, range(30), 30)
     team.wait_for_use(gpus=5)
-    in_parallel(lambda n: people[n % 2].create(team.pod()), range(80), 80)
+    in_parallel(lambda n: commands[n % 2].create(team.pod()), range(80), 80)
     assert Counter(pod["metadata"]["annotations"][names.USER_ANNOTATION] for pod in team.pods()) == {
         "alice": 15,
         "bob": 5,

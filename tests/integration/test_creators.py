@@ -4,7 +4,7 @@ import pytest
 
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from tests.builders import container, workload
 from tests.teams import bind
 

@@ -7,7 +7,7 @@ import pytest
 
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from gpufence.kube.conditions import find_condition
 from tests.builders import MEMORY, config, container, project, variables, workload
 from tests.ledgers import edit_ledger, read_ledger, reservation

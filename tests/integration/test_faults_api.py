@@ -6,7 +6,7 @@ import time
 
 from devtools.local.nodes import SimulatedNode, gpu
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from tests.builders import MEMORY, variables
 from tests.churn import churn
 

@@ -4,7 +4,7 @@ import signal
 import time
 
 from devtools.waiting import wait_for
-from gpufence_webhook.ledger.expiry import RESERVATION_SECONDS
+from gpufence.quota.expiry import RESERVATION_SECONDS
 from tests.builders import pod
 from tests.churn import churn
 from tests.ledgers import edit_ledger, read_ledger, reservation

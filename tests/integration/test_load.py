@@ -10,7 +10,7 @@ import pytest
 from devtools.local.nodes import SimulatedNode, gpu
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from tests.builders import config, container, workload
 from tests.inventories import events, finding, publish
 from tests.teams import in_parallel, new_namespace

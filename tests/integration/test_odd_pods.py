@@ -10,7 +10,7 @@ from devtools.local.nodes import SimulatedNode, gpu
 from devtools.local.rest import collection_of, path_of
 from devtools.paths import GPUFENCE
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from tests.builders import config, container, workload
 from tests.inventories import events, finding, publish
 from tests.teams import in_parallel

@@ -3,7 +3,7 @@
 import pytest
 
 from devtools.local.nodes import gpu
-from gpufence import names
+from gpufence.api import names
 from tests.builders import THREADS, container, variables, workload
 from tests.fleets import EXCLUSIVE, schedule, start_fleet
 from tests.teams import in_parallel

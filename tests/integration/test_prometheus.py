@@ -19,8 +19,8 @@ from devtools.local.nodes import SimulatedNode, gpu
 from devtools.local.processes import fetch, free_port
 from devtools.paths import CHART
 from devtools.waiting import wait_for
-from gpufence_agent.energy.meter import Meter
-from gpufence_agent.metrics import DeviceCollector, UsageCollector
+from gpufence_agent.exporters.metrics import DeviceCollector, UsageCollector
+from gpufence_agent.monitor.energy.meter import Meter
 from gpufence_cli.report.prometheus import Prometheus
 from tests.inventories import finding, publish
 from tests.nodes import labels, local_pod, process, reading, snapshot

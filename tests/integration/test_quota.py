@@ -9,7 +9,7 @@ import pytest
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence.kube.conditions import find_condition
-from gpufence_webhook.ledger.state import Ledger
+from gpufence.quota.ledger import Ledger
 from tests.builders import container, pod
 from tests.teams import in_parallel, new_namespace
 

@@ -3,7 +3,7 @@ import pytest
 from devtools.local.chart import render
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from gpufence.kube.conditions import find_condition
 from tests.builders import MEMORY, config, pod, project, variables
 from tests.teams import bind, new_namespace

@@ -8,7 +8,7 @@ import pytest
 from devtools import programs
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from tests.builders import MEMORY, container, pod, variables, workload
 from tests.teams import new_namespace
 

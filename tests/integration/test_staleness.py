@@ -6,7 +6,7 @@ import pytest
 
 from devtools.local.nodes import SimulatedNode, gpu
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from gpufence.inventory import Inventory, StaleInventoryError
 from gpufence.kube.conditions import find_condition
 from tests.fleets import schedule

@@ -7,8 +7,8 @@ import pytest
 
 from devtools.local.rest import collection_of, path_of
 from devtools.waiting import wait_for
-from gpufence import names
-from gpufence.standing import query_pod
+from gpufence.admission.quota_view import query_pod
+from gpufence.api import names
 from tests.builders import container, pod
 from tests.churn import churn
 from tests.ledgers import read_ledger

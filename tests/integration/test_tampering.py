@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from tests.builders import MEMORY, container, variables
 from tests.ledgers import read_ledger
 

@@ -5,8 +5,8 @@ import pytest
 
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
 from gpufence.admission.users import UNRECORDED
+from gpufence.api import names
 from gpufence.kube.conditions import timestamp
 from tests.builders import container, workload
 from tests.teams import bind, in_parallel
@@ -45,8 +45,8 @@ def test_two_pods_of_two_mig_instances_and_no_more(members):
 
 
 def test_per_user_is_exact_under_races(members):
-    team, *people, _ = members(quota={"gpus": 50}, perUser={"gpus": 7})
-    statuses = Counter(in_parallel(lambda n: people[n % 2].create(team.pod()).status, range(80), 80))
+    team, *commands, _ = members(quota={"gpus": 50}, perUser={"gpus": 7})
+    statuses = Counter(in_parallel(lambda n: commands[n % 2].create(team.pod()).status, range(80), 80))
     assert (statuses, users(team)) == ({201: 14, 403: 66}, ["alice"] * 7 + ["bob"] * 7)
 
 

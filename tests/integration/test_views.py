@@ -16,7 +16,7 @@ from devtools.local.processes import isolated_environment
 from devtools.local.rest import path_of
 from devtools.paths import GPUFENCE
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from tests.builders import MEMORY, config, container, variables
 from tests.inventories import finding, publish
 from tests.teams import bind

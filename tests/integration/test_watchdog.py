@@ -9,8 +9,8 @@ from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence.kube.client import connect
 from gpufence.kube.errors import ApiError
-from gpufence_webhook.watchdog.cases import Charge, bound_pod
-from gpufence_webhook.watchdog.watchdog import Watchdog
+from gpufence_webhook.controllers.violations import Violation, bound_pod
+from gpufence_webhook.controllers.watchdog import Watchdog
 from tests.builders import workload
 from tests.inventories import events, finding, publish
 
@@ -126,10 +126,10 @@ def test_ungranted_use_follows_on_overuse(new_team, new_node, rest):
 
 async def test_an_eviction_spares_a_later_pod_of_the_same_name(new_team, new_node, rest, installation):
     successor = run(new_team(), new_node())
-    charge = Charge(bound_pod(successor)._replace(uid="its-predecessor"), "main", "Overuse", "", evicts=True)
+    violation = Violation(bound_pod(successor)._replace(uid="its-predecessor"), "main", "Overuse", "", evicts=True)
     async with connect(kubeconfig=installation.account("webhook").path) as api:
         with pytest.raises(ApiError, match="UID"):
-            await Watchdog(api, None, None, None, leads=lambda: True)._evict(charge, None)
+            await Watchdog(api, None, None, None, leads=lambda: True)._evict(violation, None)
     assert exists(rest, successor)
 
 

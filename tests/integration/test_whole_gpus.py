@@ -7,7 +7,7 @@ import pytest
 from devtools.local.nodes import SimulatedNode, gpu
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence import names
+from gpufence.api import names
 from tests.builders import MEMORY, QUOTA, container, variables, workload
 from tests.fleets import EXCLUSIVE, node_of, schedule, start_fleet
 from tests.teams import bind, in_parallel

@@ -1,11 +1,11 @@
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from gpufence import names
 from gpufence.admission.decision import decide
 from gpufence.admission.patch import build_patch, tampering_refusals
-from gpufence.usage import NOTHING
-from gpufence_webhook.ledger.census import pod_record
+from gpufence.api import names
+from gpufence.quota.consumers import pod_record
+from gpufence.quota.usage import NOTHING
 from tests.builders import GPU, MEMORY, QUOTA, SETTINGS, THREADS, container, context, mutated, pod
 
 RESOURCES = (GPU, "nvidia.com/gpu.shared", "nvidia.com/mig-1g.5gb", "nvidia.com/gpumem")

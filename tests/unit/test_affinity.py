@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from gpufence import names
+from gpufence.api import names
 from tests.builders import container, context, mutated, pod
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"

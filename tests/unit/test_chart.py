@@ -8,8 +8,8 @@ from devtools.generate.files import generated_files
 from devtools.local.chart import RenderError, find, render
 from devtools.local.processes import isolated_environment
 from devtools.paths import CHART, ROOT
-from gpufence import names
 from gpufence.admission.fleet import KnownNode, selects
+from gpufence.api import names
 from gpufence.settings import Settings
 
 EXISTING = {"tls": {"mode": "existingSecret", "secretName": "mine", "caBundle": "PEM"}}

@@ -1,8 +1,8 @@
 import pytest
 
-from gpufence import names
 from gpufence.admission.decision import decide
-from gpufence.usage import Usage
+from gpufence.api import names
+from gpufence.quota.usage import Usage
 from tests.builders import GPU, MEMORY, QUOTA, THREADS, container, context, mutated, pod, variables
 
 VISION = context(

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpufence_agent.energy.meter import LINGER_SECONDS, Meter
-from gpufence_agent.gpus.readings import MigReading
+from gpufence_agent.monitor.energy.meter import LINGER_SECONDS, Meter
+from gpufence_agent.sources.gpus.readings import MigReading
 from tests.nodes import MPS_SERVER, labels, local_pod, memory, process, reading, snapshot
 
 PODS = [local_pod(1, threads=10), local_pod(2, threads=20), local_pod(3)]

@@ -1,6 +1,6 @@
-from gpufence.usage import Usage
-from gpufence_webhook.ledger.expiry import Expiry
-from gpufence_webhook.ledger.state import Reservation
+from gpufence.quota.expiry import Expiry
+from gpufence.quota.ledger import Reservation
+from gpufence.quota.usage import Usage
 
 RESERVATION = Reservation("uid", "dev", "pod", Usage(gpus=1))
 

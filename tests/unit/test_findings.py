@@ -1,10 +1,10 @@
 import pytest
 
-from gpufence_agent import health
-from gpufence_agent.findings import Findings
-from gpufence_agent.gpus.readings import MigReading
-from gpufence_agent.snapshot import fault_snapshot
-from gpufence_webhook.watchdog.cases import Case, evidence_in
+from gpufence_agent.monitor import health
+from gpufence_agent.monitor.findings import Findings
+from gpufence_agent.monitor.snapshot import fault_snapshot
+from gpufence_agent.sources.gpus.readings import MigReading
+from gpufence_webhook.controllers.violations import Case, evidence_in
 from tests.nodes import MPS_SERVER, START, labels, local_pod, memory, process, reading, snapshot
 
 CAPPED, PLAIN, NO_GPU = [local_pod(1, 4)], [local_pod(1)], [local_pod(1, gpu=False)]

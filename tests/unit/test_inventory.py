@@ -6,13 +6,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from gpufence import inventory as api
-from gpufence import names
-from gpufence_agent import health
-from gpufence_agent.kubelet.allocations import Allocations
-from gpufence_agent.kubelet.processes import parse_cgroup
-from gpufence_agent.node_patch import MOST_ANNOTATION_BYTES, encode_within_limit
-from gpufence_agent.pacing import Pacing
-from gpufence_agent.snapshot import fault_snapshot
+from gpufence.api import names
+from gpufence_agent.exporters.node_patch import MAX_ANNOTATION_BYTES, encode_within_limit
+from gpufence_agent.exporters.pacing import Pacing
+from gpufence_agent.monitor import health
+from gpufence_agent.monitor.snapshot import fault_snapshot
+from gpufence_agent.sources.kubelet.allocations import Allocations
+from gpufence_agent.sources.kubelet.processes import parse_cgroup
 from tests.nodes import GIB, START, labels, local_pod, process, reading, snapshot
 
 GKE = {"cloud.google.com/gke-gpu-sharing-strategy": "mps", "cloud.google.com/gke-max-shared-clients-per-gpu": "8"}
@@ -102,7 +102,7 @@ def test_the_annotation_stays_under_64_kib_and_says_what_it_dropped(containers, 
     gpus = [reading(uuid=f"GPU-{n:036}", index=n) for n in range(8)]
     inventory = snapshot(*gpus, pods=pods, given={n: [gpus[n % 8].uuid] for n in range(containers)}).inventory
     text = encode_within_limit(inventory)
-    assert len(text) < MOST_ANNOTATION_BYTES
+    assert len(text) < MAX_ANNOTATION_BYTES
     assert ("Too large" in text) == dropped
     assert json.loads(text)["gpus"][0]["memory"]["allocatedBytes"] == containers // 8 * GIB
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from gpufence import names
 from gpufence.admission.decision import decide
 from gpufence.admission.fleet import Fleet, known_node
 from gpufence.admission.placement import candidates
+from gpufence.api import names
 from tests.builders import GPU, MEMORY, SETTINGS, container, context, mutated, pod
 
 LIMITED = {"quota": {"gpus": 8, "exclusiveGpus": 2, "memory": "128Gi"}, "perContainer": {"memory": "64Gi"}}

@@ -8,12 +8,12 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from gpufence.names import USER_ANNOTATION
-from gpufence.policy import Project
-from gpufence_webhook.ledger import recount as recounting
-from gpufence_webhook.ledger.census import Census, pod_record
-from gpufence_webhook.ledger.recount import BehindError, View, recount
-from gpufence_webhook.ledger.state import Batch, Ledger, Reservation, Stamp
+from gpufence.api.names import USER_ANNOTATION
+from gpufence.quota import recount as recounting
+from gpufence.quota.consumers import ConsumerIndex, pod_record
+from gpufence.quota.ledger import Batch, Ledger, Reservation, Stamp
+from gpufence.quota.policy import Project
+from gpufence.quota.recount import BehindError, View, recount
 from tests.builders import SETTINGS, container, pod, project
 
 QUOTA, PER_USER = 4, 3
@@ -37,20 +37,20 @@ class Accountant:
 
     def relist(self, world):
         self.resettable = {ledger.stamp for ledger in world.ledgers.values()}
-        self.census, self.mark = Census(), len(world.events)
+        self.consumers, self.mark = ConsumerIndex(), len(world.events)
         for record in world.pods.values():
-            self.census.observe(None, record, now=0)
+            self.consumers.observe(None, record, now=0)
 
     def follow(self, world, steps):
         for old, new in world.events[self.mark :][:steps]:
-            self.census.observe(old, new, now=0)
+            self.consumers.observe(old, new, now=0)
             self.mark += 1
 
     def write(self, world, name):
         stamp = Stamp("lease", self.term, self.mark)
         counted = recount(
             world.ledgers.get(name),
-            View(census=self.census, stamp=stamp, resettable=self.resettable, expired=self.expired, now=0),
+            View(consumers=self.consumers, stamp=stamp, resettable=self.resettable, expired=self.expired, now=0),
             project=PROJECTS[name],
             owned=frozenset({"shared"} if name == self.owner else ()),
             others=[ledger for other, ledger in world.ledgers.items() if other != name],
@@ -172,18 +172,18 @@ def test_the_ledger_never_undercounts_and_ends_exact():
     explore(300)
 
 
-def retire_by_name(census, reservation):
-    return (reservation.namespace, reservation.name) in census._pods
+def retire_by_name(consumers, reservation):
+    return (reservation.namespace, reservation.name) in consumers._pods
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "without_the_rule"),
     [
         (Batch, "result", lambda batch: batch._ledger),
-        (Census, "has_seen", lambda census, reservation: False),
+        (ConsumerIndex, "has_seen", lambda consumers, reservation: False),
         (View, "is_behind", lambda view, ledger: False),
         (recounting, "_take_over", lambda gained, view, others: (set(), [])),
-        (Census, "has_seen", retire_by_name),
+        (ConsumerIndex, "has_seen", retire_by_name),
     ],
     ids=["1 reserve", "2 retire", "3 mark", "5 hand over", "7 never by name"],
 )

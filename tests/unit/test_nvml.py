@@ -9,8 +9,8 @@ import pytest
 from typer.testing import CliRunner
 
 from devtools.fake_nvml import FORBIDDEN, GIB, LOST, UNKNOWN, FakeNvml, h100
-from gpufence_agent.gpus.nvml_process import NvmlProcess
-from gpufence_agent.observer import Observer
+from gpufence_agent.monitor.observer import Observer
+from gpufence_agent.sources.gpus.nvml_process import NvmlProcess
 from gpufence_cli.main import app
 from tests.builders import SETTINGS
 

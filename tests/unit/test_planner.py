@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpufence.usage import Quota, Usage
+from gpufence.quota.usage import Quota, Usage
 from gpufence_pipelines.errors import InsufficientVRAM
 from gpufence_pipelines.planner import Candidate, Footprint, Plan, Room, plan
 

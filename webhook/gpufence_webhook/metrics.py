@@ -7,10 +7,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gpufence.kube.reflector import Reflector
+from gpufence.kube.informer import Informer
 from gpufence.quantities import MIB
-from gpufence.usage import Quota, Usage
-from gpufence_webhook.policies import StoredProject
+from gpufence.quota.usage import Quota, Usage
+from gpufence_webhook.cache.policies import StoredProject
 
 _RESOURCES = (("gpus", 1), ("exclusive_gpus", 1), ("memory_bytes", MIB), ("thread_percentage", 1), ("pods", 1))
 _LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
@@ -55,10 +55,10 @@ class CacheCollector(Collector):
     """Read from the caches when scraped, so that a deleted project leaves no series behind."""
 
     def __init__(
-        self, *, projects: Mapping[str, StoredProject], reflectors: Callable[[], Mapping[str, Reflector[Any]]]
+        self, *, projects: Mapping[str, StoredProject], informers: Callable[[], Mapping[str, Informer[Any]]]
     ) -> None:
         self._projects = projects
-        self._reflectors = reflectors
+        self._informers = informers
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         by_resource, by_project = ["project", "resource"], ["project"]
@@ -83,8 +83,8 @@ class CacheCollector(Collector):
             "Time since a cache last heard from the API server. Up to about 60 is normal.",
             labels=["resource"],
         )
-        for resource, reflector in self._reflectors().items():
-            age.add_metric([resource], reflector.age_seconds)
+        for resource, informer in self._informers().items():
+            age.add_metric([resource], informer.age_seconds)
         yield from (quota, used, reservations, uncapped, age)
 
 

@@ -11,21 +11,21 @@ import structlog
 
 from gpufence.https import Certificate, ServerOptions, serve_https
 from gpufence.kube.client import Api, connect
+from gpufence.kube.informer import Informer
 from gpufence.kube.lease import Election, Epoch
 from gpufence.kube.operator import run_operator
-from gpufence.kube.reflector import Reflector
 from gpufence.observability import serve_probes
 from gpufence.settings import Settings
-from gpufence_webhook.config_status import ConfigStatuses
-from gpufence_webhook.handlers import Handlers
-from gpufence_webhook.ledger.accountant import Accountant
-from gpufence_webhook.ledger.queue import LedgerQueues
+from gpufence_webhook.admission.handlers import Handlers
+from gpufence_webhook.admission.secret_paths import SecretPaths
+from gpufence_webhook.admission.server import admission_app
+from gpufence_webhook.cache.nodes import NodeCache
+from gpufence_webhook.cache.policies import PolicyCache
+from gpufence_webhook.controllers.accountant import Accountant
+from gpufence_webhook.controllers.config_status import ConfigStatuses
+from gpufence_webhook.controllers.watchdog import Watchdog
+from gpufence_webhook.ledger.writer import LedgerWriter
 from gpufence_webhook.metrics import CacheCollector, Metrics
-from gpufence_webhook.nodes import NodeCache
-from gpufence_webhook.policies import PolicyCache
-from gpufence_webhook.secret_paths import SecretPaths
-from gpufence_webhook.server import admission_app
-from gpufence_webhook.watchdog.watchdog import Watchdog
 
 LEASE_NAME = "gpufence-accountant"
 log = structlog.get_logger()
@@ -61,17 +61,17 @@ class _Replica:
         self._nodes = NodeCache(api, settings)
         self._paths = SecretPaths(api, namespace=settings.namespace)
         self._election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=options.identity)
-        self._ledgers = LedgerQueues(api, self._policies, self._election, self._metrics, tasks)
+        self._ledgers = LedgerWriter(api, self._policies, self._election, self._metrics, tasks)
         self._listening = False
         self._draining = asyncio.Event()
 
     async def run(self) -> None:
         metrics, options = self._metrics, self._options
-        metrics.registry.register(CacheCollector(projects=self._policies.projects, reflectors=self._reflectors))
+        metrics.registry.register(CacheCollector(projects=self._policies.projects, informers=self._informers))
         metrics.accountant.set_function(lambda: self._election.epoch is not None)
         metrics.certificate_expiry.set_function(lambda: self._certificate.expires_at)
-        for reflector in self._reflectors().values():
-            self._tasks.create_task(reflector.run())
+        for informer in self._informers().values():
+            self._tasks.create_task(informer.run())
         self._tasks.create_task(self._until_draining(self._election.run(self._lead)))
 
         registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
@@ -86,19 +86,19 @@ class _Replica:
     def _is_ready(self) -> bool:
         return self._listening and not self._draining.is_set()
 
-    def _reflectors(self) -> dict[str, Reflector[Any]]:
+    def _informers(self) -> dict[str, Informer[Any]]:
         accountant = self._ledgers.accountant
         return (
-            self._policies.reflectors
-            | {"nodes": self._nodes.reflector}
-            | {f"{phase}-webhooks": reflector for phase, reflector in self._paths.reflectors.items()}
-            | ({"pods": accountant.pods.reflector} if accountant else {})
+            self._policies.informers
+            | {"nodes": self._nodes.informer}
+            | {f"{phase}-webhooks": informer for phase, informer in self._paths.informers.items()}
+            | ({"pods": accountant.pods.informer} if accountant else {})
         )
 
     async def _serve_admission(self, _: kopf.WebhookFn) -> AsyncIterator[kopf.WebhookClientConfig]:
         """kopf's own review pipeline goes unused: it copies and diffs the whole pod, at 80 times the cost."""
-        for reflector in (*self._policies.reflectors.values(), self._nodes.reflector, *self._paths.reflectors.values()):
-            await reflector.synced.wait()
+        for informer in (*self._policies.informers.values(), self._nodes.informer, *self._paths.informers.values()):
+            await informer.synced.wait()
         await self._election.settled.wait()
         handlers = Handlers(self._api, self._policies, self._ledgers, self._nodes, self._certificate, self._paths)
         app = admission_app(handlers, self._paths, self._metrics)

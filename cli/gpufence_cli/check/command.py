@@ -9,19 +9,19 @@ from functools import cache, partial
 from pathlib import Path
 
 from gpufence.admission.fleet import Reach
+from gpufence.api.names import Json
 from gpufence.errors import InputError
 from gpufence.kube.client import Api
-from gpufence.names import Json
 from gpufence.settings import load_settings
 from gpufence.text import quoted
 from gpufence_cli.check.judging import Result, judge
 from gpufence_cli.check.manifests import CONFIG, NAMESPACE, PROJECT, read_manifests
 from gpufence_cli.check.policies import add_policy
 from gpufence_cli.cluster import on_cluster
+from gpufence_cli.cluster_state import ClusterState, ask_reach, own_name, read_cluster_state
 from gpufence_cli.failures import BAD_INPUT, REFUSED, complain
 from gpufence_cli.options import Format, Target
 from gpufence_cli.rendering import format_amounts, print_document, say
-from gpufence_cli.world import World, ask_reach, own_name, read_world
 
 _COLOURS = {"admitted": "green", "refused": "red", "not judged": "yellow"}
 _APPLY_ORDER = {NAMESPACE: 0, PROJECT: 1, CONFIG: 2}
@@ -33,10 +33,10 @@ def run_check(files: Sequence[Path], policy: Sequence[Path] | None, target: Targ
     if not reading.sources:
         raise InputError("\n".join(map(str, errors)))
     if policy:
-        world, user = _offline_world(policy, target), "(you)"
+        state, user = _offline_world(policy, target), "(you)"
     else:
-        world, user = on_cluster(target, partial(_cluster_world, wanted=reading.namespaces))
-        world.ask_reach = _reach_asker(target)
+        state, user = on_cluster(target, partial(_cluster_world, wanted=reading.namespaces))
+        state.ask_reach = _reach_asker(target)
 
     # Policies among the files apply to the other files, wherever they stand.
     judged: dict[int, list[Result]] = {}
@@ -44,9 +44,9 @@ def run_check(files: Sequence[Path], policy: Sequence[Path] | None, target: Targ
     others = (pair for pair in enumerate(reading.manifests()) if pair[0] not in reading.policies)
     for index, manifest in itertools.chain(policies, others):
         try:
-            judged[index] = judge(manifest, world, user=user)
+            judged[index] = judge(manifest, state, user=user)
             if all(result.verdict != "refused" for result in judged[index]):
-                add_policy(world, manifest)
+                add_policy(state, manifest)
         except InputError as error:
             errors.append(error)
     results = [result for index in sorted(judged) for result in judged[index]]
@@ -70,29 +70,29 @@ def _reach_asker(target: Target) -> Callable[[str, Json], Reach | None]:
     return lambda namespace, constraints: ask(namespace, json.dumps(constraints, default=str))
 
 
-def _offline_world(policy: Sequence[Path], target: Target) -> World:
+def _offline_world(policy: Sequence[Path], target: Target) -> ClusterState:
     reading = read_manifests(policy)
     errors = reading.errors
-    world = World(settings=load_settings(), default_namespace=target.namespace or "default")
+    state = ClusterState(settings=load_settings(), default_namespace=target.namespace or "default")
     for manifest in reading.policies.values():
         try:
-            add_policy(world, manifest)
+            add_policy(state, manifest)
         except InputError as error:
             errors.append(error)
     if errors:
         raise InputError("\n".join(map(str, errors)))
-    if not world.projects:
+    if not state.projects:
         raise InputError(f"--policy: no GPUProject in {', '.join(map(str, policy))}")
-    return world
+    return state
 
 
-async def _cluster_world(api: Api, wanted: Sequence[str | None]) -> tuple[World, str]:
+async def _cluster_world(api: Api, wanted: Sequence[str | None]) -> tuple[ClusterState, str]:
     namespaces = {name or api.namespace for name in wanted if name != ""}
-    world, user = await read_world(api, namespaces=namespaces), await own_name(api)
-    for namespace in world.answers.keys() - world.settings.exempt:
+    state, user = await read_cluster_state(api, namespaces=namespaces), await own_name(api)
+    for namespace in state.answers.keys() - state.settings.exempt:
         # Raises where nothing could be learnt, which would otherwise read as having no project.
-        world.standing(namespace, user)
-    return world, user
+        state.quota_view(namespace, user)
+    return state, user
 
 
 def _print_results(results: Sequence[Result]) -> None:

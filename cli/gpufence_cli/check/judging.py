@@ -4,20 +4,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from gpufence.admission import claims, saves, workloads
+from gpufence.admission import claims, policies, workloads
 from gpufence.admission.decision import Context, Decision, decide
 from gpufence.admission.patch import wanted_variables
 from gpufence.admission.quota import quota_refusal
 from gpufence.admission.verdict import Verdict
+from gpufence.api.names import Json
 from gpufence.documents import FieldPath, format_path
-from gpufence.names import Json
+from gpufence.quota.usage import total
 from gpufence.text import quoted
-from gpufence.usage import total
 from gpufence_cli.check import shapes
 from gpufence_cli.check.manifests import CONFIG, PROJECT, Manifest
 from gpufence_cli.check.policies import read_config, read_project
 from gpufence_cli.check.search import Template, Unjudged, search, unmetered_notes
-from gpufence_cli.world import World
+from gpufence_cli.cluster_state import ClusterState
 
 Outcome = Literal["admitted", "refused", "not judged", "no GPU", "exempt"]
 
@@ -41,69 +41,69 @@ class Result:
     charge: Json = field(default_factory=dict)
 
 
-def judge(manifest: Manifest, world: World, *, user: str) -> list[Result]:
+def judge(manifest: Manifest, state: ClusterState, *, user: str) -> list[Result]:
     """Raises InputError for what the API server would not even parse."""
     document, body = manifest.document, manifest.body
-    context = world.context(manifest.namespace(world.default_namespace))
-    context = context._replace(user=None if user in world.settings.trusted_creators else user)
+    context = state.context(manifest.namespace(state.default_namespace))
+    context = context._replace(user=None if user in state.settings.trusted_creators else user)
     blank = Result(place=document.place(manifest.path), kind=body["kind"], name=manifest.name)
     if manifest.kind == PROJECT:
-        project, others = read_project(world, manifest), world.projects.values()
-        verdict = saves.decide_project(
-            project, old=world.projects.get(project.name), others=others, exempt=world.settings.exempt
+        project, others = read_project(state, manifest), state.projects.values()
+        verdict = policies.decide_project(
+            project, old=state.projects.get(project.name), others=others, exempt=state.settings.exempt
         )
         return [_with_verdict(blank, verdict)]
 
     blank = replace(blank, namespace=context.namespace, project=context.project_name)
     if manifest.kind == CONFIG:
         config = read_config(manifest)
-        verdict = saves.decide_config(config, old=None, project=context.project, namespace=context.namespace)
+        verdict = policies.decide_config(config, old=None, project=context.project, namespace=context.namespace)
         return [_with_verdict(blank, verdict)]
     if manifest.kind in claims.CLAIM_KINDS:
         document.validate(shapes.Claim, body, manifest.path)
         verdict = claims.decide_claim(body, context)
         results = [_with_verdict(blank, verdict, audit=context.audit) if verdict.refusals else blank]
     elif manifest.kind in workloads.TEMPLATE_PATHS:
-        results = [_workload(manifest, blank, context, world)]
+        results = [_workload(manifest, blank, context, state)]
     elif manifest.kind == ("", "Pod"):
-        results = [_pod(manifest, Template((), ("spec",), body), blank, context, world)]
+        results = [_pod(manifest, Template((), ("spec",), body), blank, context, state)]
     else:
-        results = list(_custom(manifest, blank, context, world)) or [blank]
-    if context.namespace in world.settings.exempt:
+        results = list(_custom(manifest, blank, context, state)) or [blank]
+    if context.namespace in state.settings.exempt:
         return [blank if all(each.verdict == "no GPU" for each in results) else replace(blank, verdict="exempt")]
     return results
 
 
-def _workload(manifest: Manifest, blank: Result, context: Context, world: World) -> Result:
+def _workload(manifest: Manifest, blank: Result, context: Context, state: ClusterState) -> Result:
     manifest.document.validate(shapes.Workload, manifest.body, manifest.path)
     template, path = workloads.template_of(manifest.body), workloads.TEMPLATE_PATHS[manifest.kind]
-    _check_shape(manifest, Template(path, (*path, "spec"), template), world)
-    used, own = world.use_in(context)
+    _check_shape(manifest, Template(path, (*path, "spec"), template), state)
+    used, own = state.use_in(context)
     # The status in a file describes some earlier object.
     decision = workloads.decide_workload({**manifest.body, "status": None}, context, used=used, used_by_user=own)
     return _with_decision(blank, template, decision, context)
 
 
-def _pod(manifest: Manifest, template: Template, blank: Result, context: Context, world: World) -> Result:
-    _check_shape(manifest, template, world)
+def _pod(manifest: Manifest, template: Template, blank: Result, context: Context, state: ClusterState) -> Result:
+    _check_shape(manifest, template, state)
     grant, verdict = decide(template.pod, context)
     if context.policy is not None and not verdict.refusals:
-        project, (used, own) = context.policy.project, world.use_in(context)
+        project, (used, own) = context.policy.project, state.use_in(context)
         if excesses := project.excess(asked=grant.charge, user=context.user, used=used, used_by_user=own):
-            reserved = [each for each in world.reserved_in(project.name) if excesses[0].user in (None, each.user)]
+            reserved = [each for each in state.reserved_in(project.name) if excesses[0].user in (None, each.user)]
             amounts = total(each.amounts for each in reserved)
             excesses = [each._replace(reserved=amounts.amount_of(each.field)) for each in excesses]
             verdict = Verdict((quota_refusal(project.name, grant, excesses),))
     return _with_decision(blank, template.pod, Decision(grant, verdict), context)
 
 
-def _custom(manifest: Manifest, blank: Result, context: Context, world: World) -> Iterator[Result]:
+def _custom(manifest: Manifest, blank: Result, context: Context, state: ClusterState) -> Iterator[Result]:
     unjudged: dict[FieldPath, Unjudged] = {}
-    for found in search(manifest.body, world.settings):
+    for found in search(manifest.body, state.settings):
         if isinstance(found, Template):
             place = manifest.document.place((*manifest.path, *found.path))
             located = replace(blank, place=place, template=format_path(found.path))
-            if (result := _pod(manifest, found, located, context, world)).verdict != "no GPU" or result.warnings:
+            if (result := _pod(manifest, found, located, context, state)).verdict != "no GPU" or result.warnings:
                 yield result
         elif str(found.amount) != "0":
             unjudged.setdefault((*found.path[:-2], found.resource), found)
@@ -116,9 +116,9 @@ def _custom(manifest: Manifest, blank: Result, context: Context, world: World) -
         yield replace(blank, place=place, verdict="not judged", notes=[note])
 
 
-def _check_shape(manifest: Manifest, template: Template, world: World) -> None:
+def _check_shape(manifest: Manifest, template: Template, state: ClusterState) -> None:
     path, spec_path = (*manifest.path, *template.path), (*manifest.path, *template.spec_path)
-    shapes.check_pod(manifest.document, template.pod, path=path, spec_path=spec_path, settings=world.settings)
+    shapes.check_pod(manifest.document, template.pod, path=path, spec_path=spec_path, settings=state.settings)
 
 
 def _with_verdict(result: Result, verdict: Verdict, *, audit: bool = False) -> Result:
@@ -137,7 +137,7 @@ def _with_decision(result: Result, pod: Json, decision: Decision, context: Conte
     if not grant.containers:
         return result if verdict.refusals else replace(result, verdict="not judged" if notes else "no GPU")
     variables = {
-        container.ask.name: {
+        container.request.name: {
             name: value for name, value in wanted_variables(container, grant, context).items() if value is not None
         }
         for container in (() if context.audit else grant.containers)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from gpufence import names
 from gpufence.admission.workloads import TEMPLATE_PATHS, group_and_kind
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.api.specs import NamespaceName
 from gpufence.documents import Document, FieldPath, read_file, read_stream
 from gpufence.errors import InputError
-from gpufence.names import Json
-from gpufence.resources import NamespaceName
 from gpufence.text import quoted
 
 PROJECT = (names.GROUP, "GPUProject")

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from pydantic import BaseModel
 
-from gpufence import names
-from gpufence.admission.asks import labels_of
-from gpufence.policy import Project
-from gpufence.resources import ConfigSpec, Count, ProjectSpec, TotalMib
+from gpufence.api import names
+from gpufence.api.specs import ConfigSpec, Count, ProjectSpec, TotalMib
+from gpufence.quota.policy import Project
+from gpufence.requests.pods import labels_of
 from gpufence_cli.check.manifests import CONFIG, NAMESPACE, PROJECT, Manifest
-from gpufence_cli.world import World
+from gpufence_cli.cluster_state import ClusterState
 
 
 class _Used(BaseModel):
@@ -25,27 +25,27 @@ class _Status(BaseModel):
     ledger: str = ""
 
 
-def add_policy(world: World, manifest: Manifest) -> None:
+def add_policy(state: ClusterState, manifest: Manifest) -> None:
     if manifest.kind == PROJECT:
-        world.projects[manifest.name] = read_project(world, manifest)
+        state.projects[manifest.name] = read_project(state, manifest)
         # One from `kubectl get -o yaml` says what is in use.
         manifest.document.validate(_Status, manifest.body.get("status") or {}, (*manifest.path, "status"))
-        world.bodies.setdefault(manifest.name, manifest.body)
+        state.bodies.setdefault(manifest.name, manifest.body)
     elif manifest.kind == CONFIG:
-        world.configs[manifest.namespace(world.default_namespace)] = read_config(manifest)
+        state.configs[manifest.namespace(state.default_namespace)] = read_config(manifest)
     elif manifest.kind == NAMESPACE:
-        world.labels[manifest.name] = world.labels.get(manifest.name, {}) | labels_of(manifest.body)
+        state.labels[manifest.name] = state.labels.get(manifest.name, {}) | labels_of(manifest.body)
     else:
         return
-    world.changed()
+    state.changed()
 
 
-def read_project(world: World, manifest: Manifest) -> Project:
+def read_project(state: ClusterState, manifest: Manifest) -> Project:
     spec = manifest.document.validate(ProjectSpec, _spec(manifest), (*manifest.path, "spec"))
-    if known := world.projects.get(manifest.name):
+    if known := state.projects.get(manifest.name):
         return replace(known, spec=spec)
     # Projects that are applied together are as old as their order.
-    created = manifest.body["metadata"].get("creationTimestamp") or f"9999-{len(world.projects):09}"
+    created = manifest.body["metadata"].get("creationTimestamp") or f"9999-{len(state.projects):09}"
     return Project(name=manifest.name, spec=spec, created=str(created))
 
 

@@ -6,23 +6,23 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from gpufence import names
-from gpufence.admission.asks import annotations_of, containers_of, labels_of, read_ask
 from gpufence.admission.decision import Context, Decision, decide
 from gpufence.admission.fleet import KnownNode
 from gpufence.admission.node_advice import why_nowhere
 from gpufence.admission.placement import candidates, capped_placement, suits
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.inventory import Inventory
-from gpufence.names import Json
 from gpufence.quantities import format_mib
+from gpufence.quota.consumers import ConsumerIndex
+from gpufence.quota.ledger import Ledger, is_of_later_format
+from gpufence.quota.usage import NOTHING, Usage
+from gpufence.requests.pods import annotations_of, containers_of, labels_of, read_request
 from gpufence.text import counted, quoted
-from gpufence.usage import NOTHING, Usage
+from gpufence_cli.cluster_state import ClusterState
 from gpufence_cli.rendering import format_amounts
 from gpufence_cli.stranded import as_created_again, waits_for_a_node, why_no_node
 from gpufence_cli.views.kept import describe_reservation, reservation_entry
-from gpufence_cli.world import World
-from gpufence_webhook.ledger.census import Census
-from gpufence_webhook.ledger.state import Ledger, is_of_later_format
 
 Status = Literal["ok", "warning", "failed", "skipped"]
 
@@ -36,13 +36,13 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Facts:
-    world: World
+    state: ClusterState
     pods: list[Json]
     """The live ones outside exempt namespaces that ask for a GPU, or would be refused."""
 
     @cached_property
     def nodes(self) -> list[KnownNode]:
-        return self.world.nodes or []
+        return self.state.nodes or []
 
     @cached_property
     def mps_nodes(self) -> set[str]:
@@ -54,14 +54,14 @@ class Facts:
         judged = []
         for pod in map(as_created_again, self.pods):
             user = annotations_of(pod).get(names.USER_ANNOTATION)
-            context = self.world.context(pod["metadata"]["namespace"])._replace(user=user)
+            context = self.state.context(pod["metadata"]["namespace"])._replace(user=user)
             judged.append((pod, context, decide(pod, context)))
         return judged
 
     def gpu_containers_on_mps(self) -> Iterator[tuple[Json, Json]]:
         for pod in self.pods:
             if pod["spec"].get("nodeName") in self.mps_nodes:
-                asking = {each.name for each in read_ask(pod, self.world.settings).containers}
+                asking = {each.name for each in read_request(pod, self.state.settings).containers}
                 yield from ((pod, each) for _, _, each in containers_of(pod) if each["name"] in asking)
 
 
@@ -82,7 +82,7 @@ def _name(pod: Json) -> str:
 
 def _missing_agents(facts: Facts) -> Iterator[str]:
     gpu_nodes = {node.name for node in facts.nodes}
-    for node in facts.world.node_bodies or ():
+    for node in facts.state.node_bodies or ():
         name, inventory = node["metadata"]["name"], Inventory.if_readable(node)
         if inventory is None and name in gpu_nodes:
             yield f"{name} has no agent"
@@ -96,7 +96,7 @@ def _missing_agents(facts: Facts) -> Iterator[str]:
 
 
 def _unhealthy_gpus(facts: Facts) -> Iterator[str]:
-    for node in facts.world.node_bodies or ():
+    for node in facts.state.node_bodies or ():
         inventory = Inventory.if_readable(node)
         for gpu in inventory.gpus if inventory and not inventory.staleness(node) else ():
             if gpu.health.status != "healthy":
@@ -109,10 +109,10 @@ def _no_mps(facts: Facts) -> Iterator[str]:
 
 
 def _oversized_defaults(facts: Facts) -> Iterator[str]:
-    shareable = [node for node in facts.nodes if any(map(node.units.get, facts.world.settings.shareable_resources))]
+    shareable = [node for node in facts.nodes if any(map(node.units.get, facts.state.settings.shareable_resources))]
     largest: dict[str, int | None] = {}
-    for namespace in sorted(facts.world.labels):
-        if (policy := facts.world.context(namespace).policy) is None:
+    for namespace in sorted(facts.state.labels):
+        if (policy := facts.state.context(namespace).policy) is None:
             continue
         if (run_on := policy.project.spec.capped_pods_run_on) not in largest:
             sizes = [
@@ -129,7 +129,7 @@ def _unassigned_namespaces(facts: Facts) -> Iterator[str]:
     counts: defaultdict[str, int] = defaultdict(int)
     for pod in facts.pods:
         namespace = pod["metadata"]["namespace"]
-        if facts.world.context(namespace).policy is None and read_ask(pod, facts.world.settings).containers:
+        if facts.state.context(namespace).policy is None and read_request(pod, facts.state.settings).containers:
             counts[namespace] += 1
     yield from (f"{namespace} has {counted(count, 'GPU pod')}" for namespace, count in sorted(counts.items()))
 
@@ -139,13 +139,13 @@ def _would_be_refused(facts: Facts) -> Iterator[str]:
         for refusal in decision.verdict.refusals[:1]:
             if refusal.reason != "NoProject":
                 yield f"{_name(pod)}: {refusal.message.splitlines()[0]}"
-    for name, body in facts.world.bodies.items():
+    for name, body in facts.state.bodies.items():
         used = Usage.from_json(body.get("status", {}).get("used", {}))
-        if excesses := facts.world.projects[name].quota.excess(asked=used):
+        if excesses := facts.state.projects[name].quota.excess(asked=used):
             yield f"project {name} is over its quota of {', '.join(excess.field for excess in excesses)}"
         ledger = Ledger.decode(body.get("status", {}).get("ledger", ""))
         for user, used in ledger.users.items() if ledger else ():
-            if excesses := facts.world.projects[name].user_excess(user, asked=used, used=NOTHING):
+            if excesses := facts.state.projects[name].user_excess(user, asked=used, used=NOTHING):
                 fields = ", ".join(excess.field for excess in excesses)
                 yield f"user {quoted(user)} in project {name} is over their limit of {fields}"
 
@@ -161,7 +161,7 @@ def _would_be_stranded(facts: Facts) -> Iterator[str]:
 
 def _stranded(facts: Facts) -> Iterator[str]:
     for pod in filter(waits_for_a_node, facts.pods):
-        context = facts.world.context(pod["metadata"]["namespace"])
+        context = facts.state.context(pod["metadata"]["namespace"])
         reach = context.reach_of(pod) if context.reach_of else None
         if why := why_no_node(pod, context, reach=reach, nodes=facts.nodes):
             yield f"{_name(pod)}: {why}"
@@ -185,20 +185,20 @@ def _own_shared_memory(facts: Facts) -> Iterator[str]:
 
 
 def _ledger_drift(facts: Facts) -> Iterator[str]:
-    world, census, owned = facts.world, Census(), defaultdict(list)
+    state, consumers, owned = facts.state, ConsumerIndex(), defaultdict(list)
     for pod in facts.pods:
-        census.observe(None, world.as_counted(pod), now=0)
-    for namespace in world.labels:
-        owned[world.context(namespace).project_name].append(namespace)
-    for name, body in world.bodies.items():
-        counted_now = census.tally(owned[name], world.projects[name]).used.to_json()
+        consumers.observe(None, state.as_counted(pod), now=0)
+    for namespace in state.labels:
+        owned[state.context(namespace).project_name].append(namespace)
+    for name, body in state.bodies.items():
+        counted_now = consumers.tally(owned[name], state.projects[name]).used.to_json()
         if (stated := body.get("status", {}).get("used", {})) != counted_now:
             shown, actual = (format_amounts(each) or "nothing" for each in (stated, counted_now))
             yield f"project {name} shows {shown}, and its pods add up to {actual}"
 
 
 def _later_ledgers(facts: Facts) -> Iterator[str]:
-    for name, body in facts.world.bodies.items():
+    for name, body in facts.state.bodies.items():
         if is_of_later_format(body.get("status", {}).get("ledger", "")):
             yield f"project {name} admits nothing: its ledger was written by a later release"
 
@@ -207,8 +207,8 @@ def open_reservations(facts: Facts) -> dict[tuple[str, str], str]:
     """Lines, by the namespace and name of the oldest pod that each is about."""
     return {
         (reserved.namespace, reserved.oldest_pod): describe_reservation(reservation_entry(name, reserved))
-        for name in facts.world.bodies
-        for reserved in facts.world.reserved_in(name)
+        for name in facts.state.bodies
+        for reserved in facts.state.reserved_in(name)
     }
 
 

@@ -2,38 +2,38 @@
 
 import asyncio
 
-from gpufence.admission.asks import read_ask
+from gpufence.api.names import Json
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
-from gpufence.names import Json
+from gpufence.requests.pods import read_request
 from gpufence_cli.cluster import VIEWER_HINT, live_pods, require
+from gpufence_cli.cluster_state import read_cluster_state
 from gpufence_cli.doctor.checks import CHECKS, LEDGER, Facts, Outcome, open_reservations, reservations_outcome
 from gpufence_cli.doctor.probes import probe_nodes
 from gpufence_cli.doctor.webhook import check_webhook
 from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format
 from gpufence_cli.rendering import print_document, say
-from gpufence_cli.world import read_world
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
-_MOST_DETAILS_SHOWN = 8
+_MAX_DETAILS_SHOWN = 8
 _SETTLE_SECONDS = 1.0
 
 
 async def run_doctor(api: Api, *, probe: bool, output: Format) -> int:
     facts = await _gather(api)
     outcomes = [
-        *await check_webhook(api, facts.world.settings),
+        *await check_webhook(api, facts.state.settings),
         *(check.run(facts) for check in CHECKS),
         *await _check_ledgers(api, facts),
     ]
     if probe:
         outcomes += await probe_nodes(
-            api, [node for node in facts.nodes if node.sharing == "mps"], facts.world.settings
+            api, [node for node in facts.nodes if node.sharing == "mps"], facts.state.settings
         )
 
-    simulated = any(each and each.simulated for each in map(Inventory.if_readable, facts.world.node_bodies or ()))
+    simulated = any(each and each.simulated for each in map(Inventory.if_readable, facts.state.node_bodies or ()))
     if output == "table":
         _print(outcomes)
         if simulated:
@@ -59,23 +59,25 @@ async def _check_ledgers(api: Api, facts: Facts) -> list[Outcome]:
 
 
 async def _gather(api: Api) -> Facts:
-    world = await read_world(api, namespaces=None)
-    if world.answers or world.node_bodies is None:
+    state = await read_cluster_state(api, namespaces=None)
+    if state.answers or state.node_bodies is None:
         raise UnhealthyError(f"you may not list GPUProjects and Nodes. {VIEWER_HINT}")
 
     def concerns_us(pod: Json) -> bool:
-        ask = read_ask(pod, world.settings)
-        return bool(ask.containers or ask.problems) and pod["metadata"]["namespace"] not in world.settings.exempt
+        request = read_request(pod, state.settings)
+        return (
+            bool(request.containers or request.problems) and pod["metadata"]["namespace"] not in state.settings.exempt
+        )
 
-    return Facts(world, await require(live_pods(api, "/api/v1/pods", keep=concerns_us), "pods in every namespace"))
+    return Facts(state, await require(live_pods(api, "/api/v1/pods", keep=concerns_us), "pods in every namespace"))
 
 
 def _print(outcomes: list[Outcome]) -> None:
     for outcome in outcomes:
         say(f"{outcome.status:<8}{outcome.check}", colour=_COLOURS[outcome.status])
-        for line in outcome.details[:_MOST_DETAILS_SHOWN]:
+        for line in outcome.details[:_MAX_DETAILS_SHOWN]:
             say(f"          {line}")
-        if (more := len(outcome.details) - _MOST_DETAILS_SHOWN) > 0:
+        if (more := len(outcome.details) - _MAX_DETAILS_SHOWN) > 0:
             say(f"          and {more} more, which -o json lists")
         if outcome.fix:
             say(f"          Fix: {outcome.fix}")

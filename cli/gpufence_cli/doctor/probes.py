@@ -8,15 +8,15 @@ import asyncio
 import secrets
 from contextlib import suppress
 
-from gpufence import names
 from gpufence.admission.affinity import REQUIRED
-from gpufence.admission.asks import read_ask
 from gpufence.admission.fleet import KnownNode
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.kube.pods import has_ended
-from gpufence.names import Json
+from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
 from gpufence_cli.doctor.checks import Outcome
 from gpufence_cli.run import Request
@@ -53,7 +53,7 @@ async def _has_gpu_work(api: Api, node: str, settings: Settings) -> bool:
     inventory = Inventory.if_readable(await api.get(f"/api/v1/nodes/{node}"))
     holders = {each.pod_uid for gpu in (inventory.gpus if inventory else ()) for each in gpu.containers}
     async for pod in api.each("/api/v1/pods", {"fieldSelector": f"spec.nodeName={node}"}):
-        if not has_ended(pod) and (pod["metadata"]["uid"] in holders or read_ask(pod, settings).containers):
+        if not has_ended(pod) and (pod["metadata"]["uid"] in holders or read_request(pod, settings).containers):
             return True
     return False
 

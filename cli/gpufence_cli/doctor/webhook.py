@@ -6,8 +6,8 @@ from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.quantities import format_duration
 from gpufence.settings import Settings
+from gpufence_cli.cluster_state import ask_webhook
 from gpufence_cli.doctor.checks import Outcome
-from gpufence_cli.world import ask_webhook
 
 _ANSWERS = "The webhook's answer to a dry run"
 _CERTIFICATES = "Certificate expiry"
@@ -17,12 +17,12 @@ _MONTH_SECONDS = 30 * 86400
 async def check_webhook(api: Api, settings: Settings) -> list[Outcome]:
     namespace = "default" if api.namespace in settings.exempt else api.namespace
     fix = f"See its pods in namespace {settings.namespace}. `helm upgrade` restores deleted webhook configurations."
-    standing, problem = None, "nothing answered: admission is switched off, or in Audit and down"
+    view, problem = None, "nothing answered: admission is switched off, or in Audit and down"
     try:
-        standing = await ask_webhook(api, namespace)
+        view = await ask_webhook(api, namespace)
     except ApiError as error:
         problem = str(error)
-    if standing is not None:
+    if view is not None:
         answers = Outcome(_ANSWERS, "ok", [])
     elif not await _may_create_pods(api, namespace):
         answers = Outcome(
@@ -31,11 +31,7 @@ async def check_webhook(api: Api, settings: Settings) -> list[Outcome]:
     else:
         answers = Outcome(_ANSWERS, "failed", [problem], fix)
 
-    told = (
-        {"the CA": standing.ca_expires_at, "the serving certificate": standing.certificate_expires_at}
-        if standing
-        else {}
-    )
+    told = {"the CA": view.ca_expires_at, "the serving certificate": view.certificate_expires_at} if view else {}
     return [answers, _certificates({name: at for name, at in told.items() if at})]
 
 

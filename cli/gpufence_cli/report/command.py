@@ -8,9 +8,9 @@ from dataclasses import asdict, astuple
 from datetime import UTC, datetime
 from typing import Literal
 
+from gpufence.api.names import Json
 from gpufence.errors import InputError, UnhealthyError
 from gpufence.kube.conditions import timestamp
-from gpufence.names import Json
 from gpufence.text import printable, quoted
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format
@@ -18,8 +18,8 @@ from gpufence_cli.rendering import print_document, print_table, say
 from gpufence_cli.report.prometheus import Prometheus
 from gpufence_cli.report.totals import Row, Span, Totals, add_up, find_gaps
 
-MOST_DAYS = 400
-_MOST_GAPS_SHOWN = 10
+MAX_DAYS = 400
+_MAX_GAPS_SHOWN = 10
 
 
 def read_period(start: str, end: str) -> Span:
@@ -27,8 +27,8 @@ def read_period(start: str, end: str) -> Span:
     period = Span(_read_time("--from", start, now), min(_read_time("--to", end, now), now))
     if period.start >= period.end:
         raise InputError("--from must be in the past, and before --to. A date means the midnight at its start")
-    if period.end - period.start > MOST_DAYS * 86400:
-        raise InputError(f"the period is longer than the limit of {MOST_DAYS} days")
+    if period.end - period.start > MAX_DAYS * 86400:
+        raise InputError(f"the period is longer than the limit of {MAX_DAYS} days")
     return period
 
 
@@ -66,11 +66,11 @@ def run_report(
         return
     if totals.simulated:
         complain("this includes simulated GPUs", prefix="note")
-    for gap in gaps[:_MOST_GAPS_SHOWN]:
+    for gap in gaps[:_MAX_GAPS_SHOWN]:
         which = "any GPU" if gap["gpus"] == "all" else ", ".join(gap["gpus"][:3]) + " and more" * (len(gap["gpus"]) > 3)
         complain(f"no data for {which} from {gap['from']} to {gap['to']}", prefix="gap")
-    if len(gaps) > _MOST_GAPS_SHOWN:
-        complain(f"{len(gaps) - _MOST_GAPS_SHOWN} more, which -o json lists", prefix="gap")
+    if len(gaps) > _MAX_GAPS_SHOWN:
+        complain(f"{len(gaps) - _MAX_GAPS_SHOWN} more, which -o json lists", prefix="gap")
 
 
 def _shown(seconds: int) -> str:

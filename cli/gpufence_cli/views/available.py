@@ -1,47 +1,47 @@
 """`gpufence available`: the largest thing that could start now."""
 
+from gpufence.admission.quota_view import QuotaView
+from gpufence.api.names import Json
 from gpufence.errors import UnhealthyError
 from gpufence.kube.client import Api
-from gpufence.names import Json
-from gpufence.policy import Policy
 from gpufence.quantities import format_mib
-from gpufence.standing import Standing
+from gpufence.quota.policy import Policy
 from gpufence.text import counted
+from gpufence_cli.cluster_state import own_name, read_cluster_state
 from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format
 from gpufence_cli.rendering import print_document, print_table, say
 from gpufence_cli.views.kept import print_holds, print_reservations, reservation_entry
 from gpufence_cli.views.offers import Offer, offers
-from gpufence_cli.world import own_name, read_world
 
 
-async def find_standing(api: Api, user: str | None = None) -> tuple[Standing, Policy, bool]:
+async def find_quota_view(api: Api, user: str | None = None) -> tuple[QuotaView, Policy, bool]:
     """The last value says whether projects are hidden from the caller."""
-    world, me = await read_world(api, namespaces=[api.namespace]), await own_name(api)
-    if world.answers and user not in (None, me):
+    state, me = await read_cluster_state(api, namespaces=[api.namespace]), await own_name(api)
+    if state.answers and user not in (None, me):
         raise UnhealthyError("you may not read GPUProjects, so you can ask only about yourself")
-    standing = world.standing(api.namespace, user or me)
-    if (policy := standing.context().policy) is None:
-        why = "is exempt from gpufence" if api.namespace in world.settings.exempt else "belongs to no GPUProject"
+    view = state.quota_view(api.namespace, user or me)
+    if (policy := view.context().policy) is None:
+        why = "is exempt from gpufence" if api.namespace in state.settings.exempt else "belongs to no GPUProject"
         raise UnhealthyError(f"namespace {api.namespace} {why}: choose one of your project's with -n")
-    return standing, policy, bool(world.answers)
+    return view, policy, bool(state.answers)
 
 
 async def show_available(api: Api, *, user: str | None, output: Format) -> int:
-    standing, policy, hidden = await find_standing(api, user)
-    found = offers(standing, policy)
+    view, policy, hidden = await find_quota_view(api, user)
+    found = offers(view, policy)
     if output == "table":
-        audit = ", in Audit: this is what Enforce would allow" * standing.context().audit
-        say(f"For {standing.user} in namespace {standing.namespace} (project {standing.project}{audit}):")
+        audit = ", in Audit: this is what Enforce would allow" * view.context().audit
+        say(f"For {view.user} in namespace {view.namespace} (project {view.project}{audit}):")
         print_table(("KIND", "LARGEST NOW", "LIMITED BY"), [row for offer in found for row in _rows(offer)])
-        print_holds({"project": standing.project, **hold} for hold in standing.holds)
-        print_reservations([reservation_entry(policy.project.name, each) for each in standing.reserved])
+        print_holds({"project": view.project, **hold} for hold in view.holds)
+        print_reservations([reservation_entry(policy.project.name, each) for each in view.reserved])
     else:
-        about = {"user": standing.user, "namespace": standing.namespace, "project": standing.project}
+        about = {"user": view.user, "namespace": view.namespace, "project": view.project}
         print_document(about | {"offers": list(map(_document, found))}, output)
     if hidden:
         complain("who holds the rest of the quota. The ClusterRole gpufence-viewer shows it.", prefix="hidden")
-    return 0 if standing.context().audit or any(offer.now.most for offer in found) else REFUSED
+    return 0 if view.context().audit or any(offer.now.most for offer in found) else REFUSED
 
 
 def _rows(offer: Offer) -> list[list[str]]:

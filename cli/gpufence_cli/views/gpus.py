@@ -8,12 +8,12 @@ from functools import partial
 import typer
 
 from gpufence.admission.fleet import known_node
+from gpufence.api.names import Json
 from gpufence.errors import InputError
 from gpufence.inventory import Device, Gpu, Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import timestamp
-from gpufence.kube.reflector import Reflector
-from gpufence.names import Json
+from gpufence.kube.informer import Informer
 from gpufence.quantities import MIB, QuantityError, parse_memory_mib
 from gpufence.settings import Settings
 from gpufence_cli.cluster import if_allowed, installed_settings, require
@@ -23,7 +23,7 @@ from gpufence_cli.rendering import Cell, Coloured, bar, gib, print_document, pri
 
 _HEADINGS = ("NODE", "GPU", "MODEL", "SHARING", "HEALTH", "USED", "ALLOCATED", "AVAILABLE", "HOLDERS")
 _COLOURS = {"healthy": "green", "warning": "yellow", "unknown": "yellow", "critical": "red", "failed": "red"}
-_MOST_HOLDERS_SHOWN = 3
+_MAX_HOLDERS_SHOWN = 3
 _REDRAW_SECONDS = (1, 30)
 _BOUND = {"fieldSelector": "spec.nodeName!="}
 
@@ -42,12 +42,12 @@ async def show_gpus(api: Api, *, fits: str | None, watch: bool, output: Format) 
         return REFUSED if not show(nodes, pods or {}) and wanted is not None else 0
 
     changed = asyncio.Event()
-    watched_nodes = Reflector(api, "/api/v1/nodes", convert=dict, on_change=lambda *_: changed.set())
-    watched_pods = Reflector(api, "/api/v1/pods", convert=_pod_name, params=_BOUND)
+    watched_nodes = Informer(api, "/api/v1/nodes", convert=dict, on_change=lambda *_: changed.set())
+    watched_pods = Informer(api, "/api/v1/pods", convert=_pod_name, params=_BOUND)
     async with asyncio.TaskGroup() as tasks:
-        for reflector in (watched_nodes, watched_pods)[: 1 if pods is None else 2]:
-            tasks.create_task(reflector.run())
-            await reflector.synced.wait()
+        for informer in (watched_nodes, watched_pods)[: 1 if pods is None else 2]:
+            tasks.create_task(informer.run())
+            await informer.synced.wait()
         while True:
             changed.clear()
             if output == "table":
@@ -149,7 +149,7 @@ def _row(entry: Json) -> list[Cell]:
     health, memory = entry["health"], entry.get("memory", {})
     reasons = f"stale: {entry['stale']}" if entry.get("stale") else ", ".join(health["reasons"])
     pods = list(dict.fromkeys(holder["pod"] for holder in entry.get("holders", ())))
-    more = f" and {len(pods) - _MOST_HOLDERS_SHOWN} more" * (len(pods) > _MOST_HOLDERS_SHOWN)
+    more = f" and {len(pods) - _MAX_HOLDERS_SHOWN} more" * (len(pods) > _MAX_HOLDERS_SHOWN)
     used, total = memory.get("usedBytes"), memory.get("totalBytes")
     return [
         entry["node"],
@@ -160,5 +160,5 @@ def _row(entry: Json) -> list[Cell]:
         "-" if used is None or not total else f"{bar(used, total)} {gib(used)}/{gib(total)}",
         gib(memory.get("allocatedBytes")),
         "-" if entry.get("stale") else gib(memory.get("availableBytes")),
-        ", ".join(pods[:_MOST_HOLDERS_SHOWN]) + more or "-",
+        ", ".join(pods[:_MAX_HOLDERS_SHOWN]) + more or "-",
     ]

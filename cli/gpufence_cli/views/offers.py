@@ -6,10 +6,10 @@ from typing import NamedTuple
 from gpufence.admission.affinity import Placement
 from gpufence.admission.fleet import KnownNode
 from gpufence.admission.placement import capped_placement, exclusive_placement, suits
-from gpufence.policy import Policy
+from gpufence.admission.quota_view import QuotaView
 from gpufence.quantities import MIN_CONTAINER_MIB, format_mib
-from gpufence.standing import Standing
-from gpufence.usage import FIELDS, Usage, format_amount
+from gpufence.quota.policy import Policy
+from gpufence.quota.usage import FIELDS, Usage, format_amount
 
 _CEILING = "the ceiling per container"
 
@@ -31,17 +31,17 @@ class Offer(NamedTuple):
     threads: Bound | None = None
 
 
-def offers(standing: Standing, policy: Policy) -> list[Offer]:
-    return list(_Offers(standing, policy).all())
+def offers(view: QuotaView, policy: Policy) -> list[Offer]:
+    return list(_Offers(view, policy).all())
 
 
 class _Offers:
-    def __init__(self, standing: Standing, policy: Policy) -> None:
-        self._standing = standing
+    def __init__(self, view: QuotaView, policy: Policy) -> None:
+        self._view = view
         self._project, self._limits = policy
 
     def all(self) -> Iterator[Offer]:
-        settings, nodes = self._standing.settings, self._standing.known_nodes
+        settings, nodes = self._view.settings, self._view.known_nodes
         offered = sorted({name for node in nodes for name, units in node.units.items() if units})
         shareable = [name for name in offered if name in settings.shareable_resources]
         for resource in shareable or settings.shareable_resources[:1]:
@@ -76,7 +76,7 @@ class _Offers:
             bounds += [room._replace(most=room.most // cost) for room in self._room(field) if cost]
         bounds += [room for room in self._room("pods") if not room.most]
         allowed = now = min(bounds, key=lambda bound: bound.most)
-        if self._standing.nodes is not None:
+        if self._view.nodes is not None:
             nodes = self._nodes(resource, placement)
             free = Bound(
                 max((node.free[resource] for node in nodes), default=0),
@@ -86,16 +86,16 @@ class _Offers:
         return Offer(kind, resource, allowed, now)
 
     def _nodes(self, resource: str, placement: Placement) -> list[KnownNode]:
-        working = (node for node in self._standing.known_nodes if not node.has_failed)
+        working = (node for node in self._view.known_nodes if not node.has_failed)
         return [node for node in working if node.units.get(resource) and suits(node, placement)]
 
     def _ceiling(self, most: int) -> list[Bound]:
         return [Bound(most, _CEILING)] if most else []
 
     def _room(self, field: str) -> Iterator[Bound]:
-        index, standing = FIELDS.index(field), self._standing
-        quotas = [("the project's quota", self._project.quota, standing.used)]
-        quotas += [("the user's own limit", self._project.user_quota, standing.used_by_user)] * bool(standing.user)
+        index, view = FIELDS.index(field), self._view
+        quotas = [("the project's quota", self._project.quota, view.used)]
+        quotas += [("the user's own limit", self._project.user_quota, view.used_by_user)] * bool(view.user)
         for whose, quota, used in quotas:
             if (limit := quota[index]) is not None:
                 in_use = f"{format_amount(field, used[index])} of {format_amount(field, limit)} in use"

@@ -5,23 +5,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from gpufence import names
-from gpufence.admission.asks import annotations_of, labels_of, read_ask
 from gpufence.admission.fleet import Reach, constraints_of
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
-from gpufence.names import Json
 from gpufence.quantities import format_duration
+from gpufence.quota.usage import NOTHING
+from gpufence.requests.pods import annotations_of, labels_of, read_request
 from gpufence.text import quoted
-from gpufence.usage import NOTHING
 from gpufence_cli.cluster import if_allowed, live_pods
+from gpufence_cli.cluster_state import ClusterState, ask_reach, read_cluster_state
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format, Target
 from gpufence_cli.rendering import Cell, Coloured, gib, print_document, print_table, say, short_uuid
 from gpufence_cli.stranded import waits_for_a_node, why_no_node
 from gpufence_cli.views.kept import print_holds, print_reservations, reservation_entry
-from gpufence_cli.world import World, ask_reach, read_world
 
 _HEADINGS = ("NAMESPACE", "NAME", "PROJECT", "USER", "STATUS", "NODE", "GPUS", "SINCE", "GRANTED", "USED", "FINDINGS")
 _REMARKS = {"noNode": "NoNode", "uncapped": "Uncapped"}
@@ -42,11 +42,11 @@ class _Measured:
 async def show_pods(api: Api, target: Target, *, project: str | None, user: str | None, output: Format) -> None:
     hidden = []
     everywhere = target.all_namespaces or (bool(project or user) and not target.namespace)
-    world = await read_world(api, namespaces=None if everywhere else [api.namespace])
-    measured = await _from_events(api) if world.node_bodies is None else _from_nodes(world.node_bodies)
+    state = await read_cluster_state(api, namespaces=None if everywhere else [api.namespace])
+    measured = await _from_events(api) if state.node_bodies is None else _from_nodes(state.node_bodies)
 
     def uses_gpus(pod: Json) -> bool:
-        return pod["metadata"]["uid"] in measured or bool(read_ask(pod, world.settings).containers)
+        return pod["metadata"]["uid"] in measured or bool(read_request(pod, state.settings).containers)
 
     pods = await if_allowed(live_pods(api, "/api/v1/pods", keep=uses_gpus)) if everywhere else None
     if pods is None:
@@ -54,29 +54,29 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
         pods = await if_allowed(live_pods(api, f"/api/v1/namespaces/{api.namespace}/pods", keep=uses_gpus))
     if pods is None:
         raise UnhealthyError(f"you may not list pods in namespace {api.namespace}: name one of yours with -n")
-    if project and not world.answers and project not in world.projects:
+    if project and not state.answers and project not in state.projects:
         raise UnhealthyError(f"there is no project {quoted(project)}: see `gpufence projects`")
-    if world.node_bodies is None:
+    if state.node_bodies is None:
         hidden.append("GPU UUIDs and measured use")
 
-    stranded = await _stranded(api, pods, world)
+    stranded = await _stranded(api, pods, state)
     entries = [
         entry | {"noNode": stranded.get(pod["metadata"]["uid"])}
         for pod in pods
-        if (entry := _entry(pod, measured.get(pod["metadata"]["uid"]), world))
+        if (entry := _entry(pod, measured.get(pod["metadata"]["uid"]), state))
     ]
     entries = [each for each in entries if project in (None, each["project"]) and user in (None, each["user"])]
-    shown = {project} if project else world.bodies if everywhere else {world.context(api.namespace).project_name}
+    shown = {project} if project else state.bodies if everywhere else {state.context(api.namespace).project_name}
     holds = [
         {"project": name, **hold}
         for name in sorted(shown)
-        for hold in world.bodies.get(name, {}).get("status", {}).get("holds", ())
+        for hold in state.bodies.get(name, {}).get("status", {}).get("holds", ())
         if user in (None, hold["user"])
     ]
     reservations = [
         reservation_entry(name, reserved)
         for name in sorted(shown)
-        for reserved in world.reserved_in(name)
+        for reserved in state.reserved_in(name)
         if user in (None, reserved.user)
     ]
     if output == "table":
@@ -89,19 +89,19 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
         complain(f"{'; '.join(hidden)}. The ClusterRole gpufence-viewer shows them.", prefix="hidden")
 
 
-async def _stranded(api: Api, pods: list[Json], world: World) -> dict[str, str | None]:
+async def _stranded(api: Api, pods: list[Json], state: ClusterState) -> dict[str, str | None]:
     """Why no node can take each Pending pod, by its UID."""
     asked: dict[str, Reach | None] = {}
     reasons = {}
     for pod in filter(waits_for_a_node, pods):
-        context = world.context(pod["metadata"]["namespace"])
-        if world.nodes is not None:
+        context = state.context(pod["metadata"]["namespace"])
+        if state.nodes is not None:
             reach = context.reach_of(pod) if context.reach_of else None
         else:
             if (key := repr(constraints := constraints_of(pod))) not in asked:
                 asked[key] = await ask_reach(api, context.namespace, constraints)
             reach = asked[key]
-        reasons[pod["metadata"]["uid"]] = why_no_node(pod, context, reach=reach, nodes=world.nodes)
+        reasons[pod["metadata"]["uid"]] = why_no_node(pod, context, reach=reach, nodes=state.nodes)
     return reasons
 
 
@@ -139,13 +139,13 @@ async def _from_events(api: Api) -> dict[str, _Measured]:
     return measured
 
 
-def _entry(pod: Json, measured: _Measured | None, world: World) -> Json | None:
+def _entry(pod: Json, measured: _Measured | None, state: ClusterState) -> Json | None:
     metadata = pod["metadata"]
-    if metadata["namespace"] in world.settings.exempt:
+    if metadata["namespace"] in state.settings.exempt:
         return None
-    measured, context = measured or _Measured(), world.context(metadata["namespace"])
+    measured, context = measured or _Measured(), state.context(metadata["namespace"])
     policy = context.policy
-    record = world.as_counted(pod)
+    record = state.as_counted(pod)
     holding = record.shape.holding if record else None
     charge = holding.charge(context.project) if holding and record and not record.ended else NOTHING
     granted_bytes = None

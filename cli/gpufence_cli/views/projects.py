@@ -1,19 +1,19 @@
 """`gpufence projects`: use against quota."""
 
-from gpufence import names
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.kube.client import Api
-from gpufence.names import Json
-from gpufence.policy import Project
+from gpufence.quota.ledger import Ledger, reserved_in
+from gpufence.quota.policy import Project
+from gpufence.quota.usage import FIELDS, Quota, Usage, format_amount, total
 from gpufence.settings import Settings
-from gpufence.usage import FIELDS, Quota, Usage, format_amount, total
 from gpufence_cli.cluster import installed_settings, require
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format
 from gpufence_cli.rendering import Cell, Coloured, bar, print_document, print_table
-from gpufence_webhook.ledger.state import Ledger, reserved_in
 
 _HEADINGS = ("PROJECT", "MODE", "GPUS", "EXCLUSIVE", "MEMORY", "THREADS", "PODS", "NAMESPACES", "NOTES")
-_MOST_NAMESPACES_SHOWN = 3
+_MAX_NAMESPACES_SHOWN = 3
 
 
 async def show_projects(api: Api, *, namespace: str | None, output: Format) -> None:
@@ -51,14 +51,14 @@ def _entry(body: Json, settings: Settings) -> Json:
 def _row(entry: Json) -> list[Cell]:
     amounts = zip(FIELDS, Usage.from_json(entry["used"]), Quota.from_json(entry["quota"]), strict=True)
     spaces, held = entry["namespaces"], sum(hold["held"]["gpus"] for hold in entry["holds"])
-    more = f" and {len(spaces) - _MOST_NAMESPACES_SHOWN} more" * (len(spaces) > _MOST_NAMESPACES_SHOWN)
+    more = f" and {len(spaces) - _MAX_NAMESPACES_SHOWN} more" * (len(spaces) > _MAX_NAMESPACES_SHOWN)
     counts = ((entry["reserved"]["gpus"], "reserved"), (held, "held"), (entry["uncappedPods"], "uncapped"))
     notes = [*entry["problems"], *(f"{count} {what}" for count, what in counts if count)]
     return [
         entry["name"],
         entry["mode"],
         *(_use(field, used, limit) for field, used, limit in amounts),
-        ",".join(spaces[:_MOST_NAMESPACES_SHOWN]) + more or "-",
+        ",".join(spaces[:_MAX_NAMESPACES_SHOWN]) + more or "-",
         Coloured(", ".join(notes) or "-", "yellow" if entry["problems"] else None),
     ]
 

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from gpufence import names
-from gpufence.admission.asks import PLUGIN_VARIABLES, annotations_of, containers_of, labels_of, variable_of
-from gpufence.admission.grants import ContainerGrant, Grant
 from gpufence.admission.verdict import MAX_MESSAGES
-from gpufence.names import Json
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.quantities import format_mib
+from gpufence.requests.grants import ContainerGrant, Grant
+from gpufence.requests.pods import PLUGIN_VARIABLES, annotations_of, containers_of, labels_of, variable_of
 from gpufence.text import quoted
 
 _POD_KEYS = (names.MEMORY_ANNOTATION, names.THREADS_ANNOTATION, names.EXCLUSIVE_ANNOTATION)
@@ -37,7 +37,7 @@ def spelling_warnings(body: Json) -> Iterator[str]:
 
 
 def unused_key_warnings(pod: Json, grant: Grant) -> Iterator[str]:
-    cappable = {container.ask.name for container in grant.containers if container.ask.shareable_gpus}
+    cappable = {container.request.name for container in grant.containers if container.request.shareable_gpus}
     for key in filter(is_request_key, annotations_of(pod)):
         if not grant.containers:
             why = "the pod asks for no GPU"
@@ -55,32 +55,32 @@ def unused_key_warnings(pod: Json, grant: Grant) -> Iterator[str]:
 
 
 def removed_variable_warnings(pod: Json, grant: Grant) -> Iterator[str]:
-    granted = {container.ask.name: container for container in grant.containers}
+    granted = {container.request.name: container for container in grant.containers}
     for _, _, container in containers_of(pod):
         if not container.get("env") or (own := granted.get(container.get("name", ""))) is None:
             continue
         why = dict.fromkeys(PLUGIN_VARIABLES, "the device plugin sets it")
-        if grant.exclusive or not own.ask.shareable_gpus:
+        if grant.exclusive or not own.request.shareable_gpus:
             why |= dict.fromkeys((names.MEMORY_VARIABLE, names.THREADS_VARIABLE), "it gets whole devices, without MPS")
         for variable, reason in why.items():
             if variable_of(container, variable):
-                yield f"container {quoted(own.ask.name)}: {variable} is removed, because {reason}."
+                yield f"container {quoted(own.request.name)}: {variable} is removed, because {reason}."
 
 
 def cap_warnings(container: ContainerGrant) -> Iterator[str]:
-    ask = container.ask
+    request = container.request
     defaults = {}
-    if container.memory_mib and not ask.memory_mib:
+    if container.memory_mib and not request.memory_mib:
         defaults[names.MEMORY_ANNOTATION] = f"{format_mib(container.memory_mib)} of GPU memory"
-    if container.threads and not ask.threads:
+    if container.threads and not request.threads:
         defaults[names.THREADS_ANNOTATION] = f"{container.threads}% of threads"
     if defaults:
         yield (
-            f"container {quoted(ask.name)} is capped by default at {' and '.join(defaults.values())}. "
+            f"container {quoted(request.name)} is capped by default at {' and '.join(defaults.values())}. "
             f"To choose, annotate the pod with {' and '.join(defaults)}."
         )
-    if ask.shareable_gpus > 1 and (container.memory_mib or container.threads):
+    if request.shareable_gpus > 1 and (container.memory_mib or container.threads):
         yield (
-            f"container {quoted(ask.name)} asks for {ask.shareable_gpus} capped GPUs. Shares may all be on one GPU. "
-            f'For whole GPUs: {names.EXCLUSIVE_ANNOTATION}: "true".'
+            f"container {quoted(request.name)} asks for {request.shareable_gpus} capped GPUs. "
+            f'Shares may all be on one GPU. For whole GPUs: {names.EXCLUSIVE_ANNOTATION}: "true".'
         )

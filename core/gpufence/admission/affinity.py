@@ -9,9 +9,9 @@ a copy of a pod can have them replaced.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpufence import names
-from gpufence.admission.asks import containers_of, variable_of
-from gpufence.names import Json
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.requests.pods import containers_of, variable_of
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"

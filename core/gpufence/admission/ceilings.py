@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from gpufence import names
-from gpufence.admission.grants import ContainerGrant, Grant
 from gpufence.admission.mig import smaller_profile_advice
 from gpufence.admission.verdict import Refusal
-from gpufence.policy import Policy
-from gpufence.quantities import MOST_UNITS, format_mib
+from gpufence.api import names
+from gpufence.quantities import MAX_UNITS, format_mib
+from gpufence.quota.policy import Policy
+from gpufence.requests.grants import ContainerGrant, Grant
 from gpufence.text import counted, quoted
 
 # No node has this many. The bound keeps the memory variable, with an entry per GPU, short.
-MOST_GPUS_PER_CONTAINER = 1024
+MAX_GPUS_PER_CONTAINER = 1024
 
 
 def ceiling_refusals(grant: Grant, policy: Policy, *, pinned: bool) -> Iterator[Refusal]:
@@ -19,12 +19,12 @@ def ceiling_refusals(grant: Grant, policy: Policy, *, pinned: bool) -> Iterator[
         yield _no_exclusive_gpus(grant, policy, pinned=pinned)
     for container in grant.containers:
         yield from _over_ceiling(container, policy)
-        if container.ask.shareable_gpus and not grant.exclusive:
+        if container.request.shareable_gpus and not grant.exclusive:
             yield from _unstated(container, policy)
 
 
 def _over_ceiling(container: ContainerGrant, policy: Policy) -> Iterator[Refusal]:
-    limits, ask = policy.limits, container.ask
+    limits, request = policy.limits, container.request
 
     own = policy.project.spec.per_container
     from_config = {
@@ -37,45 +37,45 @@ def _over_ceiling(container: ContainerGrant, policy: Policy) -> Iterator[Refusal
         where = "the namespace's MPSConfig" if from_config[field] else "the GPUProject"
         return Refusal(
             "OverCeiling",
-            f'container {quoted(ask.name)} is over the ceiling of project "{policy.project.name}": '
+            f'container {quoted(request.name)} is over the ceiling of project "{policy.project.name}": '
             f"{field}: asked {asked}, limit {ceiling} per container.\n{advice}, or have the ceiling raised in {where}.",
         )
 
-    gpus = sum(units.number for units in ask.units)
-    most_gpus = min(limits.max_gpus or MOST_GPUS_PER_CONTAINER, MOST_GPUS_PER_CONTAINER)
+    gpus = sum(units.number for units in request.units)
+    most_gpus = min(limits.max_gpus or MAX_GPUS_PER_CONTAINER, MAX_GPUS_PER_CONTAINER)
     if gpus > most_gpus:
         yield refusal(
             "gpus",
-            gpus if gpus < MOST_UNITS else f"{MOST_UNITS} or more",
+            gpus if gpus < MAX_UNITS else f"{MAX_UNITS} or more",
             most_gpus,
             f"Ask for {counted(most_gpus, 'GPU')} at most",
         )
     if most_mib := limits.max_memory_mib:
         ceiling = format_mib(most_mib)
-        if ask.memory_mib and container.memory_mib > most_mib:
-            advice = f"Ask for {ceiling} or less ({ask.memory_mib.source})"
+        if request.memory_mib and container.memory_mib > most_mib:
+            advice = f"Ask for {ceiling} or less ({request.memory_mib.source})"
             yield refusal("memory", format_mib(container.memory_mib), ceiling, advice)
-        for units in ask.units:
+        for units in request.units:
             if units.size_mib > most_mib:
                 advice = smaller_profile_advice(units.resource, most_mib=most_mib)
                 yield refusal("memory", f"{format_mib(units.size_mib)} ({units.resource})", ceiling, advice)
-    if ask.threads and 0 < limits.max_threads < container.threads:
-        advice = f"Ask for {limits.max_threads} or less ({ask.threads.source})"
+    if request.threads and 0 < limits.max_threads < container.threads:
+        advice = f"Ask for {limits.max_threads} or less ({request.threads.source})"
         yield refusal("threadPercentage", container.threads, limits.max_threads, advice)
 
 
 def _unstated(container: ContainerGrant, policy: Policy) -> Iterator[Refusal]:
     """An amount that a quota limits cannot be left open: the pod would be charged nothing for it."""
-    spec, ask = policy.project.spec, container.ask
+    spec, request = policy.project.spec, container.request
     missing = []
-    if (spec.quota.memory or spec.per_user.memory) and not (container.memory_mib or ask.memory_mib):
+    if (spec.quota.memory or spec.per_user.memory) and not (container.memory_mib or request.memory_mib):
         missing.append(("memory", f"{names.MEMORY_ANNOTATION}: 2Gi"))
-    if (spec.quota.thread_percentage or spec.per_user.thread_percentage) and not (container.threads or ask.threads):
+    if (spec.quota.thread_percentage or spec.per_user.thread_percentage) and not (container.threads or request.threads):
         missing.append(("threadPercentage", f'{names.THREADS_ANNOTATION}: "25"'))
     for field, example in missing:
         yield Refusal(
             "AmountRequired",
-            f'project "{policy.project.name}" has a quota on {field}, and container {quoted(ask.name)} states none.\n'
+            f'project "{policy.project.name}" has a quota on {field}, and container {quoted(request.name)} states none.\n'
             f"State it in a pod annotation, such as {example}, or have a default set in the namespace's MPSConfig.",
         )
 
@@ -89,7 +89,7 @@ def _no_exclusive_gpus(grant: Grant, policy: Policy, *, pinned: bool) -> Refusal
             f"{grant.charge.exclusive_gpus}: {grant.why_whole}.\nLet it run on a node that shares its GPUs, or have "
             f"quota.exclusiveGpus set.{waiting}",
         )
-    container = max(grant.containers, key=lambda container: container.ask.shareable_gpus).ask
+    container = max(grant.containers, key=lambda container: container.request.shareable_gpus).request
     return Refusal(
         "ExclusiveNotAllowed",
         f'project "{policy.project.name}" allows no exclusive GPUs: container {quoted(container.name)} asked '

@@ -1,9 +1,9 @@
 """Judging DRA claims, which reach NVIDIA GPUs without any resource count that could be metered."""
 
-from gpufence.admission.asks import containers_of, read_ask
 from gpufence.admission.decision import Context, in_project
 from gpufence.admission.verdict import Refusal, Verdict
-from gpufence.names import Json
+from gpufence.api.names import Json
+from gpufence.requests.pods import containers_of, read_request
 from gpufence.settings import Settings
 from gpufence.text import quoted
 
@@ -30,7 +30,7 @@ def asks_only_for_metered_gpus(pod: Json, settings: Settings) -> bool:
         _CLASS_AS_RESOURCE.intersection((container.get("resources") or {}).get("limits") or ())
         for _, _, container in containers_of(pod)
     )
-    return bool(read_ask(pod, settings).containers) and not by_class
+    return bool(read_request(pod, settings).containers) and not by_class
 
 
 def _device_classes(claim: Json) -> list[str | None]:

@@ -5,15 +5,15 @@ from itertools import islice
 from typing import NamedTuple
 
 from gpufence.admission import advice, node_advice, whole_gpus
-from gpufence.admission.asks import annotations_of, read_ask
 from gpufence.admission.ceilings import ceiling_refusals
 from gpufence.admission.fleet import Reach, ReachOf
-from gpufence.admission.grants import Grant, resolve
 from gpufence.admission.placement import fitted_to_nodes, placement_of
 from gpufence.admission.quota import never_fits_refusal
 from gpufence.admission.verdict import MAX_MESSAGES, Refusal, Verdict
-from gpufence.names import Json
-from gpufence.policy import NO_LIMITS, Limits, Policy, Project
+from gpufence.api.names import Json
+from gpufence.quota.policy import NO_LIMITS, Limits, Policy, Project
+from gpufence.requests.grants import Grant, resolve
+from gpufence.requests.pods import annotations_of, read_request
 from gpufence.settings import Settings
 from gpufence.text import quoted
 
@@ -56,11 +56,11 @@ def decide(pod: Json, context: Context, *, mutated: bool = False) -> Decision:
     A mutated pod already carries all that depends on the nodes, and is not placed again.
     """
     policy = context.policy
-    ask = read_ask(pod, context.settings)
-    grant, reach = resolve(ask, context.limits), None
+    request = read_request(pod, context.settings)
+    grant, reach = resolve(request, context.limits), None
 
-    refusals = [in_project(problem, context) for problem in ask.problems]
-    if ask.containers and policy is not None:
+    refusals = [in_project(problem, context) for problem in request.problems]
+    if request.containers and policy is not None:
         if mutated:
             grant = grant._replace(placement=placement_of(pod, grant, policy.project, context.settings))
         else:
@@ -71,7 +71,7 @@ def decide(pod: Json, context: Context, *, mutated: bool = False) -> Decision:
         )
         if not refusals and (excesses := policy.project.excess(asked=grant.charge, user=context.user)):
             refusals.append(never_fits_refusal(policy.project.name, grant, excesses))
-    elif ask.containers and context.settings.unassigned_namespaces == "Deny":
+    elif request.containers and context.settings.unassigned_namespaces == "Deny":
         refusals.append(_no_project(context.namespace, grant))
 
     warnings = advice.spelling_warnings(pod) if refusals else _warnings(pod, grant, context, reach)
@@ -84,7 +84,7 @@ def _place(pod: Json, grant: Grant, project: Project, reach: Reach | None, setti
         # Read again as it will be stored, so that every later reading agrees with this one.
         added = whole_gpus.annotations_of_whole(grant)
         annotations = annotations_of(pod) | added
-        whole = resolve(read_ask({**pod, "metadata": {"annotations": annotations}}, settings), NO_LIMITS)
+        whole = resolve(read_request({**pod, "metadata": {"annotations": annotations}}, settings), NO_LIMITS)
         grant = whole._replace(
             placement=placement_of(pod, whole, project, settings), why_whole=why, added_annotations=tuple(added.items())
         )
@@ -126,6 +126,6 @@ def in_project(refusal: Refusal, context: Context) -> Refusal:
 def _no_project(namespace: str, grant: Grant) -> Refusal:
     return Refusal(
         "NoProject",
-        f"container {quoted(grant.containers[0].ask.name)} asks for a GPU, but namespace {quoted(namespace)} belongs "
+        f"container {quoted(grant.containers[0].request.name)} asks for a GPU, but namespace {quoted(namespace)} belongs "
         "to no GPUProject.\nUse one of your project's namespaces, or ask a platform admin to add this one.",
     )

@@ -1,19 +1,19 @@
 """What an edit does to a workload: whether it runs something else afterwards, or uses more GPU."""
 
-from gpufence import names
-from gpufence.admission.asks import annotations_of, read_ask
-from gpufence.admission.grants import resolve
 from gpufence.admission.workloads import pods_at_once, surge_of, template_of
-from gpufence.names import Json
-from gpufence.policy import NO_LIMITS, Limits
-from gpufence.quantities import MOST_CONTAINER_MIB
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.quantities import MAX_CONTAINER_MIB
+from gpufence.quota.policy import NO_LIMITS, Limits
+from gpufence.quota.usage import NOTHING
+from gpufence.requests.grants import resolve
+from gpufence.requests.pods import annotations_of, read_request
 from gpufence.settings import Settings
-from gpufence.usage import NOTHING
 
 # Where a pod runs, not what. A queue such as Kueue sets these when it starts a Job.
 _PLACEMENT = ("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints", "schedulingGates")
 _CONTAINER_LISTS = ("initContainers", "containers")
-_LARGEST_DEFAULTS = Limits(default_memory_mib=MOST_CONTAINER_MIB, default_threads=100)
+_LARGEST_DEFAULTS = Limits(default_memory_mib=MAX_CONTAINER_MIB, default_threads=100)
 _RESTART_ANNOTATION = "kubectl.kubernetes.io/restartedAt"
 
 
@@ -23,7 +23,7 @@ def changes_the_work(old: Json, new: Json) -> bool:
 
 def enlarges_each_pod(old: Json, new: Json, settings: Settings) -> bool:
     """Under any defaults, so that both stating an amount and no longer stating it count."""
-    before, after = (read_ask(template_of(each), settings) for each in (old, new))
+    before, after = (read_request(template_of(each), settings) for each in (old, new))
     return any(
         resolve(after, limits).charge.beyond(resolve(before, limits).charge) != NOTHING
         for limits in (NO_LIMITS, _LARGEST_DEFAULTS)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import orjson
 
-from gpufence import names
 from gpufence.admission.affinity import REQUIRED, own_node_affinity
-from gpufence.admission.asks import labels_of
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.inventory import Inventory
-from gpufence.names import Json
 from gpufence.quantities import parse_count
+from gpufence.requests.pods import labels_of
 from gpufence.settings import Settings
 
 _SHARING_MODES = ("none", "mps", "time-slicing", "mig")

@@ -5,10 +5,8 @@ Each sentence must be true of the nodes that it speaks of, and each cure must be
 
 from collections.abc import Iterator, Sequence
 
-from gpufence import names
 from gpufence.admission.affinity import Placement
 from gpufence.admission.fleet import KnownNode, Reach
-from gpufence.admission.grants import Grant
 from gpufence.admission.placement import (
     asks_for_several_units,
     candidates,
@@ -19,9 +17,11 @@ from gpufence.admission.placement import (
 )
 from gpufence.admission.verdict import Refusal
 from gpufence.admission.whole_gpus import selector_name
-from gpufence.names import Json
-from gpufence.policy import Project
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.quantities import format_mib
+from gpufence.quota.policy import Project
+from gpufence.requests.grants import Grant
 from gpufence.settings import Settings
 from gpufence.text import counted, listed, quoted
 
@@ -163,8 +163,8 @@ def _thread_warnings(grant: Grant, under_mps: Sequence[KnownNode], *, everywhere
     for container in grant.containers:
         if (least := min(shares, default=container.node_threads)) and container.threads > least:
             where = "" if (everywhere and len(shares) <= 1) or container.node_threads else " on some nodes"
-            asks = "asks for" if container.ask.threads else "gets by default"
+            asks = "asks for" if container.request.threads else "gets by default"
             yield (
-                f"container {quoted(container.ask.name)} {asks} {container.threads}% of threads, and a share has only "
+                f"container {quoted(container.request.name)} {asks} {container.threads}% of threads, and a share has only "
                 f"{least}%{where}. It is charged for all: ask for {least} (annotation {names.THREADS_ANNOTATION})."
             )

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from gpufence import names
 from gpufence.admission.affinity import affinity_operations
-from gpufence.admission.asks import PLUGIN_VARIABLES, annotations_of, containers_of, variable_of
 from gpufence.admission.decision import Context
-from gpufence.admission.grants import ContainerGrant, Grant
 from gpufence.admission.verdict import Refusal
-from gpufence.names import Json
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.quantities import QuantityError, parse_mps_memory_mib, parse_percentage
+from gpufence.requests.grants import ContainerGrant, Grant
+from gpufence.requests.pods import PLUGIN_VARIABLES, annotations_of, containers_of, variable_of
 from gpufence.text import listed, quoted
 
 _LIMIT_VARIABLES = (names.MEMORY_VARIABLE, names.THREADS_VARIABLE)
@@ -34,7 +34,7 @@ def wanted_variables(container: ContainerGrant, grant: Grant, context: Context) 
     if context.policy is not None:
         wanted[names.QUOTA_VARIABLE] = str(context.policy.project.spec.quota.gpus)
         wanted |= dict.fromkeys(_LIMIT_VARIABLES) | container.limit_variables()
-    elif grant.exclusive or not container.ask.shareable_gpus:
+    elif grant.exclusive or not container.request.shareable_gpus:
         wanted |= dict.fromkeys(_LIMIT_VARIABLES)
     return wanted | dict.fromkeys(PLUGIN_VARIABLES)
 
@@ -54,7 +54,7 @@ def tampering_refusals(pod: Json, grant: Grant, context: Context) -> Iterator[Re
             entry = variable_of(container, name)
             # Likewise the quota may have been edited since.
             if (entry and entry.get("value", "")) != value and not (entry and name == names.QUOTA_VARIABLE):
-                wrong.append(f"{name} in container {quoted(granted.ask.name)}")
+                wrong.append(f"{name} in container {quoted(granted.request.name)}")
     if wrong:
         yield Refusal(
             "NotMutated",
@@ -73,7 +73,7 @@ def _as_lowered_in(container: Json, granted: ContainerGrant) -> ContainerGrant:
 
 
 def _gpu_containers(pod: Json, grant: Grant) -> Iterator[tuple[str, Json, ContainerGrant]]:
-    granted = {container.ask.name: container for container in grant.containers}
+    granted = {container.request.name: container for container in grant.containers}
     for field, index, container in containers_of(pod):
         if (own := granted.get(container.get("name", ""))) is not None:
             yield f"/spec/{field}/{index}", container, own
@@ -136,7 +136,7 @@ def _env_operations(path: str, container: Json, wanted: dict[str, str | None]) -
 def _limit_operations(path: str, container: Json, granted: ContainerGrant) -> Iterator[Json]:
     resources = container.get("resources") or {}
     limits = dict(resources.get("limits") or {})
-    for units in granted.ask.units:
+    for units in granted.request.units:
         if units.resource not in limits:
             yield from key_operations(f"{path}/resources/limits", limits, units.resource, str(units.number))
             limits[units.resource] = units.number

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from gpufence import names
 from gpufence.admission.affinity import Placement, rules_out_by_gib
-from gpufence.admission.asks import annotations_of, labels_of
 from gpufence.admission.fleet import KnownNode, Reach
-from gpufence.admission.grants import ContainerGrant, Grant
-from gpufence.names import Json
-from gpufence.policy import Project
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.quota.policy import Project
+from gpufence.requests.grants import ContainerGrant, Grant
+from gpufence.requests.pods import annotations_of, labels_of
 from gpufence.settings import Settings
 
 _SHARED = ("mps", "time-slicing")
@@ -35,9 +35,9 @@ def capped_placement(project: Project, memory_mib: int = 0) -> Placement:
 
 def placement_of(pod: Json, grant: Grant, project: Project, settings: Settings) -> Placement:
     """By the pod and its project alone."""
-    shareable = [each for each in grant.containers if each.ask.shareable_gpus]
+    shareable = [each for each in grant.containers if each.request.shareable_gpus]
     if grant.exclusive:
-        also_mig = any(units.size_mib for each in grant.containers for units in each.ask.units)
+        also_mig = any(units.size_mib for each in grant.containers for units in each.request.units)
         return exclusive_placement(_annotated_mib(shareable), also_mig=also_mig)
     if not shareable:
         return Placement()
@@ -99,8 +99,8 @@ def units_of(grant: Grant) -> Counter[str]:
     together: Counter[str] = Counter()
     alone: Counter[str] = Counter()
     for container in grant.containers:
-        for units in container.ask.units:
-            if container.ask.role == "init":
+        for units in container.request.units:
+            if container.request.role == "init":
                 alone[units.resource] = max(alone[units.resource], units.number)
             else:
                 together[units.resource] += units.number
@@ -109,7 +109,7 @@ def units_of(grant: Grant) -> Counter[str]:
 
 def asks_for_several_units(grant: Grant) -> bool:
     """In one container, which is what a device plugin is asked for at a time."""
-    units = (each for container in grant.containers for each in container.ask.units)
+    units = (each for container in grant.containers for each in container.request.units)
     return any(each.number > 1 and not each.size_mib for each in units)
 
 
@@ -120,7 +120,7 @@ def modes_of_one_unit(settings: Settings) -> tuple[str, ...]:
 
 def containers_with_own_shm(pod: Json, grant: Grant) -> list[str]:
     """An MPS client must share /dev/shm with the daemon."""
-    sharers = {each.ask.name for each in grant.containers if each.ask.shareable_gpus and not grant.exclusive}
+    sharers = {each.request.name for each in grant.containers if each.request.shareable_gpus and not grant.exclusive}
     spec = pod.get("spec") or {}
     return [
         container["name"]
@@ -132,7 +132,7 @@ def containers_with_own_shm(pod: Json, grant: Grant) -> list[str]:
 
 def _annotated_mib(containers: Iterable[ContainerGrant]) -> int:
     """Unlike a variable, an annotation is never of our own making."""
-    stated = (each.ask.memory_mib for each in containers)
+    stated = (each.request.memory_mib for each in containers)
     return max((each.amount for each in stated if each and each.is_annotation), default=0)
 
 

@@ -2,13 +2,13 @@
 
 import shlex
 
-from gpufence import names
-from gpufence.admission.grants import Grant
 from gpufence.admission.mig import smaller_profile_advice
 from gpufence.admission.verdict import Refusal
+from gpufence.api import names
 from gpufence.quantities import MIN_CONTAINER_MIB, format_mib
+from gpufence.quota.usage import Excess
+from gpufence.requests.grants import Grant
 from gpufence.text import counted, listed, quoted
-from gpufence.usage import Excess
 
 # Argo Workflows, Tekton, Flyte and Airflow wait and try again only if a 403 has the words "exceeded quota", as
 # Kubernetes' own does. A pod that could never fit must not get them, or its workflow would wait for ever.
@@ -48,7 +48,7 @@ def quota_owner(project: str, excesses: list[Excess]) -> str:
 
 
 def _containers(grant: Grant) -> str:
-    containers = [quoted(container.ask.name) for container in grant.containers]
+    containers = [quoted(container.request.name) for container in grant.containers]
     return f"container{'s' if len(containers) > 1 else ''} {listed(containers)}"
 
 
@@ -60,7 +60,7 @@ def _advice(grant: Grant, excess: Excess) -> str | None:
     if excess.field == "threadPercentage" and per_gpu:
         return f"Ask for {per_gpu} or less{each} (annotation {names.THREADS_ANNOTATION})"
     if excess.field == "memory" and per_gpu >= MIN_CONTAINER_MIB:
-        sized = [units for container in grant.containers for units in container.ask.units if units.size_mib]
+        sized = [units for container in grant.containers for units in container.request.units if units.size_mib]
         if sized:
             return smaller_profile_advice(sized[0].resource, most_mib=per_gpu) if per_gpu >= 1024 else None
         return f"Ask for {format_mib(per_gpu)} or less{each} (annotation {names.MEMORY_ANNOTATION})"

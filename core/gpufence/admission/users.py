@@ -8,12 +8,12 @@ workload a pod comes from, so a forged owner reference gains nothing.
 import hashlib
 from collections.abc import Iterator
 
-from gpufence import names
 from gpufence.admission import edits
-from gpufence.admission.asks import annotations_of
 from gpufence.admission.patch import annotation_operations
 from gpufence.admission.workloads import TEMPLATE_PATHS, group_and_kind, template_of
-from gpufence.names import Json
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.requests.pods import annotations_of
 from gpufence.settings import Settings
 from gpufence.text import quoted
 

@@ -4,16 +4,16 @@ A cap or a limit on whole GPUs keeps a pod off the nodes that do not share their
 that would leave it Pending for good. So it is made exclusive instead: it runs as it always has, and is charged for it.
 """
 
-from gpufence import names
 from gpufence.admission.affinity import REQUIRED, own_node_affinity
-from gpufence.admission.asks import annotations_of
 from gpufence.admission.fleet import Reach
-from gpufence.admission.grants import Grant
 from gpufence.admission.placement import candidates, exclusive_placement
 from gpufence.admission.verdict import Refusal
-from gpufence.names import Json
-from gpufence.policy import Project
+from gpufence.api import names
+from gpufence.api.names import Json
 from gpufence.quantities import format_mib
+from gpufence.quota.policy import Project
+from gpufence.requests.grants import Grant
+from gpufence.requests.pods import annotations_of
 from gpufence.text import counted, quoted
 
 _SHARING_LABELS = (names.NVIDIA_SHARING_LABEL, names.SHARING_LABEL)
@@ -23,7 +23,7 @@ def why_whole(pod: Json, grant: Grant, project: Project, reach: Reach | None) ->
     """Why a placed pod that is not exclusive can get nothing but whole GPUs, if that is so."""
     if grant.exclusive or grant.placement is None or grant.placement.allows("none"):
         return None
-    if any(units.resource.endswith(".shared") for each in grant.containers for units in each.ask.units):
+    if any(units.resource.endswith(".shared") for each in grant.containers for units in each.request.units):
         return None
     if node_name := pod["spec"].get("nodeName"):
         is_unshared = any(node.sharing == "none" for node in (reach.selected if reach else ()))
@@ -31,7 +31,7 @@ def why_whole(pod: Json, grant: Grant, project: Project, reach: Reach | None) ->
             f"its node {quoted(node_name)} hands out whole GPUs" if is_unshared and project.limits_whole_gpus else None
         )
     # Someone who states an amount wants a share, unless the project lets shares run anywhere.
-    states_amounts = any(each.ask.memory_mib or each.ask.threads for each in grant.containers)
+    states_amounts = any(each.request.memory_mib or each.request.threads for each in grant.containers)
     if states_amounts and project.spec.capped_pods_run_on != "Any":
         return None
     suitable = candidates(pod, grant, reach)
@@ -52,9 +52,9 @@ def annotations_of_whole(grant: Grant) -> dict[str, str]:
     """What makes a pod exclusive. A size that it stated in a variable is kept, since the variable will go."""
     annotations = {names.EXCLUSIVE_ANNOTATION: "true"}
     for container in grant.containers:
-        stated = container.ask.memory_mib
+        stated = container.request.memory_mib
         if stated and stated.amount and not stated.is_annotation:
-            annotations[names.CONTAINER_MEMORY_PREFIX + container.ask.name] = format_mib(stated.amount)
+            annotations[names.CONTAINER_MEMORY_PREFIX + container.request.name] = format_mib(stated.amount)
     return annotations
 
 

@@ -7,15 +7,15 @@ from functools import partial
 from itertools import islice
 
 from gpufence.admission import advice
-from gpufence.admission.asks import annotations_of, read_ask
 from gpufence.admission.decision import Context, Decision, decide
-from gpufence.admission.grants import resolve
 from gpufence.admission.quota import quota_owner
 from gpufence.admission.verdict import MAX_MESSAGES, Verdict
-from gpufence.names import Json
-from gpufence.policy import Policy
+from gpufence.api.names import Json
+from gpufence.quota.policy import Policy
+from gpufence.quota.usage import NOTHING, Excess, Usage
+from gpufence.requests.grants import resolve
+from gpufence.requests.pods import annotations_of, read_request
 from gpufence.text import counted, quoted
-from gpufence.usage import NOTHING, Excess, Usage
 
 _TEMPLATE = ("spec", "template")
 TEMPLATE_PATHS: dict[tuple[str, str], tuple[str, ...]] = {
@@ -50,13 +50,15 @@ def decide_workload(
     if any(group_and_kind(owner) in TEMPLATE_PATHS for owner in owners):
         return Decision(grant, Verdict())
 
-    same_ask = old is not None and read_ask(template_of(old), context.settings) == read_ask(template, context.settings)
+    same_request = old is not None and read_request(template_of(old), context.settings) == read_request(
+        template, context.settings
+    )
     warnings = list(islice(_annotation_warnings(workload), MAX_MESSAGES))
-    if old is not None and same_ask:
+    if old is not None and same_request:
         known = {*islice(_annotation_warnings(old), MAX_MESSAGES), *advice.spelling_warnings(template_of(old))}
         warnings = [warning for warning in (*warnings, *advice.spelling_warnings(template)) if warning not in known]
         verdict = Verdict()
-    grows = old is None or not same_ask or pods_at_once(workload) > pods_at_once(old)
+    grows = old is None or not same_request or pods_at_once(workload) > pods_at_once(old)
     if grows and context.policy is not None and not verdict.refusals:
         held = NOTHING if old is None else _held_by(old, context, context.policy)
         project = context.policy.project
@@ -114,7 +116,7 @@ def surge_of(workload: Json, replicas: int) -> int:
 def _held_by(workload: Json, context: Context, policy: Policy) -> Usage:
     status = workload.get("status") or {}
     running = status.get("replicas") or status.get("currentNumberScheduled") or status.get("active") or 0
-    charge = resolve(read_ask(template_of(workload), context.settings), policy.limits).charge
+    charge = resolve(read_request(template_of(workload), context.settings), policy.limits).charge
     return charge.times(len(running) if isinstance(running, list) else running)
 
 

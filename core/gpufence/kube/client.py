@@ -16,11 +16,11 @@ from kubernetes.aio import config as kube_config
 from kubernetes.aio.client import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
 
+from gpufence.api.names import Json
 from gpufence.errors import InputError
 from gpufence.kube.clock import ServerClock
 from gpufence.kube.errors import ApiError
 from gpufence.kube.parsing import parse_json
-from gpufence.names import Json
 
 Params = Mapping[str, str]
 

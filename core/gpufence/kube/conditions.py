@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from gpufence.names import Json
+from gpufence.api.names import Json
 
 
 def timestamp(moment: datetime | None = None) -> str:

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
+from gpufence.api.names import Json
 from gpufence.kube.conditions import condition, timestamp
-from gpufence.names import Json
+from gpufence.quota.holds import held_by_user
+from gpufence.quota.ledger import Ledger
 from gpufence.settings import Settings
 from gpufence.text import counted, listed
-from gpufence_webhook.ledger.holds import held_by_user
-from gpufence_webhook.ledger.state import Ledger
-from gpufence_webhook.policies import StoredProject
+from gpufence_webhook.cache.policies import StoredProject
 
-_MOST_NAMED = 10
+_MAX_NAMED = 10
 
 
 def project_status(stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, str], settings: Settings) -> Json:
@@ -25,8 +25,8 @@ def project_status(stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, 
         conditions = [condition(body, "Ready", status="False", reason="NoNamespaces", message=message)]
     if lost:
         named = [f'"{namespace}" belongs to project "{owner}"' for namespace, owner in sorted(lost.items())]
-        more = f"; and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
-        message = f"Namespace {'; '.join(named[:_MOST_NAMED])}{more}."
+        more = f"; and {len(named) - _MAX_NAMED} more" if len(named) > _MAX_NAMED else ""
+        message = f"Namespace {'; '.join(named[:_MAX_NAMED])}{more}."
         conditions.append(condition(body, "NamespaceConflict", status="True", reason="OwnedElsewhere", message=message))
     if excesses := stored.project.quota.excess(asked=ledger.used):
         message = f"Over quota on {', '.join(excess.field for excess in excesses)}. Running pods are left alone."

@@ -1,0 +1,1 @@
+"""Where a snapshot goes: onto the Node, and into metrics."""

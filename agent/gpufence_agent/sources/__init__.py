@@ -1,0 +1,1 @@
+"""Everything that the agent reads: the GPUs, the kubelet and /proc."""

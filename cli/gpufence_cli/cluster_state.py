@@ -1,0 +1,174 @@
+"""The projects, configs, namespaces and nodes that a command judges by, as far as its user may see them."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from gpufence.admission.decision import Context
+from gpufence.admission.fleet import Fleet, KnownNode, Reach, constraints_of, known_node
+from gpufence.admission.quota_view import ANSWER_PREFIX, QuotaView, query_pod, quota_view_in
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.api.specs import ConfigSpec
+from gpufence.errors import UnhealthyError
+from gpufence.inventory import Inventory
+from gpufence.kube.client import Api
+from gpufence.kube.conditions import is_ready
+from gpufence.kube.errors import ApiError
+from gpufence.quota.consumers import PodRecord, pod_record
+from gpufence.quota.ledger import Ledger, reserved_in, use_in
+from gpufence.quota.ownership import Ownership
+from gpufence.quota.policy import Policy, Project, config_of, policy_for
+from gpufence.quota.usage import NOTHING, Reserved, Usage
+from gpufence.requests.pods import labels_of
+from gpufence.settings import Settings
+from gpufence_cli.cluster import if_allowed, installed_settings
+
+
+@dataclass(kw_only=True)
+class ClusterState:
+    settings: Settings
+    default_namespace: str
+    read_at: float = 0
+    """By the API server's clock."""
+    projects: dict[str, Project] = field(default_factory=dict)
+    bodies: dict[str, Json] = field(default_factory=dict)
+    """The projects as they are stored."""
+    configs: dict[str, ConfigSpec] = field(default_factory=dict)
+    labels: dict[str, dict[str, str]] = field(default_factory=dict)
+    node_bodies: list[Json] | None = None
+    answers: dict[str, QuotaView | None] = field(default_factory=dict)
+    """By namespace, from the webhook, for a user who may not read projects."""
+    _ownership: Ownership | None = None
+    _policies: dict[str, Policy | None] = field(default_factory=dict)
+    _nodes: list[KnownNode] | None = None
+    _fleet: Fleet | None = None
+    _node_named: dict[str, tuple[KnownNode, bool]] = field(default_factory=dict)
+    ask_reach: Callable[[str, Json], Reach | None] | None = None
+    """For a user who may not read Nodes: given a namespace and a pod's constraints."""
+
+    @property
+    def nodes(self) -> list[KnownNode] | None:
+        if self._nodes is None and self.node_bodies is not None:
+            known = (known_node(node, self.settings, Inventory.if_readable(node)) for node in self.node_bodies)
+            self._nodes = [node for node in known if node.units]
+        return self._nodes
+
+    def context(self, namespace: str) -> Context:
+        if namespace not in self._policies:
+            self._ownership = self._ownership or Ownership(self.projects.values(), exempt=self.settings.exempt)
+            labels = {**self.labels.get(namespace, {}), "kubernetes.io/metadata.name": namespace}
+            owner = self._ownership.owner(namespace, labels)
+            self._policies[namespace] = policy_for(owner, self.configs.get(namespace)) if owner else None
+        return Context(namespace, self._policies[namespace], self.settings, partial(self._reach_of, namespace))
+
+    def _reach_of(self, namespace: str, pod: Json) -> Reach | None:
+        if self.nodes is None:
+            return self.ask_reach(namespace, constraints_of(pod)) if self.ask_reach else None
+        self._fleet = self._fleet or Fleet(self.nodes)
+        return self._fleet.reach_of(pod)
+
+    def use_in(self, context: Context) -> tuple[Usage, Usage]:
+        """In the project, and by the context's user."""
+        if answer := self.answers.get(context.namespace):
+            return answer.used, answer.used_by_user
+        status = self.bodies.get(context.project_name, {}).get("status") or {}
+        if ledger := Ledger.decode(status.get("ledger", "")):
+            return use_in(context, ledger)
+        return Usage.from_json(status.get("used") or {}), NOTHING
+
+    def reserved_in(self, project: str) -> list[Reserved]:
+        for answer in self.answers.values():
+            if answer and answer.project == project:
+                return answer.reserved
+        ledger = Ledger.decode((self.bodies.get(project, {}).get("status") or {}).get("ledger", ""))
+        return reserved_in(ledger, self.projects[project]) if ledger else []
+
+    def as_counted(self, pod: Json) -> PodRecord | None:
+        """A GPU pod as the accountant counts it now. To someone who may not read Nodes, all are Ready."""
+        if (record := pod_record(pod, self.settings)) is None:
+            return None
+        self._node_named = self._node_named or {
+            each["metadata"]["name"]: (known_node(each, self.settings), is_ready(each))
+            for each in self.node_bodies or ()
+        }
+        node, ready = self._node_named.get(record.node, (None, self.node_bodies is None))
+        return record.as_of(self.read_at, node=node, node_ready=ready)
+
+    def quota_view(self, namespace: str, user: str) -> QuotaView:
+        if self.answers:
+            if answer := self.answers[namespace]:
+                return answer
+            raise UnhealthyError(
+                f"gpufence gave no answer in namespace {namespace}. Choose, with -n, one in which you may create pods. "
+                "If you may there, it is exempt, or admission is switched off."
+            )
+        context = self.context(namespace)._replace(user=user)
+        used, own = self.use_in(context)
+        body, reserved = self.bodies.get(context.project_name), self.reserved_in(context.project_name)
+        return quota_view_in(context, body, used=used, used_by_user=own, reserved=reserved, nodes=self.nodes)
+
+    def changed(self) -> None:
+        """Call after adding a project, config or namespace."""
+        self._ownership = None
+        self._policies.clear()
+
+
+async def own_name(api: Api) -> str:
+    review = await api.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {})
+    return str(review["status"]["userInfo"]["username"])
+
+
+async def ask_webhook(api: Api, namespace: str, constraints: Json | None = None) -> QuotaView | None:
+    """None if the dry run went through, or was refused by something else."""
+    try:
+        query = query_pod(namespace, constraints)
+        await api.request("POST", f"/api/v1/namespaces/{namespace}/pods", query, params={"dryRun": "All"})
+    except ApiError as error:
+        if ANSWER_PREFIX in str(error):
+            return QuotaView.model_validate_json(str(error).partition(ANSWER_PREFIX)[2])
+        if error.status not in (403, 404):
+            raise
+    return None
+
+
+async def ask_reach(api: Api, namespace: str, constraints: Json) -> Reach | None:
+    try:
+        view = await ask_webhook(api, namespace, constraints)
+    except ApiError as error:
+        # Constraints that the API server cannot even parse.
+        if error.status not in (400, 422):
+            raise
+        return None
+    return view.reach if view else None
+
+
+async def read_cluster_state(api: Api, *, namespaces: Collection[str] | None) -> ClusterState:
+    """None means every namespace."""
+    projects, settings, nodes = await asyncio.gather(
+        if_allowed(api.items(names.PROJECTS_PATH)), installed_settings(api), if_allowed(api.items("/api/v1/nodes"))
+    )
+    state = ClusterState(settings=settings, default_namespace=api.namespace, read_at=api.clock.now(), node_bodies=nodes)
+    if projects is None:
+        state.answers = {name: await ask_webhook(api, name) for name in namespaces or [api.namespace]}
+        state.settings = next((answer.settings for answer in state.answers.values() if answer), settings)
+        for name, answer in state.answers.items():
+            if answer and (policy := answer.context().policy):
+                known = state.projects.get(policy.project.name, policy.project)
+                spec = known.spec.model_copy(update={"namespaces": (*known.spec.namespaces, name)})
+                state.projects[known.name] = replace(known, spec=spec)
+                state.bodies[known.name] = {"status": {"holds": answer.holds}}
+                state.configs[name] = config_of(await api.find(names.config_path(name)))
+        return state
+
+    state.bodies = {body["metadata"]["name"]: body for body in projects}
+    state.projects = {name: Project.from_object(body) for name, body in state.bodies.items()}
+    if namespaces is None:
+        spaces, configs = await asyncio.gather(api.items("/api/v1/namespaces"), api.items(names.CONFIGS_PATH))
+    else:
+        spaces = [body for name in namespaces if (body := await api.find(f"/api/v1/namespaces/{name}"))]
+        configs = [body for name in namespaces if (body := await api.find(names.config_path(name)))]
+    state.labels = {body["metadata"]["name"]: labels_of(body) for body in spaces}
+    state.configs = {body["metadata"]["namespace"]: config_of(body) for body in configs}
+    return state

@@ -1,0 +1,79 @@
+"""The checks on a GPUProject or MPSConfig that need other objects, and so cannot be in the CRD schema.
+
+Only what a save changes is judged, so that an object which others have overtaken can still be edited.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from gpufence.admission.verdict import Refusal, Verdict
+from gpufence.api.specs import Amounts, ConfigSpec
+from gpufence.quota.policy import Project
+from gpufence.quota.usage import format_amount
+from gpufence.text import quoted
+
+
+def decide_project(
+    project: Project,
+    *,
+    old: Project | None,
+    others: Iterable[Project],
+    exempt: frozenset[str],
+    missing: Iterable[str] = (),
+) -> Verdict:
+    added = set(project.spec.namespaces).difference(old.spec.namespaces if old else ())
+    refusals = [
+        Refusal(
+            "NamespaceTaken",
+            f'spec.namespaces: "{namespace}" is already listed by project "{other.name}". Remove it there first.',
+        )
+        for other in others
+        if other.name != project.name
+        for namespace in sorted(added.intersection(other.spec.namespaces))
+    ]
+    warnings = [
+        f'namespace "{namespace}" is exempt from gpufence: its pods are neither limited nor counted.'
+        for namespace in sorted(added & exempt)
+    ]
+    warnings += [f'namespace "{namespace}" does not exist yet.' for namespace in sorted(added.intersection(missing))]
+    known = set(_surprises(old)) if old else set()
+    return Verdict(tuple(refusals), (*warnings, *(each for each in _surprises(project) if each not in known)))
+
+
+def _surprises(project: Project) -> Iterator[str]:
+    """What is valid, but unlikely to be meant."""
+    spec = project.spec
+    if not spec.namespaces and spec.namespace_selector is None:
+        yield "this project has no namespaces: set spec.namespaces or spec.namespaceSelector."
+    if spec.idle.action == "Evict" and not spec.idle.after:
+        yield "spec.idle.action has no effect without spec.idle.after."
+    if "exclusive_gpus" in spec.quota.model_fields_set and project.quota.exclusive_gpus is None:
+        yield "spec.quota.exclusiveGpus: 0 sets no limit here. It means none only where memory or threads are limited."
+    if 0 < spec.quota.memory < spec.per_container.memory:
+        yield "spec.perContainer.memory is above spec.quota.memory, so a pod that gets it as its default is refused."
+
+
+def decide_config(config: ConfigSpec, *, old: ConfigSpec | None, project: Project | None, namespace: str) -> Verdict:
+    before = set(config_overruns(old, project)) if old else set()
+    refusals = tuple(Refusal("OverCeiling", each) for each in config_overruns(config, project) if each not in before)
+    if project is None:
+        return Verdict(
+            refusals, (f"namespace {quoted(namespace)} belongs to no GPUProject, so this has no effect yet.",)
+        )
+    return Verdict(refusals)
+
+
+def config_overruns(config: ConfigSpec, project: Project | None) -> Iterator[str]:
+    """Each amount in a config that a ceiling overrides."""
+    if project is not None:
+        ceilings, whose = project.spec.per_container, f'the ceiling of project "{project.name}"'
+        yield from _overruns("max", config.max, ceilings, whose)
+        yield from _overruns("defaults", config.defaults, ceilings, whose)
+    yield from _overruns("defaults", config.defaults, config.max, "spec.max")
+
+
+def _overruns(section: str, amounts: Amounts, ceilings: Amounts, whose: str) -> Iterator[str]:
+    for name, info in type(amounts).model_fields.items():
+        field, amount, ceiling = info.alias or name, getattr(amounts, name), getattr(ceilings, name)
+        if 0 < ceiling < amount:
+            asked, most = format_amount(field, amount), format_amount(field, ceiling)
+            yield f"spec.{section}.{field}: {asked} is above {whose}, {most}. Set {most} or less."

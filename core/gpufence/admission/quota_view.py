@@ -1,0 +1,106 @@
+"""What one user may do in one namespace, in a form that can be handed to someone who may read none of its sources.
+
+Whoever may create pods in a namespace can ask the webhook for it: a dry run of a pod with the query annotation is
+refused, with the answer as its message.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from gpufence.admission.decision import Context
+from gpufence.admission.fleet import KnownNode, Reach
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.quota.policy import Limits, Policy, Project
+from gpufence.quota.usage import NOTHING, Reserved, Usage, total
+from gpufence.settings import Settings
+
+ANSWER_PREFIX = "gpufence standing: "
+_OTHER_TEAMS_BUSINESS = ("namespaces", "namespaceSelector")
+
+
+class NodeKind(NamedTuple):
+    """A KnownNode as anyone may see it: without its name, its taints, or labels that are not about GPUs."""
+
+    name: str
+    labels: Mapping[str, str]
+    units: Mapping[str, int]
+    free: Mapping[str, int]
+
+
+class QuotaView(BaseModel):
+    namespace: str
+    user: str | None
+    settings: Settings
+    project: str | None = None
+    spec: Json = {}
+    limits: Limits = Limits()
+    used: Usage = NOTHING
+    """With what is held for other users."""
+    used_by_user: Usage = NOTHING
+    holds: list[Json] = []
+    reserved: list[Reserved] = []
+    """Part of `used`."""
+    nodes: list[NodeKind] | None = None
+    reach: Reach | None = None
+    """That of the query's own pod."""
+    certificate_expires_at: float | None = None
+    ca_expires_at: float | None = None
+
+    @property
+    def known_nodes(self) -> list[KnownNode]:
+        return [KnownNode(*kind) for kind in self.nodes or ()]
+
+    def context(self) -> Context:
+        if self.project is None:
+            return Context(self.namespace, None, self.settings, user=self.user)
+        project = Project.from_object({"metadata": {"name": self.project}, "spec": self.spec})
+        return Context(self.namespace, Policy(project, self.limits), self.settings, user=self.user)
+
+
+def quota_view_in(
+    context: Context,
+    project: Json | None,
+    *,
+    used: Usage,
+    used_by_user: Usage,
+    reserved: Sequence[Reserved],
+    nodes: Iterable[KnownNode] | None,
+) -> QuotaView:
+    return QuotaView(
+        namespace=context.namespace,
+        user=context.user,
+        settings=context.settings,
+        project=context.project_name if project else None,
+        spec={key: value for key, value in (project or {}).get("spec", {}).items() if key not in _OTHER_TEAMS_BUSINESS},
+        limits=context.limits,
+        used=used,
+        used_by_user=used_by_user,
+        holds=(project or {}).get("status", {}).get("holds", []),
+        reserved=_named_only_in(context.namespace, reserved),
+        nodes=None if nodes is None else _kinds_of(nodes),
+    )
+
+
+def query_pod(namespace: str, constraints: Json | None = None) -> Json:
+    """With another pod's constraints, the answer also tells which kinds of node that pod could use."""
+    metadata = {"name": "gpufence-query", "namespace": namespace, "annotations": {names.QUERY_ANNOTATION: "standing"}}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": metadata,
+        "spec": {"containers": [{"name": "none", "image": "none"}], **(constraints or {})},
+    }
+
+
+def _named_only_in(namespace: str, reserved: Sequence[Reserved]) -> list[Reserved]:
+    own = [each for each in reserved if each.namespace == namespace]
+    elsewhere = total(each.amounts for each in reserved if each.namespace != namespace)
+    return own if elsewhere == NOTHING else [*own, Reserved(elsewhere)]
+
+
+def _kinds_of(nodes: Iterable[KnownNode]) -> list[NodeKind]:
+    kinds = (NodeKind("", node.kind().labels, node.units, node.free) for node in nodes)
+    return list({repr(kind): kind for kind in kinds}.values())

@@ -1,0 +1,171 @@
+"""A list-and-watch cache that keeps a small record per object.
+
+kopf's indexes will not do: they fill after admission starts, keep deleted objects after a relist, and take
+quadratic time to build. And an object that kopf's own watch cannot parse ends the process.
+"""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+from typing import Generic, TypeVar
+
+import structlog
+
+from gpufence.api.names import Json
+from gpufence.bugs import contained, report_bug
+from gpufence.kube.client import Api, Params
+from gpufence.kube.errors import ApiError
+
+Record = TypeVar("Record")
+
+_LONGEST_BACKOFF_SECONDS = 2.0
+log = structlog.get_logger()
+
+
+def version_of(body: Json) -> int:
+    return int(body["metadata"]["resourceVersion"])
+
+
+def _key(body: Json) -> str:
+    metadata = body["metadata"]
+    return f"{metadata['namespace']}/{metadata['name']}" if "namespace" in metadata else str(metadata["name"])
+
+
+class Informer(Generic[Record]):
+    """`convert` returns None for an object of no interest. `on_change` gets the old record and the new one.
+
+    An error in either concerns that one object: it keeps the record that it had, and the others go on.
+    """
+
+    def __init__(
+        self,
+        api: Api,
+        path: str,
+        *,
+        convert: Callable[[Json], Record | None],
+        on_change: Callable[[Record | None, Record | None], None] = lambda old, new: None,
+        params: Params | None = None,
+    ) -> None:
+        self._api = api
+        self._path = path
+        self._convert = convert
+        self._on_change = on_change
+        self._params = params or {}
+        self._ahead: dict[str, int] = {}
+        self._relist_waiters: list[asyncio.Future[None]] = []
+        self._watching: asyncio.Timeout | None = None
+        self._heard_at = time.monotonic()
+        self.records: dict[str, Record] = {}
+        self.version = 0
+        """The records reflect every change up to this resourceVersion."""
+        self.synced = asyncio.Event()
+
+    @property
+    def age_seconds(self) -> float:
+        """Since the API server was last heard from. A quiet but healthy watch stays under about a minute."""
+        return time.monotonic() - self._heard_at
+
+    async def relist(self) -> None:
+        """Return once a consistent list that began after this call has replaced the records."""
+        waiter = asyncio.get_running_loop().create_future()
+        self._relist_waiters.append(waiter)
+        if self._watching is not None and not self._watching.expired():
+            self._watching.reschedule(0)
+        await waiter
+
+    def offer(self, body: Json) -> None:
+        """Take a newer copy of a known object, from a write or a read, ahead of the watch."""
+        key, version = _key(body), version_of(body)
+        if key in self.records and version > max(self.version, self._ahead.get(key, 0)):
+            self._ahead[key] = version
+            self._set(key, self._record_of(body))
+
+    async def run(self) -> None:
+        """Outlasts any API outage, and any error of our own."""
+        needs_list, failures = True, 0
+        while True:
+            try:
+                if needs_list or self._relist_waiters:
+                    await self._list()
+                    needs_list = False
+                else:
+                    await self._watch()
+                failures = 0
+                continue
+            except ApiError as error:
+                # Besides 410 Gone, a 504 says that our version is ahead of the server's, as after an etcd restore.
+                needs_list = needs_list or error.status in (410, 504)
+                if not failures or error.status == 410:
+                    log.warning("watch interrupted", path=self._path, status=error.status, error=str(error))
+            except Exception as error:
+                needs_list = True
+                report_bug("cache", error, path=self._path)
+            failures += 1
+            await asyncio.sleep(min(0.05 * 2 ** min(failures, 8), _LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1))
+
+    async def _list(self) -> None:
+        waiters = list(self._relist_waiters)
+        listed: dict[str, Record] = {}
+        async for page in self._api.pages(self._path, self._params):
+            version = version_of(page)
+            for body in page["items"] or ():
+                if (record := self._record_of(body)) is not None:
+                    listed[_key(body)] = record
+        self.version, self._heard_at = version, time.monotonic()
+        self._ahead.clear()
+        for key in self.records.keys() | listed.keys():
+            self._set(key, listed.get(key))
+        self.synced.set()
+        for waiter in waiters:
+            self._relist_waiters.remove(waiter)
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def _watch(self) -> None:
+        try:
+            async with (
+                asyncio.timeout(None) as self._watching,
+                aclosing(self._api.watch(self._path, self._params, since=self.version)) as events,
+            ):
+                async for event in events:
+                    self._apply(event["type"], event["object"])
+            self._heard_at = time.monotonic()
+        except TimeoutError:
+            pass  # relist() ended the watch.
+        finally:
+            self._watching = None
+
+    def _apply(self, event_type: str, body: Json) -> None:
+        version = version_of(body)
+        self.version, self._heard_at = max(self.version, version), time.monotonic()
+        if event_type == "BOOKMARK":
+            return
+        key = _key(body)
+        if event_type == "DELETED":
+            # Its last state may hold news, and may be all that we ever see of it.
+            self._ahead.pop(key, None)
+            self._set(key, self._record_of(body))
+            self._set(key, None)
+        elif version > self._ahead.get(key, 0):
+            self._ahead.pop(key, None)
+            self._set(key, self._record_of(body))
+
+    def _record_of(self, body: Json) -> Record | None:
+        try:
+            return self._convert(body)
+        except Exception as error:
+            report_bug("cache", error, path=self._path, key=_key(body))
+            return self.records.get(_key(body))
+
+    def _set(self, key: str, record: Record | None) -> None:
+        old = self.records.get(key)
+        if old == record:
+            return
+        if record is None:
+            del self.records[key]
+        else:
+            self.records[key] = record
+        with contained("cache", path=self._path, key=key):
+            self._on_change(old, record)

@@ -1,0 +1,114 @@
+"""What a stored pod is charged, for as long as it lives.
+
+A pod that went through mutation carries its grant, and is charged that. One that has no cap on an amount (it is older
+than the installation or the limit, or was admitted in Audit) is still charged for it, wherever its project limits that
+amount. The figure never comes from an MPSConfig: a namespace's own admin could then discount running pods.
+
+A pod on a node that does not share its GPUs is charged whole ones, whatever it asked for.
+"""
+
+from typing import NamedTuple
+
+from gpufence.admission.fleet import KnownNode
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.quantities import MAX_CONTAINER_MIB, MIN_CONTAINER_MIB
+from gpufence.quota.policy import NO_LIMITS, Project
+from gpufence.quota.usage import NOTHING, Usage
+from gpufence.requests.grants import ContainerGrant, charge_of, resolve
+from gpufence.requests.pods import GpuRequest, containers_of, labels_of, variable_of
+
+_ALL_THREADS = 100
+
+
+class Holding(NamedTuple):
+    """All that a stored pod's charge depends on, besides its project. Its size does not grow with the pod's."""
+
+    stated: Usage
+    """The charge for its GPUs, and for the amounts that it states."""
+    shares: int
+    """Its GPUs that are charged neither as whole ones nor as MIG instances."""
+    gpus_without_memory: int
+    gpus_without_threads: int
+    mutated: bool
+    on_unshared_node: bool = False
+    share_mib: int = 0
+    """The most memory that one unit can get on its node. 0 if that is not known, or does not matter."""
+    share_threads: int = 0
+
+    def on_node(self, node: KnownNode | None) -> "Holding":
+        if node is None or not self.shares:
+            return self
+        return self._replace(
+            on_unshared_node=node.sharing == "none",
+            share_mib=node.share_mib or 0 if self.gpus_without_memory else 0,
+            share_threads=node.share_threads or 0 if self.gpus_without_threads else 0,
+        )
+
+    def charge(self, project: Project | None) -> Usage:
+        if project is None:
+            return self.stated
+        whole = self.shares if self._holds_whole_gpus(project) else 0
+        return self.stated.plus(self._for_lack_of_caps(project)._replace(exclusive_gpus=whole))
+
+    def is_uncapped(self, project: Project | None) -> bool:
+        """Whether it lacks a limit that a new pod would get."""
+        return not self.mutated or (project is not None and self._for_lack_of_caps(project) != NOTHING)
+
+    def _holds_whole_gpus(self, project: Project) -> bool:
+        return self.on_unshared_node and not project.puts_shares_on_whole_gpus
+
+    def _for_lack_of_caps(self, project: Project) -> Usage:
+        # A whole GPU has no caps. But where the project allows none, it must weigh on the quota that there is.
+        if self._holds_whole_gpus(project) and project.quota.exclusive_gpus != 0:
+            return NOTHING
+        return Usage(
+            memory_mib=self.gpus_without_memory * _uncapped_memory_mib(project, self.share_mib),
+            threads=self.gpus_without_threads * _uncapped_threads(project, self.share_threads),
+        )
+
+
+def holding_of(pod: Json, request: GpuRequest) -> Holding:
+    grant = resolve(request, NO_LIMITS)
+    # Charging 1 for each amount that is missing counts those GPUs, by the same rule for init containers.
+    missing = charge_of(
+        [
+            ContainerGrant(
+                each.request._replace(units=tuple(units for units in each.request.units if not units.size_mib)),
+                memory_mib=int(not each.memory_mib),
+                threads=int(not each.threads),
+            )
+            for each in (() if grant.exclusive else grant.containers)
+        ],
+        exclusive=False,
+    )
+    return Holding(grant.charge, missing.gpus, missing.memory_mib, missing.threads, _was_mutated(pod, request))
+
+
+def _was_mutated(pod: Json, request: GpuRequest) -> bool:
+    """False for a pod older than the installation or admitted in Audit."""
+    gpu_containers = {container.name for container in request.containers}
+    return names.PROJECT_LABEL in labels_of(pod) and all(
+        variable_of(container, names.QUOTA_VARIABLE)
+        for _, _, container in containers_of(pod)
+        if container.get("name") in gpu_containers
+    )
+
+
+def _uncapped_memory_mib(project: Project, share_mib: int) -> int:
+    """For one GPU: the project's ceiling, else what its node gives it, else an even part of the quota."""
+    spec = project.spec
+    if not (spec.per_container.memory or spec.quota.memory or spec.per_user.memory):
+        return 0
+    if spec.quota.memory:
+        even_part = spec.quota.memory // spec.quota.gpus
+    else:
+        even_part = spec.per_user.memory // (spec.per_user.gpus or 1)
+    return min(spec.per_container.memory or share_mib or max(even_part, MIN_CONTAINER_MIB), MAX_CONTAINER_MIB)
+
+
+def _uncapped_threads(project: Project, share_threads: int) -> int:
+    spec = project.spec
+    if spec.quota.thread_percentage or spec.per_user.thread_percentage:
+        return spec.per_container.thread_percentage or min(share_threads or _ALL_THREADS, _ALL_THREADS)
+    return spec.per_container.thread_percentage

@@ -1,0 +1,96 @@
+"""What each GPU container is granted, and what the pod is charged for it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpufence.admission.affinity import Placement
+from gpufence.api import names
+from gpufence.quantities import MAX_CONTAINER_MIB, format_mps_memory
+from gpufence.quota.policy import Limits, tighter
+from gpufence.quota.usage import NOTHING, Usage
+from gpufence.requests.pods import ContainerRequest, GpuRequest, Stated, Units
+
+
+class ContainerGrant(NamedTuple):
+    request: ContainerRequest
+    memory_mib: int
+    """Per shareable GPU; 0 is no cap. Likewise `threads`."""
+    threads: int
+    node_memory_mib: int = 0
+    """The most that the variable may say, on nodes where more would raise their own limit. Likewise `node_threads`."""
+    node_threads: int = 0
+
+    @property
+    def threads_in_force(self) -> int:
+        return tighter(self.threads, self.node_threads) if self.threads else 0
+
+    def limit_variables(self) -> dict[str, str]:
+        variables = {}
+        if self.memory_mib:
+            memory_mib = tighter(self.memory_mib, self.node_memory_mib)
+            variables[names.MEMORY_VARIABLE] = format_mps_memory(memory_mib, gpus=self.request.shareable_gpus)
+        if self.threads:
+            variables[names.THREADS_VARIABLE] = str(self.threads_in_force)
+        return variables
+
+
+class Grant(NamedTuple):
+    containers: tuple[ContainerGrant, ...]
+    exclusive: bool
+    charge: Usage
+    placement: Placement | None = None
+    """None until it is placed, and for a pod without a GPU or a project."""
+    why_whole: str = ""
+    """Set if gpufence has made the pod exclusive."""
+    added_annotations: tuple[tuple[str, str], ...] = ()
+    """Those by which it has."""
+
+    @property
+    def capped(self) -> bool:
+        return any(container.memory_mib or container.threads for container in self.containers)
+
+
+def resolve(request: GpuRequest, limits: Limits) -> Grant:
+    """Never fails and never clamps what a pod states, so that a pod that Enforce would refuse is still counted."""
+    containers = tuple(
+        ContainerGrant(
+            container,
+            memory_mib=_amount(container.memory_mib, limits.default_memory_mib),
+            threads=_amount(container.threads, limits.default_threads),
+        )
+        if container.shareable_gpus and not request.exclusive
+        else ContainerGrant(container, memory_mib=0, threads=0)
+        for container in request.containers
+    )
+    exclusive = request.exclusive and any(container.shareable_gpus for container in request.containers)
+    return Grant(containers, exclusive, charge_of(containers, exclusive=exclusive))
+
+
+def _amount(stated: Stated | None, default: int) -> int:
+    return stated.amount if stated and stated.amount else min(default, MAX_CONTAINER_MIB)
+
+
+def charge_of(containers: Sequence[ContainerGrant], *, exclusive: bool) -> Usage:
+    """Per resource, as Kubernetes does: the larger of all that run together, and each init container with the
+    sidecars started before it."""
+    running: dict[str, Usage] = {}
+    init_peak: dict[str, Usage] = {}
+    for container in containers:
+        for units in container.request.units:
+            together = running.get(units.resource, NOTHING).plus(_cost(units, container, exclusive=exclusive))
+            if container.request.role == "init":
+                init_peak[units.resource] = init_peak.get(units.resource, NOTHING).largest(together)
+            else:
+                running[units.resource] = together
+    total = Usage(pods=1 if containers else 0)
+    for resource in running.keys() | init_peak.keys():
+        total = total.plus(running.get(resource, NOTHING).largest(init_peak.get(resource, NOTHING)))
+    return total
+
+
+def _cost(units: Units, container: ContainerGrant, *, exclusive: bool) -> Usage:
+    if units.size_mib:
+        one = Usage(gpus=1, memory_mib=units.size_mib)
+    else:
+        one = Usage(gpus=1, exclusive_gpus=int(exclusive), memory_mib=container.memory_mib, threads=container.threads)
+    return one.times(units.number)

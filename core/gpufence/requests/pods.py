@@ -1,0 +1,237 @@
+"""What a pod or template asks for, before any policy is applied.
+
+A workload's update is judged only if it changes its PodAsk.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from gpufence import quantities
+from gpufence.admission.verdict import MAX_MESSAGES, Refusal
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.settings import Settings
+from gpufence.text import listed, quoted
+
+_NO_DEVICES = ("", "void", "none")
+PLUGIN_VARIABLES = (names.DEVICES_VARIABLE, names.PIPE_VARIABLE)
+
+
+class Units(NamedTuple):
+    resource: str
+    number: int
+    size_mib: int
+    """0 unless the resource is sized by its name."""
+
+
+class Stated(NamedTuple):
+    """An amount that the pod gives itself, and where."""
+
+    amount: int
+    source: str
+
+    @property
+    def is_annotation(self) -> bool:
+        return self.source.startswith("annotation")
+
+
+class ContainerRequest(NamedTuple):
+    name: str
+    role: str
+    """init, sidecar or app."""
+    units: tuple[Units, ...]
+    memory_mib: Stated | None
+    threads: Stated | None
+
+    @property
+    def shareable_gpus(self) -> int:
+        return sum(units.number for units in self.units if not units.size_mib)
+
+
+class GpuRequest(NamedTuple):
+    containers: tuple[ContainerRequest, ...]
+    """Those that use a GPU, in the order they start."""
+    exclusive: bool
+    problems: tuple[Refusal, ...]
+
+
+class _Amount(NamedTuple):
+    """The places where a pod can state one amount."""
+
+    container_prefix: str
+    annotation: str
+    variable: str
+    parse_annotation: Callable[[str], int]
+    parse_variable: Callable[[str], int]
+    least: int
+    least_text: str
+
+
+_MEMORY = _Amount(
+    names.CONTAINER_MEMORY_PREFIX,
+    names.MEMORY_ANNOTATION,
+    names.MEMORY_VARIABLE,
+    quantities.parse_memory_mib,
+    quantities.parse_mps_memory_mib,
+    quantities.MIN_CONTAINER_MIB,
+    "512Mi",
+)
+_THREADS = _Amount(
+    names.CONTAINER_THREADS_PREFIX,
+    names.THREADS_ANNOTATION,
+    names.THREADS_VARIABLE,
+    quantities.parse_percentage,
+    quantities.parse_percentage,
+    1,
+    "1",
+)
+
+
+def containers_of(pod: Json) -> Iterator[tuple[str, int, Json]]:
+    """Init and app containers, each with its list's name and its index there."""
+    spec = pod.get("spec") or {}
+    for field in ("initContainers", "containers"):
+        for index, container in enumerate(spec.get(field) or ()):
+            yield field, index, container
+
+
+def annotations_of(body: Json) -> dict[str, str]:
+    return (body.get("metadata") or {}).get("annotations") or {}
+
+
+def labels_of(body: Json) -> dict[str, str]:
+    return (body.get("metadata") or {}).get("labels") or {}
+
+
+def variable_of(container: Json, name: str) -> Json | None:
+    """The entry that takes effect: of duplicates, the last."""
+    for entry in reversed(container.get("env") or ()):
+        if entry.get("name") == name:
+            return dict(entry)
+    return None
+
+
+def read_request(pod: Json, settings: Settings) -> GpuRequest:
+    annotations = annotations_of(pod)
+    problems: list[Refusal] = []
+    declared_exclusive = _declared_exclusive(annotations, problems)
+    containers = []
+    for field, _, container in containers_of(pod):
+        units = _read_units(container, settings, problems)
+        if not units:
+            problems.extend(device_variable_problems(container))
+            continue
+        role = "app" if field == "containers" else "sidecar" if container.get("restartPolicy") == "Always" else "init"
+        memory = threads = None
+        is_shareable = any(not each.size_mib for each in units)
+        if is_shareable and declared_exclusive:
+            # The least size of its GPUs. Its variables are about to be removed.
+            memory = _read_stated(_MEMORY, {"name": container.get("name", "")}, annotations, problems)
+        elif is_shareable:
+            memory = _read_stated(_MEMORY, container, annotations, problems)
+            threads = _read_stated(_THREADS, container, annotations, problems)
+        containers.append(ContainerRequest(container.get("name", ""), role, units, memory, threads))
+    problems.extend(islice(_unknown_container_problems(pod, annotations), MAX_MESSAGES))
+    exclusive = _implies_exclusive(containers) if declared_exclusive is None else declared_exclusive
+    return GpuRequest(tuple(containers), exclusive, tuple(dict.fromkeys(problems))[:MAX_MESSAGES])
+
+
+def device_variable_problems(container: Json) -> list[Refusal]:
+    """For a container that asks for no GPU."""
+    entry = variable_of(container, names.DEVICES_VARIABLE)
+    if entry is None or (not entry.get("valueFrom") and (entry.get("value") or "") in _NO_DEVICES):
+        return []
+    message = (
+        f"container {quoted(container.get('name', ''))} sets {names.DEVICES_VARIABLE} but asks for no GPU, which would "
+        "give it GPUs outside any quota.\nAsk for one in resources.limits (nvidia.com/gpu: 1), or remove the variable. "
+        "A monitor or device plugin that must see every GPU belongs in one of the chart's exemptNamespaces."
+    )
+    return [Refusal("DeviceVariable", message)]
+
+
+def _declared_exclusive(annotations: dict[str, str], problems: list[Refusal]) -> bool | None:
+    value = annotations.get(names.EXCLUSIVE_ANNOTATION)
+    if value is not None and value not in ("true", "false"):
+        message = f'annotation {names.EXCLUSIVE_ANNOTATION}: {quoted(value)} is not valid: write "true" or "false".'
+        problems.append(Refusal("Malformed", message))
+    return None if value is None else value == "true"
+
+
+def _implies_exclusive(containers: list[ContainerRequest]) -> bool:
+    several_whole = any(
+        units.number > 1 and not units.size_mib and not units.resource.endswith(".shared")
+        for container in containers
+        for units in container.units
+    )
+    return several_whole and not any(container.memory_mib or container.threads for container in containers)
+
+
+def _read_units(container: Json, settings: Settings, problems: list[Refusal]) -> tuple[Units, ...]:
+    resources = container.get("resources") or {}
+    counts: dict[str, Units] = {}
+    for section in ("requests", "limits"):
+        for resource, text in (resources.get(section) or {}).items():
+            size_mib = settings.unit_mib(resource)
+            if size_mib is None:
+                continue
+            try:
+                number = quantities.parse_count(str(text))
+            except quantities.QuantityError as error:
+                where = f"container {quoted(container.get('name', ''))}: resources.{section}[{resource}]"
+                problems.append(Refusal("Malformed", f"{where}: {error}."))
+                continue
+            number = min(number, quantities.MAX_UNITS)
+            if number and (resource not in counts or number > counts[resource].number):
+                counts[resource] = Units(resource, number, size_mib)
+    return tuple(sorted(counts.values()))
+
+
+def _read_stated(kind: _Amount, container: Json, annotations: dict[str, str], problems: list[Refusal]) -> Stated | None:
+    """An unusable value is a problem, and reads as an amount of 0."""
+    name = container.get("name", "")
+    entry = variable_of(container, kind.variable)
+    indirect = entry is not None and bool(entry.get("valueFrom") or "$(" in (entry.get("value") or ""))
+    if indirect:
+        message = (
+            f"container {quoted(name)}: variable {kind.variable} comes from valueFrom or $(VAR), so it cannot be "
+            f"checked.\nGive a literal value, or use the annotation {kind.annotation}."
+        )
+        problems.append(Refusal("IndirectLimit", message))
+
+    key = next((key for key in (kind.container_prefix + name, kind.annotation) if key in annotations), None)
+    if key is not None:
+        source, text, parse = f"annotation {key}", annotations[key], kind.parse_annotation
+    elif entry is not None:
+        source, text, parse = f"variable {kind.variable}", entry.get("value") or "", kind.parse_variable
+        if indirect:
+            return Stated(0, source)
+    else:
+        return None
+
+    try:
+        amount = parse(text)
+        if amount < kind.least:
+            raise quantities.QuantityError(f"{quoted(text)} is too little: ask for at least {kind.least_text}")
+        if amount > quantities.MAX_CONTAINER_MIB:
+            raise quantities.QuantityError(f"{quoted(text)} is more than any GPU has")
+    except quantities.QuantityError as error:
+        problems.append(Refusal("Malformed", f"container {quoted(name)}: {source}: {error}."))
+        amount = 0
+    return Stated(amount, source)
+
+
+def _unknown_container_problems(pod: Json, annotations: dict[str, str]) -> Iterator[Refusal]:
+    keys = [
+        key for key in annotations if key.startswith((names.CONTAINER_MEMORY_PREFIX, names.CONTAINER_THREADS_PREFIX))
+    ]
+    if not keys:
+        return
+    known = dict.fromkeys(container.get("name", "") for _, _, container in containers_of(pod))
+    for key in keys:
+        if key.partition("/")[2] not in known:
+            message = (
+                f"annotation {quoted(key)} names a container that does not exist.\n"
+                f"The pod's containers are {listed([quoted(name) for name in known])}."
+            )
+            yield Refusal("UnknownContainer", message)

@@ -1,0 +1,1 @@
+"""Answering the API server's reviews. This runs on every replica."""

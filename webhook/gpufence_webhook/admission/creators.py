@@ -1,0 +1,59 @@
+"""The reads and writes behind a workload's creator. gpufence.admission.users has the rules."""
+
+from gpufence.admission import users
+from gpufence.admission.workloads import template_of
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.kube.client import Api
+from gpufence.requests.pods import annotations_of, read_request
+from gpufence.settings import Settings
+from gpufence_webhook.admission.reviews import Review
+from gpufence_webhook.cache.shared_read import SharedRead
+
+
+class Creators:
+    def __init__(self, api: Api, settings: Settings) -> None:
+        self._api = api
+        self._settings = settings
+        # Never cached: the creator may have changed a moment before the pods were made.
+        self._read = SharedRead(self._read_record)
+
+    async def workload_of(self, review: Review) -> Json | None:
+        """The workload that a controller made this object from. Only its UID, and the annotations that name people."""
+        if (owner := users.controlling_workload(review.body, requester=review.username)) is None:
+            return None
+        found = await self._read(_path(review.namespace, f"{owner['kind'].lower()}s", owner["name"]))
+        return found if found and found["metadata"]["uid"] == owner["uid"] else None
+
+    async def record_scale(self, review: Review) -> list[str]:
+        """Make whoever scales a GPU workload up its creator, and return the warnings for them.
+
+        A Scale has no annotations to mutate, so this writes to the workload itself. The API server then finds it
+        changed, and runs the scale again.
+        """
+        before, after = (each.get("spec", {}).get("replicas", 0) for each in (review.old_body or {}, review.body))
+        requester, metadata = review.username, review.body["metadata"]
+        if after <= before or users.scales_for_others(requester, namespace=review.namespace, settings=self._settings):
+            return []
+        path = _path(review.namespace, review.resource, metadata["name"])
+        workload = await self._api.find(path)
+        if workload is None or not read_request(template_of(workload), self._settings).containers:
+            return []
+        if (creator := annotations_of(workload).get(names.CREATOR_ANNOTATION, users.UNRECORDED)) == requester:
+            return []
+        if not review.dry_run:
+            record = {"uid": workload["metadata"]["uid"], "annotations": {names.CREATOR_ANNOTATION: requester}}
+            await self._api.patch(path, {"metadata": record})
+        return [users.takeover_warning(creator)]
+
+    async def _read_record(self, path: str) -> Json | None:
+        if (body := await self._api.find(path)) is None:
+            return None
+        keys = (names.CREATOR_ANNOTATION, names.USER_ANNOTATION)
+        annotations = {key: value for key, value in annotations_of(body).items() if key in keys}
+        return {"metadata": {"uid": body["metadata"]["uid"], "annotations": annotations}}
+
+
+def _path(namespace: str, resource: str, name: str) -> str:
+    root = {"replicationcontrollers": "/api/v1", "jobs": "/apis/batch/v1", "cronjobs": "/apis/batch/v1"}
+    return f"{root.get(resource, '/apis/apps/v1')}/namespaces/{namespace}/{resource}/{name}"

@@ -1,0 +1,244 @@
+"""One thin handler per kind of review, over the pure decisions in gpufence.admission."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from gpufence.admission import claims, policies, users, workloads
+from gpufence.admission.decision import Context, Decision, decide, in_project
+from gpufence.admission.patch import build_patch, tampering_refusals
+from gpufence.admission.quota import quota_refusal
+from gpufence.admission.quota_view import ANSWER_PREFIX, quota_view_in
+from gpufence.admission.verdict import Verdict
+from gpufence.api import names
+from gpufence.bugs import contained
+from gpufence.https import Certificate
+from gpufence.kube.client import Api
+from gpufence.kube.errors import ApiError
+from gpufence.quota.ledger import Reservation, reserved_in, use_in
+from gpufence.quota.policy import Project, config_of
+from gpufence.requests.pods import annotations_of, device_variable_problems
+from gpufence_webhook.admission.creators import Creators
+from gpufence_webhook.admission.reviews import Answer, Failure, MalformedReviewError, Review
+from gpufence_webhook.admission.secret_paths import SecretPaths
+from gpufence_webhook.cache.nodes import NodeCache
+from gpufence_webhook.cache.policies import PolicyCache
+from gpufence_webhook.ledger.writer import LaterFormatError, LedgerWriter, PolicyChangedError
+
+_LIVE_READ_SECONDS = 3.0
+_AUDIT_LEDGER_SECONDS = 1.0
+_CACHE_CATCH_UP_SECONDS = 0.05
+_WORKLOAD_KINDS = {kind for _, kind in workloads.TEMPLATE_PATHS}
+# As the chart's failurePolicy has it. These checks only give early news, or keep a record.
+_FAIL_OPEN_KINDS = {"GPUProject", "MPSConfig", "Scale", *_WORKLOAD_KINDS}
+KINDS = {"Pod", "ResourceClaim", "ResourceClaimTemplate", *_FAIL_OPEN_KINDS}
+_SCHEDULER = "system:kube-scheduler"
+
+
+class Handlers:
+    def __init__(
+        self,
+        api: Api,
+        policies: PolicyCache,
+        ledgers: LedgerWriter,
+        nodes: NodeCache,
+        certificate: Certificate,
+        paths: SecretPaths,
+    ) -> None:
+        self._certificate = certificate
+        self._paths = paths
+        self._creators = Creators(api, policies.settings)
+        self._nodes = nodes
+        self._api = api
+        self._policies = policies
+        self._ledgers = ledgers
+
+    async def mutate(self, review: Review) -> Answer:
+        if self._is_exempt(review):
+            return Answer()
+        if review.kind in _WORKLOAD_KINDS:
+            return await self._record_creator(review)
+        if review.kind != "Pod" or review.operation != "CREATE":
+            return Answer()
+        user = await self._user_of_pod(review)
+        if review.dry_run and names.QUERY_ANNOTATION in annotations_of(review.body):
+            return await self._standing(review, user)
+        context, (grant, verdict) = await self._confirmed(
+            review, user, lambda context: decide(review.body, self._with_nodes(context))
+        )
+        if verdict.refusals and not context.audit:
+            return _answer(verdict, context)
+        # In Audit, validation reports the would-be refusals, so that each is counted once.
+        patch = build_patch(review.body, grant, context)
+        return Answer(Verdict(warnings=verdict.warnings), context.project_name, patch=patch)
+
+    async def validate(self, review: Review) -> Answer:
+        if self._is_exempt(review):
+            return Answer()
+        match review.kind:
+            case "Pod" if review.subresource == "ephemeralcontainers":
+                return await self._ephemeral_containers(review)
+            case "Pod" if review.operation == "CREATE":
+                return await self._pod(review)
+            case "GPUProject":
+                return await self._project(review)
+            case "MPSConfig":
+                return await self._config(review)
+            case "ResourceClaim" | "ResourceClaimTemplate":
+                return await self._claim(review)
+            case "Scale":
+                return Answer(Verdict(warnings=tuple(await self._creators.record_scale(review))))
+            case kind if kind in _WORKLOAD_KINDS:
+                return await self._workload(review)
+        return Answer()
+
+    def without_verdict(self, review: Review, failure: Failure) -> Answer:
+        context = Context(review.namespace, None, self._policies.settings)
+        with contained("admission"):
+            context = self._policies.context(review.namespace)
+        fails_open = context.audit or review.kind in _FAIL_OPEN_KINDS
+        return Answer(project=context.project_name, failure=failure, fails_open=fails_open)
+
+    def _with_nodes(self, context: Context) -> Context:
+        return context._replace(reach_of=self._nodes.reach_of)
+
+    def _is_exempt(self, review: Review) -> bool:
+        return review.namespace in self._policies.settings.exempt
+
+    async def _confirmed(
+        self, review: Review, user: str | None, judge: Callable[[Context], Decision], *, live: bool = False
+    ) -> tuple[Context, Decision]:
+        """The cache may not have heard yet of a project that was applied along with the object."""
+        context = self._policies.context(review.namespace)._replace(user=user)
+        decision = judge(context)
+        if live or decision.verdict.refusals or (decision.grant.containers and context.policy is None):
+            context = (await self._live_context(review))._replace(user=user)
+            decision = judge(context)
+        return context, decision
+
+    async def _live_context(self, review: Review) -> Context:
+        with suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(_LIVE_READ_SECONDS):
+                return await self._policies.live_context(review.namespace)
+        return self._policies.context(review.namespace)
+
+    async def _pod(self, review: Review) -> Answer:
+        pod, user = review.body, await self._user_of_pod(review)
+
+        def judge(context: Context) -> Decision:
+            grant, verdict = decide(pod, self._with_nodes(context), mutated=not context.audit)
+            refusals = verdict.refusals or tuple(tampering_refusals(pod, grant, context))
+            return Decision(grant, Verdict(refusals))
+
+        live = False
+        while True:
+            context, (grant, verdict) = await self._confirmed(review, user, judge, live=live)
+            if context.policy is None or not grant.containers or (verdict.refusals and not context.audit):
+                return _answer(verdict, context)
+            project = context.policy.project
+            reservation = Reservation(
+                pod["metadata"]["uid"], review.namespace, pod["metadata"]["name"], grant.charge, user or ""
+            )
+            if not reservation.names_a_pod():
+                raise MalformedReviewError("the pod has no valid name and UID")
+            try:
+                async with asyncio.timeout(_AUDIT_LEDGER_SECONDS if context.audit else None):
+                    excesses = await self._ledgers.reserve(
+                        project, reservation, dry_run=review.dry_run, audit=context.audit
+                    )
+            except PolicyChangedError:
+                live = True
+                await asyncio.sleep(_CACHE_CATCH_UP_SECONDS)
+                continue
+            except (TimeoutError, LaterFormatError):
+                if not context.audit:
+                    raise
+                # Audit holds nobody up. The accountant counts the pod when it sees it.
+                excesses = []
+            if excesses and not verdict.refusals:
+                verdict = Verdict((quota_refusal(project.name, grant, excesses),))
+            return _answer(verdict, context)
+
+    async def _ephemeral_containers(self, review: Review) -> Answer:
+        known = {each["name"] for each in (review.old_body or {}).get("spec", {}).get("ephemeralContainers") or ()}
+        problems = [
+            problem
+            for container in review.body["spec"].get("ephemeralContainers") or ()
+            if container["name"] not in known
+            for problem in device_variable_problems(container)
+        ]
+        context = await self._live_context(review) if problems else self._policies.context(review.namespace)
+        return _answer(Verdict(tuple(in_project(problem, context) for problem in problems)), context)
+
+    async def _user_of_pod(self, review: Review) -> str | None:
+        workload = await self._creators.workload_of(review)
+        return users.user_of_pod(
+            review.body, requester=review.username, workload=workload, settings=self._policies.settings
+        )
+
+    async def _record_creator(self, review: Review) -> Answer:
+        body, old, requester, settings = review.body, review.old_body, review.username, self._policies.settings
+        parent = await self._creators.workload_of(review) if review.kind == "Job" and old is None else None
+        patch = users.record_operations(body, old=old, requester=requester, parent=parent, settings=settings)
+        warnings = users.record_warnings(body, old=old, requester=requester, settings=settings)
+        return Answer(Verdict(warnings=tuple(warnings)), patch=list(patch))
+
+    async def _standing(self, review: Review, user: str | None) -> Answer:
+        context = (await self._live_context(review))._replace(user=user)
+        stored = self._policies.projects.get(context.project_name)
+        used, own = use_in(context, stored.ledger if stored else None)
+        reserved = reserved_in(stored.ledger, stored.project) if stored else []
+        body = stored.body if stored else None
+        standing = quota_view_in(context, body, used=used, used_by_user=own, reserved=reserved, nodes=self._nodes.known)
+        standing.reach = self._nodes.reach_of(review.body)
+        standing.ca_expires_at = self._paths.ca_expires_at
+        standing.certificate_expires_at = self._certificate.expires_at
+        return Answer(reply=ANSWER_PREFIX + standing.model_dump_json())
+
+    async def _workload(self, review: Review) -> Answer:
+        def judge(context: Context) -> Decision:
+            stored = self._policies.projects.get(context.project_name)
+            used, own = use_in(context, stored.ledger if stored else None)
+            context = self._with_nodes(context)
+            return workloads.decide_workload(review.body, context, used=used, used_by_user=own, old=review.old_body)
+
+        user = users.user_of_workload(review.body, workloads.template_of(review.body), self._policies.settings)
+        context, decision = await self._confirmed(review, user, judge)
+        return _answer(decision.verdict, context)
+
+    async def _claim(self, review: Review) -> Answer:
+        if review.username == _SCHEDULER and await self._is_for_metered_pod(review):
+            return Answer()
+        context = await self._live_context(review)
+        return _answer(claims.decide_claim(review.body, context), context)
+
+    async def _is_for_metered_pod(self, review: Review) -> bool:
+        for owner in review.body["metadata"].get("ownerReferences") or ():
+            if owner["kind"] == "Pod":
+                pod = await self._api.find(f"/api/v1/namespaces/{review.namespace}/pods/{owner['name']}")
+                return pod is not None and claims.asks_only_for_metered_gpus(pod, self._policies.settings)
+        return False
+
+    async def _project(self, review: Review) -> Answer:
+        project = Project.from_object(review.body)
+        old = Project.from_object(review.old_body) if review.old_body else None
+        others = await self._policies.live_projects()
+        missing = await self._policies.missing_namespaces(project.spec.namespaces)
+        verdict = policies.decide_project(
+            project, old=old, others=others, exempt=self._policies.settings.exempt, missing=missing
+        )
+        return Answer(verdict, project.name)
+
+    async def _config(self, review: Review) -> Answer:
+        context = await self._live_context(review)
+        verdict = policies.decide_config(
+            config_of(review.body),
+            old=config_of(review.old_body) if review.old_body else None,
+            project=context.project,
+            namespace=review.namespace,
+        )
+        return Answer(verdict, context.project_name)
+
+
+def _answer(verdict: Verdict, context: Context) -> Answer:
+    return Answer(verdict, context.project_name, audit=context.audit)

@@ -1,0 +1,119 @@
+"""The AdmissionReview wire format."""
+
+import base64
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import orjson
+
+from gpufence.admission.verdict import MAX_MESSAGES, Verdict
+from gpufence.api.names import Json
+from gpufence.kube.parsing import parse_json
+from gpufence.text import printable
+
+_MAX_NAME_LENGTH = 253
+
+
+class MalformedReviewError(ValueError):
+    pass
+
+
+class Review(NamedTuple):
+    uid: str
+    kind: str
+    resource: str
+    subresource: str
+    operation: str
+    namespace: str
+    username: str
+    dry_run: bool
+    body: Json
+    old_body: Json | None
+
+    @property
+    def object_name(self) -> str:
+        metadata = self.body.get("metadata") or {}
+        return str(metadata.get("name") or metadata.get("generateName") or "")[:_MAX_NAME_LENGTH]
+
+
+class Failure(NamedTuple):
+    """Why there is no verdict."""
+
+    result: Literal["unavailable", "error"]
+    """Something that we depend on has failed, or we have."""
+    message: str
+
+
+class Answer(NamedTuple):
+    verdict: Verdict = Verdict()
+    project: str = ""
+    audit: bool = False
+    patch: Sequence[Json] = ()
+    failure: Failure | None = None
+    fails_open: bool = False
+    """Whether a failure lets the object through."""
+    reply: str = ""
+    """The answer to a query. It goes as a refusal, which no later admission step can get in front of."""
+
+    @property
+    def result(self) -> str:
+        if self.reply:
+            return "replied"
+        if self.failure:
+            return "unchecked" if self.fails_open else self.failure.result
+        if self.verdict.refusals:
+            return "would_refuse" if self.audit else "refused"
+        return "admitted"
+
+    @property
+    def message(self) -> str:
+        return self.failure.message if self.failure else "\n".join(each.message for each in self.verdict.refusals)
+
+
+def parse_review(payload: bytes) -> Review:
+    try:
+        request = parse_json(payload)["request"]
+        review = Review(
+            uid=request["uid"],
+            kind=request["kind"]["kind"],
+            resource=(request.get("resource") or {}).get("resource") or "",
+            subresource=request.get("subResource") or "",
+            operation=request["operation"],
+            namespace=request.get("namespace") or "",
+            username=(request.get("userInfo") or {}).get("username") or "",
+            dry_run=bool(request.get("dryRun")),
+            body=request["object"],
+            old_body=request.get("oldObject"),
+        )
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise MalformedReviewError(f"not an AdmissionReview request: {type(error).__name__}: {error}") from error
+    if not all(isinstance(text, str) for text in review[:7]) or not isinstance(review.body, dict):
+        raise MalformedReviewError("not an AdmissionReview request: a field has the wrong type")
+    return review
+
+
+def encode_answer(review: Review, answer: Answer) -> bytes:
+    response: Json = {"uid": review.uid, "allowed": answer.result in ("admitted", "would_refuse", "unchecked")}
+    warnings = list(answer.verdict.warnings)
+    match answer.result:
+        case "unavailable":
+            response["status"] = {
+                "code": 503,
+                "reason": "ServiceUnavailable",
+                "message": f"{answer.message} Nothing was created: try again.",
+                "details": {"retryAfterSeconds": 1},
+            }
+        case "error":
+            response["status"] = {"code": 500, "reason": "InternalError", "message": answer.message}
+        case "unchecked":
+            warnings.append(f"this was not checked against GPU limits: {answer.message}")
+        case "refused" | "replied":
+            response["status"] = {"code": 403, "reason": "Forbidden", "message": answer.reply or answer.message}
+        case "would_refuse":
+            warnings[:0] = [f"Audit: Enforce would refuse this: {each.message}" for each in answer.verdict.refusals]
+            response["auditAnnotations"] = {"would-refuse": printable(answer.message)}
+    if warnings:
+        response["warnings"] = [printable(warning) for warning in warnings[:MAX_MESSAGES]]
+    if answer.patch:
+        response |= {"patchType": "JSONPatch", "patch": base64.b64encode(orjson.dumps(answer.patch)).decode()}
+    return orjson.dumps({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})

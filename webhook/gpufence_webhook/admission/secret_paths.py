@@ -1,0 +1,179 @@
+"""Telling the API server from anyone else who can reach our port.
+
+A review can reserve quota, and its answer tells a project's use. The API server has no credentials to show us, short
+of flags that managed clusters do not offer. But only it and the cluster's admins can read the two webhook
+configurations, so the paths in them are secrets, and a replica serves those paths and no others.
+
+The replicas write the paths themselves, for two reasons. A chart that is rendered without the cluster cannot keep a
+secret. And when a call to us fails, the API server quotes the whole URL to the user: so a replica replaces the
+paths when a call to it is given up, soon after it starts (an outage may just have ended), and every few minutes.
+"""
+
+import asyncio
+import copy
+import math
+import re
+import secrets
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Literal
+from urllib.parse import urlsplit
+
+import structlog
+
+from gpufence.api.names import Json
+from gpufence.bugs import contained
+from gpufence.https import authority_expiry
+from gpufence.kube.client import Api
+from gpufence.kube.errors import ApiError
+from gpufence.kube.informer import Informer
+from gpufence.kube.pods import LIVE_PODS, grace_end_of, is_stuck
+from gpufence.requests.pods import labels_of
+from gpufence_webhook.cache.shared_read import SharedRead
+
+Phase = Literal["mutate", "validate"]
+
+_GROUP = "/apis/admissionregistration.k8s.io/v1"
+_COLLECTIONS: dict[Phase, str] = {
+    "mutate": f"{_GROUP}/mutatingwebhookconfigurations",
+    "validate": f"{_GROUP}/validatingwebhookconfigurations",
+}
+_NAME = "gpufence"
+_FIELD_MANAGER = "gpufence-paths"
+_SECRET_PATH = re.compile(r"/(mutate|validate)/[0-9a-f]{32}")
+_REPLICAS = {"labelSelector": "app.kubernetes.io/name=gpufence,app.kubernetes.io/component=webhook", **LIVE_PODS}
+# Its replicas serve only /mutate and /validate.
+_RELEASED_VERSION = "0.1.0"
+# By then the Service leads here. A path that is written while calls still fail would be given away at once.
+_FIRST_ROTATION_SECONDS = 15
+_ROTATION_SECONDS = 600
+# For API servers that have not heard of the new path yet.
+_OLD_PATH_SECONDS = 10
+_MIN_PATH_AGE_SECONDS = 5
+_RETRY_SECONDS = 1.0
+_LOOKUP_PAUSE_SECONDS = 0.25
+log = structlog.get_logger()
+
+
+class SecretPaths:
+    def __init__(self, api: Api, *, namespace: str) -> None:
+        self._api = api
+        self._namespace = namespace
+        self._served_until: dict[Phase, dict[str, float]] = {phase: {} for phase in _COLLECTIONS}
+        self._rotate_at = dict.fromkeys(_COLLECTIONS, math.inf)
+        self._rotated_at = dict.fromkeys(_COLLECTIONS, -math.inf)
+        self._changed = asyncio.Event()
+        self._look_up = SharedRead(self._read_paths)
+        self._looked_up_at = -math.inf
+        self.informers: dict[Phase, Informer[Json]] = {
+            phase: Informer(
+                api,
+                collection,
+                convert=dict,
+                on_change=partial(self._configuration_changed, phase),
+                params={"fieldSelector": f"metadata.name={_NAME}"},
+            )
+            for phase, collection in _COLLECTIONS.items()
+        }
+
+    async def is_served(self, phase: Phase, path: str) -> bool:
+        if time.monotonic() < self._served_until[phase].get(path, 0):
+            return True
+        # The API server may have heard of a new path before we have.
+        could_be_named = path == f"/{phase}" or _SECRET_PATH.fullmatch(path)
+        return bool(could_be_named) and path in await self._look_up(phase)
+
+    def note_given_up(self, phase: Phase) -> None:
+        """The API server has stopped waiting for an answer, and may be quoting the path to a user."""
+        self._rotate_at[phase] = min(self._rotate_at[phase], self._rotated_at[phase] + _MIN_PATH_AGE_SECONDS)
+        self._changed.set()
+
+    @property
+    def ca_expires_at(self) -> float | None:
+        webhooks = self.informers["mutate"].records.get(_NAME, {}).get("webhooks")
+        return authority_expiry(webhooks[0]["clientConfig"].get("caBundle", "")) if webhooks else None
+
+    async def keep_secret(self) -> None:
+        """Runs on every replica. Each write is guarded by resourceVersion."""
+        self._rotate_at = dict.fromkeys(_COLLECTIONS, time.monotonic() + _FIRST_ROTATION_SECONDS)
+        while True:
+            self._changed.clear()
+            for phase in _COLLECTIONS:
+                with contained("controller"):
+                    is_due = time.monotonic() >= self._rotate_at[phase]
+                    if await self._reconcile(phase, rotate=is_due) and is_due:
+                        self._rotated_at[phase] = time.monotonic()
+                        self._rotate_at[phase] = time.monotonic() + _ROTATION_SECONDS
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _RETRY_SECONDS)
+
+    async def _reconcile(self, phase: Phase, *, rotate: bool) -> bool:
+        """Returns whether it succeeded. Without a configuration, admission is switched off, and stays so."""
+        if (body := self.informers[phase].records.get(_NAME)) is None:
+            return True
+        try:
+            if rotate or not all(map(_SECRET_PATH.fullmatch, _paths_in(body))):
+                released = await self._released_replicas_remain(paths_are_theirs=_paths_in(body) == {f"/{phase}"})
+                path = f"/{phase}" if released else f"/{phase}/{secrets.token_hex(16)}"
+                if _paths_in(body) != {path}:
+                    body = await self._write(phase, _with_path(body, path))
+            # Helm 4 applies on the server, and would refuse to upgrade or roll back a field that we manage.
+            managers = body["metadata"].get("managedFields", [])
+            if (others := [each for each in managers if each["manager"] != _FIELD_MANAGER]) != managers:
+                await self._write(phase, {**body, "metadata": {**body["metadata"], "managedFields": others or [{}]}})
+        except ApiError as error:
+            if error.status not in (0, 404, 409):
+                log.warning("cannot replace the webhook's path", phase=phase, status=error.status)
+            return False
+        return True
+
+    async def _released_replicas_remain(self, *, paths_are_theirs: bool) -> bool:
+        listed = await self._api.items(f"/api/v1/namespaces/{self._namespace}/pods", _REPLICAS)
+        pods = [pod for pod in listed if not is_stuck(grace_end_of(pod), node_ready=True, now=self._api.clock.now())]
+        if any(labels_of(pod).get("app.kubernetes.io/version") == _RELEASED_VERSION for pod in pods):
+            return True
+        # The label is the chart's, and a pinned tag can keep the released image under a later chart.
+        containers = (each for pod in pods for each in pod["spec"]["containers"] if each["name"] == "webhook")
+        return paths_are_theirs and len({each["image"] for each in containers}) > 1
+
+    async def _write(self, phase: Phase, body: Json) -> Json:
+        location, params = f"{_COLLECTIONS[phase]}/{_NAME}", {"fieldManager": _FIELD_MANAGER}
+        stored = await self._api.request("PUT", location, body, params=params)
+        self.informers[phase].offer(stored)
+        return stored
+
+    async def _read_paths(self, phase: Phase) -> set[str]:
+        # Anyone can cause this read, so it is paced.
+        await asyncio.sleep(max(0, self._looked_up_at + _LOOKUP_PAUSE_SECONDS - time.monotonic()))
+        self._looked_up_at = time.monotonic()
+        try:
+            body = await self._api.get(f"{_COLLECTIONS[phase]}/{_NAME}")
+        except ApiError as error:
+            # A rollback to the released chart takes away our right to look, and then brings back its paths.
+            return {f"/{phase}"} if error.status == 403 else set()
+        self.informers[phase].offer(body)
+        return _paths_in(body)
+
+    def _configuration_changed(self, phase: Phase, _: Json | None, new: Json | None) -> None:
+        now, before = time.monotonic(), self._served_until[phase]
+        fading = {path: min(until, now + _OLD_PATH_SECONDS) for path, until in before.items() if until > now}
+        self._served_until[phase] = fading | dict.fromkeys(_paths_in(new or {}), math.inf)
+        self._changed.set()
+
+
+def _paths_in(configuration: Json) -> set[str]:
+    """A webhook is reached through a Service, or by URL when it runs outside the cluster."""
+    clients = (webhook["clientConfig"] for webhook in configuration.get("webhooks", ()))
+    return {urlsplit(each["url"]).path if "url" in each else each["service"].get("path", "") for each in clients}
+
+
+def _with_path(configuration: Json, path: str) -> Json:
+    configuration = copy.deepcopy(configuration)
+    for webhook in configuration.get("webhooks", ()):
+        client = webhook["clientConfig"]
+        if "url" in client:
+            client["url"] = urlsplit(client["url"])._replace(path=path).geturl()
+        else:
+            client["service"]["path"] = path
+    return configuration

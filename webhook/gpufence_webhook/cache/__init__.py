@@ -1,0 +1,1 @@
+"""One informer for each kind of object, shared by admission and the controllers."""

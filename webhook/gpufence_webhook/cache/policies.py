@@ -1,0 +1,229 @@
+"""Projects, configs and namespaces: from a watch cache, and live for confirming a refusal."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import structlog
+
+from gpufence.admission.decision import Context
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.api.specs import ConfigSpec
+from gpufence.bugs import contained
+from gpufence.errors import UnreadableError
+from gpufence.kube.client import Api
+from gpufence.kube.informer import Informer
+from gpufence.quota.assignments import Assignments
+from gpufence.quota.ledger import Ledger, is_of_later_format
+from gpufence.quota.ownership import Ownership
+from gpufence.quota.policy import Project, config_of, policy_for
+from gpufence.requests.pods import labels_of
+from gpufence.settings import Settings
+from gpufence_webhook.cache.shared_read import SharedRead
+
+_ORPHAN_SECONDS = 120
+_MAX_LOOKED_UP = 10
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StoredProject:
+    project: Project
+    ledger: Ledger | None
+    body: Json
+    has_later_ledger: bool = False
+    """One in the format of a later release, which must be left as it is."""
+
+    def is_revision_of(self, project: Project) -> bool:
+        return (self.project.uid, self.project.generation) == (project.uid, project.generation)
+
+
+class _Namespace(NamedTuple):
+    name: str
+    labels: dict[str, str]
+
+
+class _Config(NamedTuple):
+    namespace: str
+    spec: ConfigSpec
+
+
+class Listener(Protocol):
+    def __call__(self, project: str, *, policy_changed: bool) -> None:
+        """`policy_changed` is False when only the project's status changed."""
+
+
+class PolicyCache:
+    def __init__(self, api: Api, settings: Settings) -> None:
+        self._api = api
+        self.settings = settings
+        self._projects = Informer(api, names.PROJECTS_PATH, convert=self._stored, on_change=self._project_changed)
+        self._configs = Informer(api, names.CONFIGS_PATH, convert=_config, on_change=self._config_changed)
+        self._namespaces = Informer(api, "/api/v1/namespaces", convert=_namespace, on_change=self._namespace_changed)
+        self.informers: dict[str, Informer[Any]] = {
+            "gpuprojects": self._projects,
+            "mpsconfigs": self._configs,
+            "namespaces": self._namespaces,
+        }
+        self._assignments = Assignments(settings.exempt)
+        self._changed_projects: set[str] = set()
+        self._changed_namespaces: set[str] = set()
+        self._orphans: list[tuple[float, Ledger]] = []
+        self._later_ledgers: dict[str, list[str]] = {}
+        self._listeners: list[Listener] = []
+        self._live_projects = SharedRead(self._read_projects)
+        self._live_object = SharedRead(api.find)
+
+    @property
+    def projects(self) -> Mapping[str, StoredProject]:
+        return self._projects.records
+
+    @property
+    def assignments(self) -> Assignments:
+        self._settle()
+        return self._assignments
+
+    @contextmanager
+    def subscription(self, listener: Listener) -> Iterator[None]:
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    async def relist(self) -> None:
+        await asyncio.gather(*(informer.relist() for informer in self.informers.values()))
+
+    def context(self, namespace: str) -> Context:
+        owner = self.assignments.owner_of(namespace)
+        if owner is None:
+            return Context(namespace, None, self.settings)
+        config = self._configs.records.get(f"{namespace}/{names.CONFIG_NAME}")
+        policy = policy_for(self.projects[owner].project, config.spec if config else None)
+        return Context(namespace, policy, self.settings)
+
+    def namespaces_in_later_ledgers(self) -> set[str]:
+        """They may have reservations there, so no other project can take them over."""
+        return {namespace for namespaces in self._later_ledgers.values() for namespace in namespaces}
+
+    def ledgers(self, *, besides: str = "") -> Iterator[Ledger]:
+        """With those of projects deleted lately, whose reservations may still become pods."""
+        for name, stored in self.projects.items():
+            if stored.ledger is not None and name != besides:
+                yield stored.ledger
+        yield from (ledger for until, ledger in self._orphans if time.monotonic() < until)
+
+    def offer(self, body: Json) -> None:
+        """Take a project from a read or write. One that was re-created must come through the watch, in order."""
+        known = self.projects.get(body["metadata"]["name"])
+        if known is not None and known.project.uid == body["metadata"]["uid"]:
+            self._projects.offer(body)
+
+    async def live_projects(self) -> list[Project]:
+        return await self._live_projects(names.PROJECTS_PATH)
+
+    async def missing_namespaces(self, wanted: Iterable[str]) -> list[str]:
+        """The first few. The cache may not have heard yet of one that was applied just before."""
+        unknown = [name for name in wanted if name not in self._namespaces.records][:_MAX_LOOKED_UP]
+        return [name for name in unknown if await self._live_object(f"/api/v1/namespaces/{name}") is None]
+
+    async def live_context(self, namespace: str) -> Context:
+        projects, namespace_body, config_body = await asyncio.gather(
+            self.live_projects(),
+            self._live_object(f"/api/v1/namespaces/{namespace}"),
+            self._live_object(names.config_path(namespace)),
+        )
+        labels = labels_of(namespace_body) if namespace_body else None
+        owner = Ownership(projects, exempt=self.settings.exempt).owner(namespace, labels)
+        config = _config(config_body) if config_body else None
+        return Context(namespace, policy_for(owner, config.spec if config else None) if owner else None, self.settings)
+
+    async def _read_projects(self, path: str) -> list[Project]:
+        bodies = await self._api.items(path)
+        for body in bodies:
+            self.offer(body)
+        return [project for body in bodies if (project := self._project(body))]
+
+    def _project(self, body: Json) -> Project | None:
+        metadata = body["metadata"]
+        known = self.projects.get(metadata["name"])
+        if known and (known.project.uid, known.project.generation) == (metadata["uid"], metadata["generation"]):
+            return known.project
+        try:
+            return Project.from_object(body)
+        except UnreadableError as error:
+            log.error("ignoring an unreadable GPUProject", project=metadata["name"], error=str(error))
+            return None
+
+    def _stored(self, body: Json) -> StoredProject | None:
+        if (project := self._project(body)) is None:
+            return None
+        # A write without managedFields leaves them as they are.
+        body["metadata"].pop("managedFields", None)
+        text = body.get("status", {}).get("ledger", "")
+        ledger = Ledger.decode(text)
+        is_later = ledger is None and is_of_later_format(text)
+        return StoredProject(project=project, ledger=ledger, body=body, has_later_ledger=is_later)
+
+    def _project_changed(self, old: StoredProject | None, new: StoredProject | None) -> None:
+        if old:
+            self._later_ledgers.pop(old.project.name, None)
+        if new and new.has_later_ledger:
+            self._later_ledgers[new.project.name] = new.body["status"].get("namespaces", [])
+        if old and old.ledger and (new is None or new.project.uid != old.project.uid):
+            now = time.monotonic()
+            self._orphans = [orphan for orphan in self._orphans if now < orphan[0]]
+            self._orphans.append((now + _ORPHAN_SECONDS, replace(old.ledger, namespaces=frozenset())))
+        if old and new and old.is_revision_of(new.project):
+            self._notify(new.project.name, policy_changed=False)
+        elif stored := old or new:
+            self._settle_soon(self._changed_projects, stored.project.name)
+
+    def _namespace_changed(self, old: _Namespace | None, new: _Namespace | None) -> None:
+        if namespace := old or new:
+            self._settle_soon(self._changed_namespaces, namespace.name)
+
+    def _config_changed(self, old: _Config | None, new: _Config | None) -> None:
+        if (config := old or new) and (owner := self._assignments.owner_of(config.namespace)):
+            self._notify(owner, policy_changed=True)
+
+    def _settle_soon(self, changed: set[str], name: str) -> None:
+        """A list reports all its objects in one go, and is then settled once."""
+        if not self._changed_projects and not self._changed_namespaces:
+            asyncio.get_running_loop().call_soon(self._settle)
+        changed.add(name)
+
+    def _settle(self) -> None:
+        if not self._changed_projects and not self._changed_namespaces:
+            return
+        touched = self._assignments.update(
+            projects={name: stored.project for name, stored in self.projects.items()},
+            labels=dict(self._namespaces.records.values()),
+            changed_projects=self._changed_projects,
+            changed_namespaces=self._changed_namespaces,
+        )
+        self._changed_projects.clear()
+        self._changed_namespaces.clear()
+        for name in touched:
+            self._notify(name, policy_changed=True)
+
+    def _notify(self, project: str, *, policy_changed: bool) -> None:
+        for listener in self._listeners:
+            with contained("cache", project=project):
+                listener(project, policy_changed=policy_changed)
+
+
+def _namespace(body: Json) -> _Namespace:
+    return _Namespace(body["metadata"]["name"], labels_of(body))
+
+
+def _config(body: Json) -> _Config | None:
+    try:
+        return _Config(body["metadata"]["namespace"], config_of(body))
+    except UnreadableError as error:
+        log.error("ignoring an unreadable MPSConfig", namespace=body["metadata"]["namespace"], error=str(error))
+        return None

@@ -1,0 +1,215 @@
+"""Writing ledgers: each project's waiting requests, and the accountant's news, go in one compare-and-swap."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import structlog
+
+from gpufence.api import names
+from gpufence.api.names import Json
+from gpufence.bugs import report_bug
+from gpufence.errors import UnhealthyError
+from gpufence.kube.client import Api
+from gpufence.kube.errors import ApiError
+from gpufence.kube.lease import Election
+from gpufence.quota.ledger import Batch, Ledger, Reservation
+from gpufence.quota.policy import Project
+from gpufence.quota.usage import Excess
+from gpufence_webhook.cache.policies import PolicyCache, StoredProject
+from gpufence_webhook.controllers.accountant import Accountant
+from gpufence_webhook.ledger.status import project_status
+from gpufence_webhook.metrics import Metrics
+
+RELEASE_WAIT_SECONDS = 0.25
+# Keeps the object far below etcd's limit, however many creates fail after validation.
+MAX_RESERVATIONS = 2000
+_RECHECK_SECONDS = 0.25
+_REQUEST_SECONDS = 5.0
+log = structlog.get_logger()
+
+
+class PolicyChangedError(Exception):
+    """The pod was judged under a project that the cache does not, or does no longer, give its namespace."""
+
+
+class LaterFormatError(UnhealthyError):
+    def __init__(self, project: str) -> None:
+        super().__init__(
+            f'the ledger of project "{project}" was written by a later release of gpufence. If an upgrade is not '
+            "under way, ask a platform admin to run gpufence doctor"
+        )
+
+
+@dataclass(kw_only=True, eq=False)
+class _Request:
+    project: Project
+    reservation: Reservation
+    dry_run: bool
+    audit: bool
+    refuse_after: float
+    answer: asyncio.Future[list[Excess]]
+
+
+@dataclass(kw_only=True)
+class _Queue:
+    requests: list[_Request] = field(default_factory=list)
+    flushes: list[asyncio.Future[None]] = field(default_factory=list)
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class LedgerWriter:
+    def __init__(
+        self, api: Api, policies: PolicyCache, election: Election, metrics: Metrics, tasks: asyncio.TaskGroup
+    ) -> None:
+        self._api = api
+        self._policies = policies
+        self._election = election
+        self._metrics = metrics
+        self._tasks = tasks
+        self._queues: dict[str, _Queue] = {}
+        self.accountant: Accountant | None = None
+
+    async def reserve(self, project: Project, reservation: Reservation, *, dry_run: bool, audit: bool) -> list[Excess]:
+        """What does not fit; if nothing, the reservation is stored. In Audit it is stored either way.
+
+        This waits for as long as the ledger cannot be used, so the caller sets the deadline.
+        """
+        request = _Request(
+            project=project,
+            reservation=reservation,
+            dry_run=dry_run,
+            audit=audit,
+            refuse_after=time.monotonic() + RELEASE_WAIT_SECONDS,
+            answer=asyncio.get_running_loop().create_future(),
+        )
+        self._queue(project.name).requests.append(request)
+        return await request.answer
+
+    async def flush(self, project: str) -> None:
+        """One attempt at writing the accountant's news."""
+        done = asyncio.get_running_loop().create_future()
+        self._queue(project).flushes.append(done)
+        await done
+
+    def project_changed(self, project: str, *, policy_changed: bool) -> None:
+        if queue := self._queues.get(project):
+            queue.wake.set()
+
+    def _queue(self, project: str) -> _Queue:
+        if project not in self._queues:
+            self._queues[project] = _Queue()
+            self._tasks.create_task(self._serve(project, self._queues[project]))
+        self._queues[project].wake.set()
+        return self._queues[project]
+
+    async def _serve(self, project: str, queue: _Queue) -> None:
+        while queue.requests or queue.flushes:
+            queue.wake.clear()
+            flushes, queue.flushes = queue.flushes, []
+            began = time.monotonic()
+            try:
+                await self._attempt(project, list(queue.requests))
+            except Exception as error:
+                # Whatever is wrong with one project must not end admission for all the others.
+                report_bug("ledger", error, project=project)
+                await asyncio.sleep(_RECHECK_SECONDS)
+            for done in flushes:
+                if not done.done():
+                    done.set_result(None)
+            queue.requests = [request for request in queue.requests if not request.answer.done()]
+            if queue.requests and not queue.wake.is_set():
+                refusals = (request.refuse_after for request in queue.requests if request.refuse_after > began)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(refusals, default=began + _RECHECK_SECONDS) - time.monotonic()):
+                        await queue.wake.wait()
+        del self._queues[project]
+
+    async def _attempt(self, project: str, requests: list[_Request]) -> None:
+        path = f"{names.PROJECTS_PATH}/{project}"
+        try:
+            now = time.monotonic()
+            # A refusal rests on a read made after the wait for a release, never on the cache alone.
+            if any(request.refuse_after <= now for request in requests):
+                self._policies.offer(await self._api.request("GET", path, seconds=_REQUEST_SECONDS))
+            stored = self._policies.projects.get(project)
+            status, answers = self._plan(stored, requests, confirmed_at=now)
+            if stored is not None and status != stored.body.get("status", {}):
+                # The API server would only parse the spec to ignore it.
+                body = {key: stored.body[key] for key in ("apiVersion", "kind", "metadata")} | {"status": status}
+                self._policies.offer(await self._api.request("PUT", f"{path}/status", body, seconds=_REQUEST_SECONDS))
+        except ApiError as error:
+            await self._recover(project, requests, error)
+            return
+        for request, excesses in answers.items():
+            if not request.answer.done():
+                request.answer.set_result(excesses)
+
+    def _plan(
+        self, stored: StoredProject | None, requests: list[_Request], *, confirmed_at: float
+    ) -> tuple[Json, dict[_Request, list[Excess]]]:
+        """The status to write, and the answers that hold once it is written."""
+        requests = [request for request in requests if self._still_applies(request, stored)]
+        if stored is None:
+            return {}, {}
+        status: Json = stored.body.get("status", {})
+        if stored.has_later_ledger:
+            for request in requests:
+                request.answer.set_exception(LaterFormatError(stored.project.name))
+            return status, {}
+        counted = self.accountant.recount(stored) if self.accountant else None
+        ledger = counted or stored.ledger
+        if ledger is None:
+            return status, {}
+        answers: dict[_Request, list[Excess]] = {}
+        assignments = self._policies.assignments
+        namespaces = assignments.namespaces_of(stored.project.name)
+        if requests and ledger.is_current(stored.project, namespaces=namespaces, lease_uid=self._election.lease_uid):
+            ledger, answers = _judge(ledger, stored.project, requests, confirmed_at=confirmed_at)
+        if counted is not None:
+            lost = assignments.lost_by(stored.project.name)
+            return project_status(stored, ledger, lost=lost, settings=self._policies.settings), answers
+        return status if ledger is stored.ledger else {**status, "ledger": ledger.encode()}, answers
+
+    def _still_applies(self, request: _Request, stored: StoredProject | None) -> bool:
+        if request.answer.done():
+            return False
+        owner = self._policies.assignments.owner_of(request.reservation.namespace)
+        if stored is None or owner != stored.project.name or not stored.is_revision_of(request.project):
+            request.answer.set_exception(PolicyChangedError())
+            return False
+        return True
+
+    async def _recover(self, project: str, requests: list[_Request], error: ApiError) -> None:
+        if self.accountant is not None:
+            self.accountant.schedule(project)
+        if error.status == 409:
+            self._metrics.ledger_conflicts.inc()
+            with suppress(ApiError):
+                path = f"{names.PROJECTS_PATH}/{project}"
+                self._policies.offer(await self._api.request("GET", path, seconds=_REQUEST_SECONDS))
+        elif error.status == 404:
+            for request in requests:
+                self._still_applies(request, None)
+        else:
+            log.warning("cannot write the ledger", project=project, status=error.status, error=str(error))
+            await asyncio.sleep(_RECHECK_SECONDS)
+
+
+def _judge(
+    ledger: Ledger, project: Project, requests: list[_Request], *, confirmed_at: float
+) -> tuple[Ledger, dict[_Request, list[Excess]]]:
+    batch = Batch(ledger, project)
+    answers = {}
+    for request in requests:
+        excesses = batch.excess(request.reservation)
+        if excesses and not request.audit:
+            if request.refuse_after <= confirmed_at:
+                answers[request] = excesses
+        elif request.dry_run:
+            answers[request] = excesses
+        elif len(batch) < MAX_RESERVATIONS:
+            batch.add(request.reservation)
+            answers[request] = excesses
+    return batch.result(), answers
