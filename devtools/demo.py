@@ -23,7 +23,7 @@ from devtools.local.nodes import SimulatedNode, gpu
 from devtools.paths import CACHE, EXAMPLES, GPUFENCE, ROOT
 from devtools.waiting import wait_for
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 
 _KEPT = Path(os.environ.get("DEMO_RECORD") or CACHE / "demo.json")
 _VARIABLES = 'jsonpath={range .spec.containers[0].env[*]}{.name}={.value}{"\\n"}{end}'

@@ -8,7 +8,9 @@ from gpufence.admission.decision import Context, decide
 from gpufence.admission.patch import build_patch
 from gpufence.api import names
 from gpufence.api.specs import ConfigSpec
+from gpufence.quota.dimensions import DIMENSIONS
 from gpufence.quota.policy import Project, policy_for
+from gpufence.quota.usage import Usage
 from gpufence.settings import Settings
 
 GPU = "nvidia.com/gpu"
@@ -77,3 +79,7 @@ def variables(body, name="main"):
     found = {entry["name"]: entry.get("value") for entry in entries}
     assert len(found) == len(entries), "a variable is there twice"
     return found
+
+
+def usage(gpus=0, exclusive_gpus=0, memory_mib=0, threads=0, pods=0):
+    return Usage(dict(zip(DIMENSIONS, (gpus, exclusive_gpus, memory_mib, threads, pods), strict=True)))

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from devtools.waiting import wait_for
 from gpufence.api import names
+from gpufence.quota.dimensions import GPUS
 from gpufence.quota.policy import NO_LIMITS
 from gpufence.quota.usage import NOTHING, Usage
 from gpufence.requests.grants import resolve
@@ -111,7 +112,7 @@ class Team:
     def assert_exact(self, seconds=100):
         """Never above the quota; the status equals a fresh recount; and the whole quota can be used again."""
         quota = self.rest.get(self.path)["spec"]["quota"]["gpus"]
-        assert self.recount().gpus <= quota
+        assert self.recount()[GPUS] <= quota
         wait_for(lambda: Usage.from_json(self.status().get("used", {})) == self.recount(), "use to equal a recount")
         self.delete_pods()
         # A reservation whose pod was never stored takes about a minute to expire.

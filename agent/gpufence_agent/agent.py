@@ -11,7 +11,6 @@ from pathlib import Path
 import structlog
 from prometheus_client import CollectorRegistry
 
-from gpufence.api.names import Json
 from gpufence.bugs import contained
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory, staleness
@@ -19,8 +18,8 @@ from gpufence.kube.client import Api, connect
 from gpufence.kube.conditions import is_ready
 from gpufence.kube.errors import ApiError
 from gpufence.kube.informer import Informer
+from gpufence.kube.objects import Json, labels_of
 from gpufence.observability import serve_probes
-from gpufence.requests.pods import labels_of
 from gpufence.settings import Settings
 from gpufence_agent.exporters.metrics import DeviceCollector, UsageCollector
 from gpufence_agent.exporters.node_patch import node_labels, node_patch

@@ -7,12 +7,11 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.errors import UnhealthyError
 from gpufence.kube.client import Api, connect
 from gpufence.kube.errors import ApiError
+from gpufence.kube.objects import Json, annotations_of
 from gpufence.kube.pods import LIVE_PODS
-from gpufence.requests.pods import annotations_of
 from gpufence.settings import Settings, load_settings
 from gpufence_cli.options import Target
 

@@ -9,19 +9,23 @@ from gpufence.admission.decision import Context
 from gpufence.admission.fleet import Fleet, KnownNode, Reach, constraints_of, known_node
 from gpufence.admission.quota_view import ANSWER_PREFIX, QuotaView, query_pod, quota_view_in
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.api.specs import ConfigSpec
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import is_ready
 from gpufence.kube.errors import ApiError
-from gpufence.quota.consumers import PodRecord, pod_record
-from gpufence.quota.ledger import Ledger, reserved_in, use_in
+from gpufence.kube.objects import Json, labels_of
+from gpufence.quota.codec import decode_ledger
+from gpufence.quota.consumers import Consumer
+from gpufence.quota.headroom import InUse
+from gpufence.quota.holdings import NodeShare
+from gpufence.quota.ledger import in_use
 from gpufence.quota.ownership import Ownership
 from gpufence.quota.policy import Policy, Project, config_of, policy_for
-from gpufence.quota.usage import NOTHING, Reserved, Usage
-from gpufence.requests.pods import labels_of
+from gpufence.quota.reserved import Reserved, reserved_in
+from gpufence.quota.usage import Usage
+from gpufence.requests.consumers import pod_consumer
 from gpufence.settings import Settings
 from gpufence_cli.cluster import if_allowed, installed_settings
 
@@ -44,7 +48,7 @@ class ClusterState:
     _policies: dict[str, Policy | None] = field(default_factory=dict)
     _nodes: list[KnownNode] | None = None
     _fleet: Fleet | None = None
-    _node_named: dict[str, tuple[KnownNode, bool]] = field(default_factory=dict)
+    _node_named: dict[str, tuple[NodeShare, bool]] = field(default_factory=dict)
     ask_reach: Callable[[str, Json], Reach | None] | None = None
     """For a user who may not read Nodes: given a namespace and a pod's constraints."""
 
@@ -69,28 +73,27 @@ class ClusterState:
         self._fleet = self._fleet or Fleet(self.nodes)
         return self._fleet.reach_of(pod)
 
-    def use_in(self, context: Context) -> tuple[Usage, Usage]:
-        """In the project, and by the context's user."""
+    def in_use(self, context: Context) -> InUse:
         if answer := self.answers.get(context.namespace):
-            return answer.used, answer.used_by_user
+            return answer.in_use
         status = self.bodies.get(context.project_name, {}).get("status") or {}
-        if ledger := Ledger.decode(status.get("ledger", "")):
-            return use_in(context, ledger)
-        return Usage.from_json(status.get("used") or {}), NOTHING
+        if ledger := decode_ledger(status.get("ledger", "")):
+            return in_use(ledger, context.project, context.user)
+        return InUse(Usage.from_json(status.get("used") or {}))
 
     def reserved_in(self, project: str) -> list[Reserved]:
         for answer in self.answers.values():
             if answer and answer.project == project:
                 return answer.reserved
-        ledger = Ledger.decode((self.bodies.get(project, {}).get("status") or {}).get("ledger", ""))
+        ledger = decode_ledger((self.bodies.get(project, {}).get("status") or {}).get("ledger", ""))
         return reserved_in(ledger, self.projects[project]) if ledger else []
 
-    def as_counted(self, pod: Json) -> PodRecord | None:
+    def as_counted(self, pod: Json) -> Consumer | None:
         """A GPU pod as the accountant counts it now. To someone who may not read Nodes, all are Ready."""
-        if (record := pod_record(pod, self.settings)) is None:
+        if (record := pod_consumer(pod, self.settings)) is None:
             return None
         self._node_named = self._node_named or {
-            each["metadata"]["name"]: (known_node(each, self.settings), is_ready(each))
+            each["metadata"]["name"]: (known_node(each, self.settings).share, is_ready(each))
             for each in self.node_bodies or ()
         }
         node, ready = self._node_named.get(record.node, (None, self.node_bodies is None))
@@ -105,9 +108,8 @@ class ClusterState:
                 "If you may there, it is exempt, or admission is switched off."
             )
         context = self.context(namespace)._replace(user=user)
-        used, own = self.use_in(context)
         body, reserved = self.bodies.get(context.project_name), self.reserved_in(context.project_name)
-        return quota_view_in(context, body, used=used, used_by_user=own, reserved=reserved, nodes=self.nodes)
+        return quota_view_in(context, body, in_use=self.in_use(context), reserved=reserved, nodes=self.nodes)
 
     def changed(self) -> None:
         """Call after adding a project, config or namespace."""

@@ -10,7 +10,7 @@ import typer
 import yaml
 from rich.cells import cell_len
 
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 from gpufence.text import printable
 from gpufence_cli.options import Format
 

@@ -5,12 +5,11 @@ import shlex
 from dataclasses import dataclass
 
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.errors import InputError
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
+from gpufence.kube.objects import Json, variable_of
 from gpufence.quantities import QuantityError, parse_memory_mib, parse_percentage
-from gpufence.requests.pods import variable_of
 from gpufence.text import quoted
 from gpufence_cli.cluster_state import ask_webhook
 from gpufence_cli.failures import complain

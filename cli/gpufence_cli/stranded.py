@@ -1,10 +1,11 @@
 """Stored pods and the nodes: which Pending ones no node can take, and how a running one would be created again."""
 
 from gpufence.admission.decision import Context, decide
-from gpufence.admission.fleet import KnownNode, Reach, selects, tolerates
+from gpufence.admission.fleet import KnownNode, Reach
 from gpufence.admission.node_advice import why_nowhere
 from gpufence.admission.placement import units_of
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
+from gpufence.kube.selectors import selects, tolerates
 
 _OUTDATED = "it was placed for nodes, or under a policy, that have changed since. Create it again."
 
@@ -30,7 +31,7 @@ def why_no_node(pod: Json, context: Context, *, reach: Reach | None, nodes: list
     units = units_of(grant)
     for node in nodes or ():
         has_units = all(node.units.get(name, 0) >= count for name, count in units.items())
-        if has_units and selects(pod["spec"], node) and tolerates(pod["spec"], node):
+        if has_units and selects(pod["spec"], node.name, node.labels) and tolerates(pod["spec"], node.taints):
             return None
     why = why_nowhere(pod, grant, context.project, reach)
     return why or (_OUTDATED if nodes is not None else None)

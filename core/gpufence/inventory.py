@@ -13,8 +13,8 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.kube.conditions import find_condition, is_ready
+from gpufence.kube.objects import Json
 from gpufence.quantities import MIB, parse_memory_mib
 
 STALE_REASON = "Stale"

@@ -8,13 +8,12 @@ from pydantic import ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from gpufence.api import names
+from gpufence.api.names import Mode
 from gpufence.errors import InputError
 from gpufence.quantities import MAX_CONTAINER_MIB
 
 LOOKS_LIKE_A_GPU = re.compile(r"^nvidia\.com/|/.*gpu|^gpu\.", re.I)
 """For noticing resources that are not metered. It never counts anything."""
-
-Mode = Literal["Enforce", "Audit"]
 
 
 class Settings(BaseSettings):

@@ -17,7 +17,7 @@ from devtools.waiting import wait_for
 from gpufence.admission.decision import Context, decide
 from gpufence.admission.patch import build_patch
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 from gpufence.quota.policy import Project, policy_for
 from gpufence.settings import Settings
 

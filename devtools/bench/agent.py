@@ -13,7 +13,7 @@ from devtools.local.nodes import SimulatedNode, gpu
 from devtools.local.processes import fetch
 from devtools.waiting import wait_for
 from gpufence.api import names
-from gpufence.requests.pods import annotations_of, labels_of
+from gpufence.kube.objects import annotations_of, labels_of
 
 GPUS, PER_GPU, SECONDS, SCRAPE_SECONDS = 8, 48, 150, 30
 

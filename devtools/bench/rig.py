@@ -14,8 +14,8 @@ from devtools.local.control_plane import ControlPlane
 from devtools.local.installation import Installation
 from devtools.local.rest import collection_of
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.kube.client import Api, connect
+from gpufence.kube.objects import Json
 
 
 class Row(NamedTuple):

@@ -8,7 +8,7 @@ from devtools.bench.rig import Row, create_all, fresh_installation, gpu_pod, gpu
 from devtools.local.installation import Installation
 from devtools.waiting import wait_for
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 
 ROUNDS = 5
 _LEASE = f"/apis/coordination.k8s.io/v1/namespaces/{names.DEFAULT_NAMESPACE}/leases/gpufence-accountant"

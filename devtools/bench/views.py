@@ -9,8 +9,8 @@ from devtools.bench.rig import Row, create_all, fresh_installation, gpu_pod, gpu
 from devtools.local.control_plane import ControlPlane
 from devtools.local.kubeconfig import output_of
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.inventory import Container, Gpu, Health, Inventory, Memory
+from gpufence.kube.objects import Json
 
 NODES, PODS_PER_NODE, GPUS_PER_NODE, ROUNDS = 500, 10, 8, 5
 

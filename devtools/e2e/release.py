@@ -15,7 +15,7 @@ from devtools.local.rest import Rest
 from devtools.paths import ROOT
 from devtools.waiting import wait_for
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 
 UUIDS = ("GPU-simulated-0", "GPU-simulated-1")
 REPLICAS = 4

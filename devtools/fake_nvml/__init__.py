@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 
 GIB = 2**30
 FORBIDDEN, LOST, UNKNOWN = "!4", "!15", "!999"

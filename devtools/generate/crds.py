@@ -6,8 +6,8 @@ import yaml
 from pydantic import BaseModel
 
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.api.specs import ConfigSpec, ProjectSpec
+from gpufence.kube.objects import Json
 from gpufence_pipelines.resource import PipelineSpec
 
 

@@ -10,7 +10,7 @@ from devtools import programs
 from devtools.local.processes import isolated_environment
 from devtools.paths import CHART
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 
 
 class RenderError(Exception):

@@ -16,12 +16,11 @@ from typing import Any
 import grpc
 import yaml
 
-from gpufence.api.names import Json
 from gpufence.kube.client import Api, connect
 from gpufence.kube.conditions import timestamp
 from gpufence.kube.errors import ApiError
 from gpufence.kube.informer import Informer
-from gpufence.requests.pods import annotations_of
+from gpufence.kube.objects import Json, annotations_of
 from gpufence_agent.sources.kubelet import pod_resources_pb2 as messages
 from gpufence_agent.sources.kubelet.pod_resources import SERVICE
 

@@ -17,7 +17,7 @@ from devtools.local.processes import Process, fetch, free_port
 from devtools.paths import GPUFENCE
 from devtools.waiting import wait_for
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 
 NAMESPACE = names.DEFAULT_NAMESPACE
 _WORKLOADS = ("Deployment", "DaemonSet", "Job")

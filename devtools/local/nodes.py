@@ -8,8 +8,8 @@ import yaml
 
 from devtools.local.hollow_kubelet import DEVICES_ANNOTATION
 from devtools.local.installation import Installation, Service
-from gpufence.api.names import Json
 from gpufence.kube.conditions import timestamp
+from gpufence.kube.objects import Json
 
 
 def gpu(memory: str = "80Gi", **readings: object) -> Json:

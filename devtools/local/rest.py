@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import urllib3
 
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 
 
 class Response(NamedTuple):

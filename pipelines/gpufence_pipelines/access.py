@@ -3,8 +3,8 @@
 import asyncio
 
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.kube.client import Api
+from gpufence.kube.objects import Json
 from gpufence_pipelines.errors import Forbidden, Unauthorized
 from gpufence_pipelines.resource import Pipeline
 

@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 import aiohttp
 
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 from gpufence_pipelines.errors import PipelineError, Unavailable
 
 _OWN_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")

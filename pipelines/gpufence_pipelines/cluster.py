@@ -7,14 +7,15 @@ from typing import NamedTuple
 from gpufence.admission.decision import Context
 from gpufence.admission.fleet import known_node
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.informer import Informer
+from gpufence.kube.objects import Json
 from gpufence.kube.pods import LIVE_PODS, grace_end_of, is_stuck
-from gpufence.quota.holdings import holding_of
+from gpufence.kube.selectors import as_query
 from gpufence.quota.policy import Project, config_of, policy_for
 from gpufence.quota.usage import Usage, total
+from gpufence.requests.consumers import holding_of
 from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
 from gpufence_pipelines.errors import InvalidService, NotFound
@@ -22,13 +23,6 @@ from gpufence_pipelines.holds import Holds
 from gpufence_pipelines.observed import Observed, ObservedService
 from gpufence_pipelines.readiness import Readiness
 from gpufence_pipelines.resource import Pipeline, Service, Target, pipelines_path
-
-_OPERATORS = {
-    "In": "{key} in ({values})",
-    "NotIn": "{key} notin ({values})",
-    "Exists": "{key}",
-    "DoesNotExist": "!{key}",
-}
 
 
 class ProjectRecord(NamedTuple):
@@ -131,19 +125,15 @@ class Cluster:
     async def _charge_of(self, pod: Json, context: Context) -> Usage:
         holding = holding_of(pod, read_request(pod, self._settings))
         if (name := pod["spec"].get("nodeName")) and (node := await self.api.find(f"/api/v1/nodes/{name}")):
-            holding = holding.on_node(known_node(node, self._settings))
+            holding = holding.on_node(known_node(node, self._settings).share)
         return holding.charge(context.project)
 
     async def _pods_of(self, workload: Json) -> list[Json]:
-        selector = workload["spec"]["selector"]
-        terms = [f"{key}={value}" for key, value in selector.get("matchLabels", {}).items()]
-        for each in selector.get("matchExpressions", ()):
-            terms.append(_OPERATORS[each["operator"]].format(key=each["key"], values=",".join(each.get("values", ()))))
         path = f"/api/v1/namespaces/{workload['metadata']['namespace']}/pods"
         now = self.api.clock.now()
         return [
             pod
-            async for pod in self.api.each(path, {"labelSelector": ",".join(terms), **LIVE_PODS})
+            async for pod in self.api.each(path, {"labelSelector": as_query(workload["spec"]["selector"]), **LIVE_PODS})
             # One that is stuck Terminating has given back its quota, and must not hold up every transition.
             if _descends_from(pod, workload) and not is_stuck(grace_end_of(pod), node_ready=True, now=now)
         ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 
 
 class PipelineError(Exception):

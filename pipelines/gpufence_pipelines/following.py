@@ -14,9 +14,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.kube.client import Api
 from gpufence.kube.informer import Informer
+from gpufence.kube.objects import Json
 from gpufence_pipelines import status
 from gpufence_pipelines.cluster import Cluster, ProjectRecord
 from gpufence_pipelines.holds import Hold

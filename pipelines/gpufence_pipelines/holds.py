@@ -10,12 +10,11 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import lease_timestamp, timestamp
 from gpufence.kube.errors import ApiError
 from gpufence.kube.informer import Informer
-from gpufence.requests.pods import labels_of
+from gpufence.kube.objects import Json, labels_of
 from gpufence_pipelines.errors import NotFound, ServiceInUse
 from gpufence_pipelines.resource import Pipeline
 

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gpufence.admission.decision import Context, Decision, decide
+from gpufence.admission.sentences import describe
 from gpufence.admission.users import user_of_workload
 from gpufence.admission.workloads import template_of
-from gpufence.api.names import Json
 from gpufence.kube.conditions import find_condition, is_ready
+from gpufence.kube.objects import Json
+from gpufence.quota.codec import decode_ledger
+from gpufence.quota.dimensions import MEMORY
 from gpufence.quota.usage import Usage
 from gpufence_pipelines.errors import InsufficientVRAM, InvalidService, TargetNotFound
 from gpufence_pipelines.holds import Hold
@@ -81,11 +84,11 @@ class ObservedService:
     @property
     def present(self) -> Footprint:
         by_count = self.footprint(max(self.replicas, len(self.pods)))
-        return by_count.largest(Footprint(0 if self.spec.memory else self.charged.memory_mib, self.charged))
+        return by_count.largest(Footprint(0 if self.spec.memory else self.charged[MEMORY], self.charged))
 
     def footprint(self, pods: int) -> Footprint:
         charge = self.decision.grant.charge.times(pods)
-        return Footprint(-(-self.spec.memory * pods // self.spec.replicas) or charge.memory_mib, charge)
+        return Footprint(-(-self.spec.memory * pods // self.spec.replicas) or charge[MEMORY], charge)
 
     def why_not_ready(self) -> str:
         for pod in self.pods:
@@ -128,6 +131,7 @@ class Observed:
                 unmet=service.present.charge.beyond(service.charged),
                 held=bool(service.holds),
                 frees_quota=not keeps_quota or not service.user or users == {service.user},
+                user=service.user or "",
             )
             for name, service in self.services.items()
         ]
@@ -136,15 +140,18 @@ class Observed:
         budget, policy = self.pipeline.spec.memory_budget, self.context.policy
         if policy is None or self.context.audit:
             return Room(budget)
-        used, users = (
-            Usage.from_json(self.project_status.get("used", {})),
-            {self.services[name].user for name in wanted},
-        )
+        ledger = decode_ledger(self.project_status.get("ledger", ""))
+        used = Usage.from_json(self.project_status.get("used", {}))
+        by_user = dict(ledger.users) if ledger else {}
         for service in self.services.values():
             used = used.beyond(service.charged)
+            if service.user in by_user:
+                by_user[service.user] = by_user[service.user].beyond(service.charged)
+        users = {self.services[name].user for name in wanted}
         for hold in self.project_status.get("holds", ()):
-            used = used if users == {hold["user"]} else used.plus(Usage.from_json(hold["held"]))
-        return Room(budget, policy.project.quota, used)
+            if users != {hold["user"]}:
+                used = used.plus(Usage.from_json(hold["held"]))
+        return Room(budget, policy.project, used, by_user)
 
     def _check(self, service: ObservedService, *, wanted: bool) -> None:
         name, (grant, verdict) = service.spec.name, service.decision
@@ -156,4 +163,4 @@ class Observed:
         if wanted and judged and verdict.refusals and service.replicas < service.spec.replicas:
             refusal = verdict.refusals[0]
             kind = InsufficientVRAM if refusal.reason == "QuotaExceeded" else InvalidService
-            raise kind(f"service {name}: its pods would be refused: {refusal.message.splitlines()[0]}")
+            raise kind(f"service {name}: its pods would be refused: {describe(refusal).splitlines()[0]}")

@@ -1,10 +1,14 @@
 """What to stop and start so that some services run. Pure."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from gpufence.admission.sentences import describe_excesses
 from gpufence.quantities import format_mib
-from gpufence.quota.usage import NOTHING, Quota, Usage
+from gpufence.quota.headroom import InUse, excesses, headroom
+from gpufence.quota.policy import Project
+from gpufence.quota.usage import NOTHING, Usage
+from gpufence.text import quoted
 from gpufence_pipelines.errors import InsufficientVRAM
 
 
@@ -33,13 +37,18 @@ class Candidate(NamedTuple):
     """The part of its present charge that no pod holds yet, because the quota refuses them."""
     frees_quota: bool = True
     """False where the project would keep its quota for another user."""
+    user: str = ""
+    """Whose its pods are. Empty where perUser does not apply."""
 
 
 class Room(NamedTuple):
     budget_mib: int
-    quota: Quota = Quota()
+    project: Project | None = None
+    """None where no quota is enforced."""
     used_by_others: Usage = NOTHING
     """In the project, outside this pipeline."""
+    used_by_users: Mapping[str, Usage] = {}
+    """Each user's part of that."""
 
 
 class Plan(NamedTuple):
@@ -80,18 +89,37 @@ def plan(services: Sequence[Candidate], wanted: Collection[str], room: Room, *, 
 def _shortfall(services: Sequence[Candidate], wanted: Collection[str], room: Room, stop: Iterable[Candidate]) -> str:
     """Empty if the wanted services fit once those are stopped."""
     stopped = {each.name for each in stop}
-    memory_mib, used, asked = 0, room.used_by_others, NOTHING
+    memory_mib = 0
     for each in services:
         if each.name in wanted:
-            present = Footprint() if each.draining else each.present
-            memory_mib += each.started.largest(present).memory_mib
-            charged = present.charge.beyond(each.unmet)
-            used, asked = used.plus(charged), asked.plus(each.started.charge.beyond(charged))
+            memory_mib += each.started.largest(Footprint() if each.draining else each.present).memory_mib
         elif each.name not in stopped:
-            memory_mib, used = memory_mib + each.present.memory_mib, used.plus(each.present.charge)
-        elif not each.frees_quota:
-            used = used.plus(each.present.charge)
+            memory_mib += each.present.memory_mib
     if memory_mib > room.budget_mib:
         return f"that takes {format_mib(memory_mib)} of a budget of {format_mib(room.budget_mib)}"
-    excesses = room.quota.excess(asked=asked, used=used)
-    return f"the project's quota is too small ({'; '.join(map(str, excesses))})" if excesses else ""
+    if room.project is None:
+        return ""
+
+    # A stopped service's quota may be held for its user, but a hold does not count against that user.
+    staying = [each for each in services if each.name in wanted or each.name not in stopped or not each.frees_quota]
+    used, asked = _demand(staying, wanted)
+    for user in sorted({each.user for each in services if each.name in wanted}):
+        own = [each for each in services if each.user == user and (each.name in wanted or each.name not in stopped)]
+        own_used, own_asked = _demand(own, wanted)
+        in_use = InUse(room.used_by_others.plus(used), room.used_by_users.get(user, NOTHING).plus(own_used))
+        if found := excesses(headroom(room.project, user, in_use), asked, asked_of_user=own_asked):
+            whose = f"the limit of user {quoted(user)}" if found[0].room.user else "the project's quota"
+            return f"{whose} is too small ({describe_excesses(found)})"
+    return ""
+
+
+def _demand(services: Iterable[Candidate], wanted: Collection[str]) -> tuple[Usage, Usage]:
+    """Return what these services are charged now, and what starting the wanted ones would add."""
+    used = asked = NOTHING
+    for each in services:
+        if each.name in wanted:
+            charged = NOTHING if each.draining else each.present.charge.beyond(each.unmet)
+            used, asked = used.plus(charged), asked.plus(each.started.charge.beyond(charged))
+        else:
+            used = used.plus(each.present.charge)
+    return used, asked

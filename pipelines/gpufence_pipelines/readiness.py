@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
 
-from gpufence.api.names import Json
 from gpufence.kube.conditions import find_condition, is_ready
+from gpufence.kube.objects import Json
 
 
 class _Seen(NamedTuple):

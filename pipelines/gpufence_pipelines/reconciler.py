@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import structlog
 
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 from gpufence.text import quoted
 from gpufence_pipelines import errors, status
 from gpufence_pipelines.cluster import Cluster

@@ -6,10 +6,9 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, StringConstraints, WithJsonSchema
 
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.api.specs import ListedMib, Model, NamespaceName, Seconds, TotalMib
 from gpufence.api.stored import read_spec
-from gpufence.requests.pods import annotations_of
+from gpufence.kube.objects import Json, annotations_of
 from gpufence.text import quoted
 
 # The policy that checks a writer's right to scale each target has room for this many checks.

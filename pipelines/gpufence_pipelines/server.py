@@ -6,9 +6,9 @@ from typing import Protocol, TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gpufence.api.names import Json
 from gpufence.kube.conditions import find_condition
 from gpufence.kube.errors import ApiError
+from gpufence.kube.objects import Json
 from gpufence.quantities import format_mib
 from gpufence_pipelines import access, errors, status
 from gpufence_pipelines.cluster import Cluster

@@ -1,8 +1,8 @@
 """A GPUPipeline's status."""
 
-from gpufence.api.names import Json
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import condition, find_condition
+from gpufence.kube.objects import Json
 from gpufence.quantities import format_mib
 from gpufence_pipelines.errors import PipelineError
 from gpufence_pipelines.observed import Observed

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Collection
 
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 from gpufence.quantities import format_duration
 from gpufence_pipelines import status
 from gpufence_pipelines.cluster import Cluster

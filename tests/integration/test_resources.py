@@ -124,7 +124,12 @@ def test_kubectl_explains_and_lists_both_kinds(cluster, new_team):
     ],
 )
 def test_the_api_server_accepts_all_that_the_chart_renders(rest, values):
-    responses = [rest.apply(body, dry_run=True) for body in render(values)]
+    objects = render(values)
+    for body in objects:
+        # The installed ones reach the webhook by URL, which cannot be merged with the chart's Service.
+        if "webhooks" in body:
+            body["metadata"]["name"] = "as-rendered"
+    responses = [rest.apply(body, dry_run=True) for body in objects]
     assert [each.message or each.warnings for each in responses if not each.ok or each.warnings] == []
 
 

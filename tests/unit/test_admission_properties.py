@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 from gpufence.admission.decision import decide
 from gpufence.admission.patch import build_patch, tampering_refusals
 from gpufence.api import names
-from gpufence.quota.consumers import pod_record
+from gpufence.quota.dimensions import GPUS
 from gpufence.quota.usage import NOTHING
+from gpufence.requests.consumers import pod_consumer
 from tests.builders import GPU, MEMORY, QUOTA, SETTINGS, THREADS, container, context, mutated, pod
 
 RESOURCES = (GPU, "nvidia.com/gpu.shared", "nvidia.com/mig-1g.5gb", "nvidia.com/gpumem")
@@ -106,7 +107,7 @@ def test_a_later_edit_changes_a_mutated_pods_charge_only_by_a_limit_that_it_has_
     assume(not policy.audit)
     once = admitted(body, policy)
     once["metadata"]["uid"] = "u"
-    assume(record := pod_record(once, SETTINGS))
+    assume(record := pod_consumer(once, SETTINGS))
     holding, granted = record.shape.holding, decide(body, policy).grant.charge
     assert (holding.charge(policy.project), holding.is_uncapped(policy.project)) == (granted, False)
     # Only a limit that the pod has no cap for can add to it.
@@ -131,4 +132,4 @@ def effective_request(body, resource):
 @settings(max_examples=300)
 @given(pods(), CONTEXTS)
 def test_the_charge_agrees_with_the_effective_request(body, policy):
-    assert decide(body, policy).grant.charge.gpus == sum(effective_request(body, each) for each in RESOURCES[:3])
+    assert decide(body, policy).grant.charge[GPUS] == sum(effective_request(body, each) for each in RESOURCES[:3])

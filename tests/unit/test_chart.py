@@ -8,8 +8,8 @@ from devtools.generate.files import generated_files
 from devtools.local.chart import RenderError, find, render
 from devtools.local.processes import isolated_environment
 from devtools.paths import CHART, ROOT
-from gpufence.admission.fleet import KnownNode, selects
 from gpufence.api import names
+from gpufence.kube.selectors import selects
 from gpufence.settings import Settings
 
 EXISTING = {"tls": {"mode": "existingSecret", "secretName": "mine", "caBundle": "PEM"}}
@@ -117,16 +117,16 @@ def agent_pod(*arguments):
     ],
 )
 def test_the_agent_steps_aside_when_the_gpu_operator_or_an_admin_asks(arguments, labels, runs):
-    node = KnownNode("node", {"nvidia.com/gpu.present": "true", "pool": "gpu", **labels}, {}, {})
-    assert selects(agent_pod(*arguments)["spec"], node) == runs
+    node_labels = {"nvidia.com/gpu.present": "true", "pool": "gpu", **labels}
+    assert selects(agent_pod(*arguments)["spec"], "node", node_labels) == runs
 
 
 @pytest.mark.parametrize(
     ("device", "runs"), [("10de", True), ("0302_10de", True), ("0300_10de", True), ("8086", False)]
 )
 def test_the_agent_finds_gpu_nodes_by_the_operators_labels(device, runs):
-    node = KnownNode("node", {f"feature.node.kubernetes.io/pci-{device}.present": "true"}, {}, {})
-    assert selects(agent_pod()["spec"], node) == runs
+    node_labels = {f"feature.node.kubernetes.io/pci-{device}.present": "true"}
+    assert selects(agent_pod()["spec"], "node", node_labels) == runs
 
 
 def test_under_nri_the_agent_gets_nvml_without_privileges_or_a_runtime_class():

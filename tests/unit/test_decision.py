@@ -1,9 +1,9 @@
 import pytest
 
 from gpufence.admission.decision import decide
+from gpufence.admission.sentences import describe
 from gpufence.api import names
-from gpufence.quota.usage import Usage
-from tests.builders import GPU, MEMORY, QUOTA, THREADS, container, context, mutated, pod, variables
+from tests.builders import GPU, MEMORY, QUOTA, THREADS, container, context, mutated, pod, usage, variables
 
 VISION = context(
     quota={"gpus": 8, "exclusiveGpus": 2, "memory": "64Gi", "threadPercentage": 400},
@@ -17,17 +17,17 @@ MIG = "nvidia.com/mig-1g.10gb"
 @pytest.mark.parametrize(
     ("body", "charge"),
     [
-        (pod(), Usage(1, 0, 2048, 25, 1)),
-        (pod(container(gpus=2)), Usage(2, 2, 0, 0, 1)),
-        (pod(container(gpus=2), memory="4Gi"), Usage(2, 0, 8192, 50, 1)),
-        (pod(container(gpus=2), annotations={EXCLUSIVE: "false"}), Usage(2, 0, 4096, 50, 1)),
-        (pod(container(gpus=2, resource="nvidia.com/gpu.shared")), Usage(2, 0, 4096, 50, 1)),
-        (pod(annotations={EXCLUSIVE: "true"}, memory="4Gi"), Usage(1, 1, 0, 0, 1)),
-        (pod(container(gpus=2, resource=MIG)), Usage(2, 0, 20480, 0, 1)),
-        (pod(container(gpus=3000, resource="nvidia.com/gpumem")), Usage()),
-        (pod(container(gpus=0)), Usage()),
-        (pod(initContainers=[container("setup")]), Usage(1, 0, 2048, 25, 1)),
-        (pod(initContainers=[container("proxy", restartPolicy="Always")]), Usage(2, 0, 4096, 50, 1)),
+        (pod(), usage(1, 0, 2048, 25, 1)),
+        (pod(container(gpus=2)), usage(2, 2, 0, 0, 1)),
+        (pod(container(gpus=2), memory="4Gi"), usage(2, 0, 8192, 50, 1)),
+        (pod(container(gpus=2), annotations={EXCLUSIVE: "false"}), usage(2, 0, 4096, 50, 1)),
+        (pod(container(gpus=2, resource="nvidia.com/gpu.shared")), usage(2, 0, 4096, 50, 1)),
+        (pod(annotations={EXCLUSIVE: "true"}, memory="4Gi"), usage(1, 1, 0, 0, 1)),
+        (pod(container(gpus=2, resource=MIG)), usage(2, 0, 20480, 0, 1)),
+        (pod(container(gpus=3000, resource="nvidia.com/gpumem")), usage()),
+        (pod(container(gpus=0)), usage()),
+        (pod(initContainers=[container("setup")]), usage(1, 0, 2048, 25, 1)),
+        (pod(initContainers=[container("proxy", restartPolicy="Always")]), usage(2, 0, 4096, 50, 1)),
     ],
 )
 def test_a_pod_is_charged(body, charge):
@@ -56,8 +56,8 @@ def test_a_pod_is_charged(body, charge):
 def test_a_pod_is_refused(body, reason, words):
     (refusal,) = decide(body, VISION).verdict.refusals
     assert refusal.reason == reason
-    assert words in refusal.message
-    assert '"vision"' in refusal.message
+    assert words in describe(refusal)
+    assert '"vision"' in describe(refusal)
 
 
 def test_a_project_that_limits_memory_has_no_exclusive_gpus_unless_it_says_so():

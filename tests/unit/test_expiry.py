@@ -1,8 +1,8 @@
 from gpufence.quota.expiry import Expiry
 from gpufence.quota.ledger import Reservation
-from gpufence.quota.usage import Usage
+from tests.builders import usage
 
-RESERVATION = Reservation("uid", "dev", "pod", Usage(gpus=1))
+RESERVATION = Reservation("uid", "dev", "pod", usage(gpus=1))
 
 
 def test_a_reservation_expires_after_a_minute_and_two_absent_reads_some_seconds_apart():

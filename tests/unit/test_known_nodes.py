@@ -5,6 +5,7 @@ import pytest
 from gpufence.admission.decision import decide
 from gpufence.admission.fleet import Fleet, known_node
 from gpufence.admission.placement import candidates
+from gpufence.admission.sentences import describe
 from gpufence.api import names
 from tests.builders import GPU, MEMORY, SETTINGS, container, context, mutated, pod
 
@@ -29,7 +30,7 @@ def among(*nodes, **spec):
 
 def refusal_of(body, known):
     (refusal,) = decide(body, known).verdict.refusals
-    return refusal.reason, refusal.message
+    return refusal.reason, describe(refusal)
 
 
 @pytest.mark.parametrize("annotations", [{}, EXCLUSIVE])
@@ -73,3 +74,10 @@ def test_no_size_of_constraints_hides_that_a_pinned_pod_takes_a_whole_gpu():
 def test_a_pinned_pod_is_not_told_to_wait_for_another_node():
     _, message = refusal_of(pod(memory="4Gi", nodeName="whole"), among(node("whole", "none"), **NONE_WHOLE))
     assert "state its size" not in message
+
+
+def test_a_node_must_have_units_for_an_init_container_and_the_sidecar_before_it():
+    first = [container("sidecar", restartPolicy="Always"), container("setup", gpus=4)]
+    body = pod(container(gpus=None), initContainers=first, annotations=EXCLUSIVE)
+    known = among(node("whole", "none"), quota={"gpus": 8, "exclusiveGpus": 8})
+    assert "no unshared node has 5 GPUs" in str(decide(body, known).verdict.warnings)

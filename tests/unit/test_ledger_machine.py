@@ -10,10 +10,13 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from gpufence.api.names import USER_ANNOTATION
 from gpufence.quota import recount as recounting
-from gpufence.quota.consumers import ConsumerIndex, pod_record
-from gpufence.quota.ledger import Batch, Ledger, Reservation, Stamp
+from gpufence.quota.codec import decode_ledger, encode_ledger
+from gpufence.quota.consumers import ConsumerIndex, State
+from gpufence.quota.dimensions import GPUS
+from gpufence.quota.ledger import Batch, Reservation, Stamp
 from gpufence.quota.policy import Project
 from gpufence.quota.recount import BehindError, View, recount
+from gpufence.requests.consumers import pod_consumer
 from tests.builders import SETTINGS, container, pod, project
 
 QUOTA, PER_USER = 4, 3
@@ -55,7 +58,7 @@ class Accountant:
             owned=frozenset({"shared"} if name == self.owner else ()),
             others=[ledger for other, ledger in world.ledgers.items() if other != name],
         )
-        world.ledgers[name] = Ledger.decode(counted.encode())
+        world.ledgers[name] = decode_ledger(encode_ledger(counted))
 
 
 class World(RuleBasedStateMachine):
@@ -81,7 +84,7 @@ class World(RuleBasedStateMachine):
     def admit(self, name, gpus, user, stored_at_once):
         body = pod(container(gpus=gpus), name=name, namespace="shared", annotations={USER_ANNOTATION: user})
         body["metadata"]["uid"] = str(next(self.uids))
-        record = pod_record(body, SETTINGS)
+        record = pod_consumer(body, SETTINGS)
         reservation = Reservation(record.uid, "shared", name, record.shape.holding.stated, user)
         for owner, ledger in self.ledgers.items():
             batch = Batch(ledger, PROJECTS[owner])
@@ -104,7 +107,7 @@ class World(RuleBasedStateMachine):
     @rule(which=ANY, deleted=st.booleans())
     def end(self, which, deleted):
         record = pick(self.pods.values(), which)
-        self.change(record, None if deleted else record._replace(ended=True))
+        self.change(record, None if deleted else record._replace(state=State.ENDED))
 
     @rule(who=st.integers(0, 1), steps=st.sampled_from([0, 1, 100]), names=st.sampled_from(["a", "b", "ab", "ba"]))
     def account(self, who, steps, names):
@@ -135,8 +138,8 @@ class World(RuleBasedStateMachine):
     def gpus_by_name(self, records):
         gpus = {}
         for record in records:
-            if not record.ended:
-                gpus[record.name] = max(gpus.get(record.name, 0), record.shape.holding.stated.gpus)
+            if record.is_charged:
+                gpus[record.name] = max(gpus.get(record.name, 0), record.shape.holding.stated[GPUS])
         return sum(gpus.values())
 
     @invariant()
@@ -149,7 +152,7 @@ class World(RuleBasedStateMachine):
         holders = [name for name, ledger in self.ledgers.items() if "shared" in ledger.namespaces]
         assert len(holders) <= 1
         for name in holders:
-            assert Batch(self.ledgers[name], PROJECTS[name]).total.gpus >= possible
+            assert Batch(self.ledgers[name], PROJECTS[name]).total[GPUS] >= possible
 
     def teardown(self):
         """Once all is quiet, the ledger is exact."""
@@ -158,7 +161,7 @@ class World(RuleBasedStateMachine):
         self.accountants[-1].relist(self)
         self.settle()
         ledger = self.ledgers[self.owner]
-        assert (ledger.used.gpus, ledger.reservations) == (self.gpus_by_name(self.pods.values()), ())
+        assert (ledger.used[GPUS], ledger.reservations) == (self.gpus_by_name(self.pods.values()), ())
 
 
 def explore(examples):
@@ -173,7 +176,7 @@ def test_the_ledger_never_undercounts_and_ends_exact():
 
 
 def retire_by_name(consumers, reservation):
-    return (reservation.namespace, reservation.name) in consumers._pods
+    return (reservation.namespace, reservation.name) in consumers._consumers
 
 
 @pytest.mark.parametrize(

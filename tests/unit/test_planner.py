@@ -2,15 +2,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpufence.quota.usage import Quota, Usage
+from gpufence.quota.policy import Project
 from gpufence_pipelines.errors import InsufficientVRAM
 from gpufence_pipelines.planner import Candidate, Footprint, Plan, Room, plan
+from tests.builders import project, usage
 
 
 def service(name, gib, priority, state="stopped"):
-    size = Footprint(gib * 1024, Usage(gpus=1, memory_mib=gib * 1024, pods=1))
+    size = Footprint(gib * 1024, usage(gpus=1, memory_mib=gib * 1024, pods=1))
     present = Footprint() if state == "stopped" else size
     return Candidate(name, priority, size, present, state in ("running", "held"), state == "draining", state == "held")
+
+
+def limited(**spec):
+    return Project.from_object(project(**spec))
 
 
 def studio(speech="stopped", video="stopped", image="stopped"):
@@ -35,8 +40,17 @@ def test_examples(services, wanted, budget, stop, start):
 
 
 def test_the_projects_free_quota_binds_when_it_is_tighter():
-    room = Room(100 * 1024, Quota(memory_mib=30 * 1024), Usage(memory_mib=6 * 1024))
+    room = Room(100 * 1024, limited(quota={"gpus": 100, "memory": "30Gi"}), usage(memory_mib=6 * 1024))
     assert plan(studio("running", "running"), ["image"], room).stop == ("video",)
+
+
+def test_a_users_own_limit_binds_and_only_their_own_services_make_room_under_it():
+    room = Room(100 * 1024, limited(perUser={"gpus": 2}), usage(gpus=1), {"alice": usage(gpus=1)})
+    speech, video, image = studio("running", "running")
+    services = [speech._replace(user="alice"), video._replace(user="bob"), image._replace(user="alice")]
+    assert plan(services, ["image"], room).stop == ("speech",)
+    with pytest.raises(InsufficientVRAM, match='the limit of user "alice" is too small'):
+        plan(services, ["image"], room._replace(used_by_users={"alice": usage(gpus=2)}))
 
 
 def test_force_stops_a_held_service_but_never_one_of_higher_priority():
@@ -69,7 +83,7 @@ def test_a_plan_is_never_over_budget_and_never_stops_a_service_needlessly(servic
         return memory <= budget * 1024 and (not starting or len(wanted | kept) <= gpus)
 
     try:
-        steps = plan(services, wanted, Room(budget * 1024, Quota(gpus=gpus)), force=force)
+        steps = plan(services, wanted, Room(budget * 1024, limited(quota={"gpus": gpus})), force=force)
     except InsufficientVRAM as failure:
         assert not fits(untouchable)
         assert set(failure.blocking) == untouchable

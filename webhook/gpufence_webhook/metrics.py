@@ -8,11 +8,9 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from gpufence.kube.informer import Informer
-from gpufence.quantities import MIB
-from gpufence.quota.usage import Quota, Usage
+from gpufence.quota.dimensions import DIMENSIONS, RESOURCES, Dimension
 from gpufence_webhook.cache.policies import StoredProject
 
-_RESOURCES = (("gpus", 1), ("exclusive_gpus", 1), ("memory_bytes", MIB), ("thread_percentage", 1), ("pods", 1))
 _LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 
@@ -75,7 +73,7 @@ class CacheCollector(Collector):
         for name, stored in self._projects.items():
             _add_amounts(quota, name, stored.project.quota)
             if stored.ledger is not None:
-                _add_amounts(used, name, stored.ledger.used)
+                _add_amounts(used, name, {each: stored.ledger.used[each] for each in DIMENSIONS})
                 reservations.add_metric([name], len(stored.ledger.reservations))
                 uncapped.add_metric([name], stored.ledger.uncapped_pods)
         age = GaugeMetricFamily(
@@ -88,7 +86,7 @@ class CacheCollector(Collector):
         yield from (quota, used, reservations, uncapped, age)
 
 
-def _add_amounts(family: GaugeMetricFamily, project: str, amounts: Usage | Quota) -> None:
-    for (resource, scale), amount in zip(_RESOURCES, amounts, strict=True):
-        if amount is not None:
-            family.add_metric([project, resource], amount * scale)
+def _add_amounts(family: GaugeMetricFamily, project: str, amounts: Mapping[Dimension, int]) -> None:
+    for dimension, amount in amounts.items():
+        resource = RESOURCES[dimension.resource]
+        family.add_metric([project, resource.metric_label], amount * resource.metric_scale)

@@ -1,9 +1,9 @@
 """An inventory as the annotations, labels and condition of its Node."""
 
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.inventory import Inventory
 from gpufence.kube.conditions import condition, timestamp
+from gpufence.kube.objects import Json
 from gpufence.quantities import MIB
 from gpufence_agent.monitor.snapshot import total_of
 

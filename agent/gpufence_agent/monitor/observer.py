@@ -6,10 +6,9 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from gpufence.api.names import Json
 from gpufence.inventory import Inventory
+from gpufence.kube.objects import Json, labels_of
 from gpufence.quantities import parse_count
-from gpufence.requests.pods import labels_of
 from gpufence.settings import Settings
 from gpufence_agent.monitor import health
 from gpufence_agent.monitor.findings import Findings

@@ -9,9 +9,9 @@ from functools import cache, partial
 from pathlib import Path
 
 from gpufence.admission.fleet import Reach
-from gpufence.api.names import Json
 from gpufence.errors import InputError
 from gpufence.kube.client import Api
+from gpufence.kube.objects import Json
 from gpufence.settings import load_settings
 from gpufence.text import quoted
 from gpufence_cli.check.judging import Result, judge

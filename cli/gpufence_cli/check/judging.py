@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gpufence.admission import claims, policies, workloads
-from gpufence.admission.decision import Context, Decision, decide
+from gpufence.admission.decision import Context, Decision, decide, quota_refusal
 from gpufence.admission.patch import wanted_variables
-from gpufence.admission.quota import quota_refusal
+from gpufence.admission.sentences import describe
 from gpufence.admission.verdict import Verdict
-from gpufence.api.names import Json
 from gpufence.documents import FieldPath, format_path
-from gpufence.quota.usage import total
+from gpufence.kube.objects import Json
+from gpufence.quota.headroom import excesses, headroom
 from gpufence.text import quoted
 from gpufence_cli.check import shapes
 from gpufence_cli.check.manifests import CONFIG, PROJECT, Manifest
@@ -78,9 +78,8 @@ def _workload(manifest: Manifest, blank: Result, context: Context, state: Cluste
     manifest.document.validate(shapes.Workload, manifest.body, manifest.path)
     template, path = workloads.template_of(manifest.body), workloads.TEMPLATE_PATHS[manifest.kind]
     _check_shape(manifest, Template(path, (*path, "spec"), template), state)
-    used, own = state.use_in(context)
     # The status in a file describes some earlier object.
-    decision = workloads.decide_workload({**manifest.body, "status": None}, context, used=used, used_by_user=own)
+    decision = workloads.decide_workload({**manifest.body, "status": None}, context, in_use=state.in_use(context))
     return _with_decision(blank, template, decision, context)
 
 
@@ -88,12 +87,9 @@ def _pod(manifest: Manifest, template: Template, blank: Result, context: Context
     _check_shape(manifest, template, state)
     grant, verdict = decide(template.pod, context)
     if context.policy is not None and not verdict.refusals:
-        project, (used, own) = context.policy.project, state.use_in(context)
-        if excesses := project.excess(asked=grant.charge, user=context.user, used=used, used_by_user=own):
-            reserved = [each for each in state.reserved_in(project.name) if excesses[0].user in (None, each.user)]
-            amounts = total(each.amounts for each in reserved)
-            excesses = [each._replace(reserved=amounts.amount_of(each.field)) for each in excesses]
-            verdict = Verdict((quota_refusal(project.name, grant, excesses),))
+        project = context.policy.project
+        if found := excesses(headroom(project, context.user, state.in_use(context)), grant.charge):
+            verdict = Verdict((quota_refusal(project, grant, found, could_fit=True),))
     return _with_decision(blank, template.pod, Decision(grant, verdict), context)
 
 
@@ -122,7 +118,7 @@ def _check_shape(manifest: Manifest, template: Template, state: ClusterState) ->
 
 
 def _with_verdict(result: Result, verdict: Verdict, *, audit: bool = False) -> Result:
-    refusals, warnings = [refusal.message for refusal in verdict.refusals], list(verdict.warnings)
+    refusals, warnings = [describe(refusal) for refusal in verdict.refusals], list(verdict.warnings)
     if audit:
         refusals, warnings = [], [*(f"Audit: Enforce would refuse this: {each}" for each in refusals), *warnings]
     return replace(result, verdict="refused" if refusals else "admitted", refusals=refusals, warnings=warnings)

@@ -10,10 +10,10 @@ from pydantic import BaseModel
 
 from gpufence.admission.workloads import TEMPLATE_PATHS, group_and_kind
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.api.specs import NamespaceName
 from gpufence.documents import Document, FieldPath, read_file, read_stream
 from gpufence.errors import InputError
+from gpufence.kube.objects import Json
 from gpufence.text import quoted
 
 PROJECT = (names.GROUP, "GPUProject")

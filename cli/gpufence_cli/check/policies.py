@@ -6,8 +6,8 @@ from pydantic import BaseModel
 
 from gpufence.api import names
 from gpufence.api.specs import ConfigSpec, Count, ProjectSpec, TotalMib
+from gpufence.kube.objects import labels_of
 from gpufence.quota.policy import Project
-from gpufence.requests.pods import labels_of
 from gpufence_cli.check.manifests import CONFIG, NAMESPACE, PROJECT, Manifest
 from gpufence_cli.cluster_state import ClusterState
 

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpufence.api.names import Json
 from gpufence.documents import FieldPath
-from gpufence.requests.pods import annotations_of, containers_of
+from gpufence.kube.objects import Json, annotations_of, containers_of
 from gpufence.settings import LOOKS_LIKE_A_GPU, Settings
 from gpufence.text import quoted
 

@@ -4,10 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-from gpufence.api.names import Json
 from gpufence.documents import Document, FieldPath
+from gpufence.kube.objects import Json, containers_of
 from gpufence.quantities import QuantityError, parse_count
-from gpufence.requests.pods import containers_of
 from gpufence.settings import Settings
 
 Texts = dict[str, str | None] | None

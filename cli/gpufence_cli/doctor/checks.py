@@ -10,14 +10,16 @@ from gpufence.admission.decision import Context, Decision, decide
 from gpufence.admission.fleet import KnownNode
 from gpufence.admission.node_advice import why_nowhere
 from gpufence.admission.placement import candidates, capped_placement, suits
+from gpufence.admission.sentences import describe
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.inventory import Inventory
+from gpufence.kube.objects import Json, annotations_of, containers_of, labels_of
 from gpufence.quantities import format_mib
+from gpufence.quota.codec import decode_ledger, is_of_later_format
 from gpufence.quota.consumers import ConsumerIndex
-from gpufence.quota.ledger import Ledger, is_of_later_format
-from gpufence.quota.usage import NOTHING, Usage
-from gpufence.requests.pods import annotations_of, containers_of, labels_of, read_request
+from gpufence.quota.headroom import InUse, headroom, overdrawn
+from gpufence.quota.usage import Usage
+from gpufence.requests.pods import read_request
 from gpufence.text import counted, quoted
 from gpufence_cli.cluster_state import ClusterState
 from gpufence_cli.rendering import format_amounts
@@ -138,16 +140,15 @@ def _would_be_refused(facts: Facts) -> Iterator[str]:
     for pod, _, decision in facts.verdicts:
         for refusal in decision.verdict.refusals[:1]:
             if refusal.reason != "NoProject":
-                yield f"{_name(pod)}: {refusal.message.splitlines()[0]}"
+                yield f"{_name(pod)}: {describe(refusal).splitlines()[0]}"
     for name, body in facts.state.bodies.items():
-        used = Usage.from_json(body.get("status", {}).get("used", {}))
-        if excesses := facts.state.projects[name].quota.excess(asked=used):
-            yield f"project {name} is over its quota of {', '.join(excess.field for excess in excesses)}"
-        ledger = Ledger.decode(body.get("status", {}).get("ledger", ""))
+        project, status = facts.state.projects[name], body.get("status", {})
+        if over := overdrawn(headroom(project, None, InUse(Usage.from_json(status.get("used", {}))))):
+            yield f"project {name} is over its quota of {', '.join(over)}"
+        ledger = decode_ledger(status.get("ledger", ""))
         for user, used in ledger.users.items() if ledger else ():
-            if excesses := facts.state.projects[name].user_excess(user, asked=used, used=NOTHING):
-                fields = ", ".join(excess.field for excess in excesses)
-                yield f"user {quoted(user)} in project {name} is over their limit of {fields}"
+            if over := overdrawn(headroom(project, user, InUse(user=used))):
+                yield f"user {quoted(user)} in project {name} is over their limit of {', '.join(over)}"
 
 
 def _would_be_stranded(facts: Facts) -> Iterator[str]:

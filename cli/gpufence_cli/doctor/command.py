@@ -2,10 +2,10 @@
 
 import asyncio
 
-from gpufence.api.names import Json
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
+from gpufence.kube.objects import Json
 from gpufence.requests.pods import read_request
 from gpufence_cli.cluster import VIEWER_HINT, live_pods, require
 from gpufence_cli.cluster_state import read_cluster_state

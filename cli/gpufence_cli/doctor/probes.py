@@ -8,14 +8,14 @@ import asyncio
 import secrets
 from contextlib import suppress
 
-from gpufence.admission.affinity import REQUIRED
 from gpufence.admission.fleet import KnownNode
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
+from gpufence.kube.objects import Json
 from gpufence.kube.pods import has_ended
+from gpufence.kube.selectors import REQUIRED
 from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
 from gpufence_cli.doctor.checks import Outcome

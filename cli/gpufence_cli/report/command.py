@@ -8,9 +8,9 @@ from dataclasses import asdict, astuple
 from datetime import UTC, datetime
 from typing import Literal
 
-from gpufence.api.names import Json
 from gpufence.errors import InputError, UnhealthyError
 from gpufence.kube.conditions import timestamp
+from gpufence.kube.objects import Json
 from gpufence.text import printable, quoted
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format

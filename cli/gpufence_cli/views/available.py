@@ -1,9 +1,9 @@
 """`gpufence available`: the largest thing that could start now."""
 
 from gpufence.admission.quota_view import QuotaView
-from gpufence.api.names import Json
 from gpufence.errors import UnhealthyError
 from gpufence.kube.client import Api
+from gpufence.kube.objects import Json
 from gpufence.quantities import format_mib
 from gpufence.quota.policy import Policy
 from gpufence.text import counted

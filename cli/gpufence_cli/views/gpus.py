@@ -8,12 +8,12 @@ from functools import partial
 import typer
 
 from gpufence.admission.fleet import known_node
-from gpufence.api.names import Json
 from gpufence.errors import InputError
 from gpufence.inventory import Device, Gpu, Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import timestamp
 from gpufence.kube.informer import Informer
+from gpufence.kube.objects import Json
 from gpufence.quantities import MIB, QuantityError, parse_memory_mib
 from gpufence.settings import Settings
 from gpufence_cli.cluster import if_allowed, installed_settings, require

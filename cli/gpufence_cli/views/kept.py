@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from gpufence.api.names import Json
-from gpufence.quota.usage import Reserved
+from gpufence.kube.objects import Json
+from gpufence.quota.reserved import Reserved
 from gpufence_cli.rendering import format_amounts, say
 
 

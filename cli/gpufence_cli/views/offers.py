@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gpufence.admission.affinity import Placement
 from gpufence.admission.fleet import KnownNode
 from gpufence.admission.placement import capped_placement, exclusive_placement, suits
 from gpufence.admission.quota_view import QuotaView
 from gpufence.quantities import MIN_CONTAINER_MIB, format_mib
+from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, PODS, THREADS, Dimension, format_amount
+from gpufence.quota.headroom import headroom
 from gpufence.quota.policy import Policy
-from gpufence.quota.usage import FIELDS, Usage, format_amount
+from gpufence.quota.usage import Usage
+from gpufence.requests.placement import Placement
 
 _CEILING = "the ceiling per container"
 
@@ -39,6 +41,7 @@ class _Offers:
     def __init__(self, view: QuotaView, policy: Policy) -> None:
         self._view = view
         self._project, self._limits = policy
+        self._rooms = headroom(policy.project, view.user, view.in_use)
 
     def all(self) -> Iterator[Offer]:
         settings, nodes = self._view.settings, self._view.known_nodes
@@ -47,13 +50,13 @@ class _Offers:
         for resource in shareable or settings.shareable_resources[:1]:
             yield self._share(resource)
             if not resource.endswith(".shared"):
-                yield self._offer("whole", resource, Usage(gpus=1, exclusive_gpus=1), exclusive_placement())
+                yield self._offer("whole", resource, Usage({GPUS: 1, EXCLUSIVE_GPUS: 1}), exclusive_placement())
         for resource in offered:
             if size := settings.unit_mib(resource):
                 most = self._limits.max_memory_mib
                 too_large = [Bound(0, f"{_CEILING}, {format_mib(most)}")] if 0 < most < size else []
                 yield self._offer(
-                    resource.rpartition("/")[2], resource, Usage(gpus=1, memory_mib=size), Placement(), too_large
+                    resource.rpartition("/")[2], resource, Usage({GPUS: 1, MEMORY: size}), Placement(), too_large
                 )
 
     def _share(self, resource: str) -> Offer:
@@ -61,20 +64,20 @@ class _Offers:
         nodes = [node for node in self._nodes(resource, placement) if node.free[resource]]
         sizes = [node.share_mib or 0 for node in nodes]
         largest = [Bound(max(sizes), "the largest free share")] if sizes and all(sizes) else []
-        memory = _least([*self._ceiling(self._limits.max_memory_mib), *self._room("memory"), *largest])
+        memory = _least([*self._ceiling(self._limits.max_memory_mib), *self._room(MEMORY), *largest])
         shares = [node.share_threads or 0 for node in nodes]
         widest = [Bound(max(shares), "the largest free share")] if shares and all(shares) else []
-        threads = _least([*self._ceiling(self._limits.max_threads), *self._room("threadPercentage"), *widest])
-        least = Usage(gpus=1, memory_mib=MIN_CONTAINER_MIB, threads=1)
+        threads = _least([*self._ceiling(self._limits.max_threads), *self._room(THREADS), *widest])
+        least = Usage({GPUS: 1, MEMORY: MIN_CONTAINER_MIB, THREADS: 1})
         # NVIDIA's plugin fails a container that asks for more than one MPS share.
         offer = self._offer("share", resource, least, placement, [Bound(1, "one share per container")])
         return offer._replace(memory_mib=memory, threads=threads) if offer.allowed.most else offer
 
     def _offer(self, kind: str, resource: str, unit: Usage, placement: Placement, more: Iterable[Bound] = ()) -> Offer:
         bounds = [*more, *self._ceiling(self._limits.max_gpus)]
-        for field, cost in zip(FIELDS, unit, strict=True):
-            bounds += [room._replace(most=room.most // cost) for room in self._room(field) if cost]
-        bounds += [room for room in self._room("pods") if not room.most]
+        for dimension in unit:
+            bounds += [room._replace(most=room.most // unit[dimension]) for room in self._room(dimension)]
+        bounds += [room for room in self._room(PODS) if not room.most]
         allowed = now = min(bounds, key=lambda bound: bound.most)
         if self._view.nodes is not None:
             nodes = self._nodes(resource, placement)
@@ -92,14 +95,13 @@ class _Offers:
     def _ceiling(self, most: int) -> list[Bound]:
         return [Bound(most, _CEILING)] if most else []
 
-    def _room(self, field: str) -> Iterator[Bound]:
-        index, view = FIELDS.index(field), self._view
-        quotas = [("the project's quota", self._project.quota, view.used)]
-        quotas += [("the user's own limit", self._project.user_quota, view.used_by_user)] * bool(view.user)
-        for whose, quota, used in quotas:
-            if (limit := quota[index]) is not None:
-                in_use = f"{format_amount(field, used[index])} of {format_amount(field, limit)} in use"
-                yield Bound(max(0, limit - used[index]), f"{whose} of {field} ({in_use if limit else 'none allowed'})")
+    def _room(self, dimension: Dimension) -> Iterator[Bound]:
+        for room in self._rooms:
+            if room.dimension == dimension:
+                whose = "the user's own limit" if room.user else "the project's quota"
+                used, limit = (format_amount(dimension, each) for each in (room.used, room.limit))
+                how_full = f"{used} of {limit} in use" if room.limit else "none allowed"
+                yield Bound(room.free, f"{whose} of {dimension.resource} ({how_full})")
 
 
 def _least(bounds: list[Bound]) -> Bound | None:

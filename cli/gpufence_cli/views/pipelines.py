@@ -4,11 +4,11 @@ import asyncio
 import secrets
 import time
 
-from gpufence.api.names import Json
 from gpufence.errors import InputError, UnhealthyError
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import find_condition
 from gpufence.kube.errors import ApiError
+from gpufence.kube.objects import Json
 from gpufence.quantities import format_mib, parse_memory_mib
 from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format

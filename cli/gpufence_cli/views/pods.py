@@ -7,13 +7,14 @@ from datetime import UTC, datetime
 
 from gpufence.admission.fleet import Reach, constraints_of
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
-from gpufence.quantities import format_duration
+from gpufence.kube.objects import Json, annotations_of, labels_of
+from gpufence.quantities import MIB, format_duration
+from gpufence.quota.dimensions import MEMORY
 from gpufence.quota.usage import NOTHING
-from gpufence.requests.pods import annotations_of, labels_of, read_request
+from gpufence.requests.pods import read_request
 from gpufence.text import quoted
 from gpufence_cli.cluster import if_allowed, live_pods
 from gpufence_cli.cluster_state import ClusterState, ask_reach, read_cluster_state
@@ -147,10 +148,10 @@ def _entry(pod: Json, measured: _Measured | None, state: ClusterState) -> Json |
     policy = context.policy
     record = state.as_counted(pod)
     holding = record.shape.holding if record else None
-    charge = holding.charge(context.project) if holding and record and not record.ended else NOTHING
+    charge = holding.charge(context.project) if holding and record and record.is_charged else NOTHING
     granted_bytes = None
     if holding and holding.mutated:
-        granted_bytes = _total(measured.granted) or holding.stated.memory_mib * 2**20 or None
+        granted_bytes = _total(measured.granted) or holding.stated[MEMORY] * MIB or None
     idle = policy is not None and 0 < policy.project.spec.idle.after <= measured.idle_seconds
     return {
         "namespace": metadata["namespace"],

@@ -1,18 +1,28 @@
 """`gpufence projects`: use against quota."""
 
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.kube.client import Api
-from gpufence.quota.ledger import Ledger, reserved_in
+from gpufence.kube.objects import Json
+from gpufence.quota.codec import decode_ledger
+from gpufence.quota.dimensions import (
+    DIMENSIONS,
+    PODS,
+    RESOURCES,
+    Dimension,
+    amounts_from_json,
+    amounts_to_json,
+    format_amount,
+)
 from gpufence.quota.policy import Project
-from gpufence.quota.usage import FIELDS, Quota, Usage, format_amount, total
+from gpufence.quota.reserved import reserved_in
+from gpufence.quota.usage import Usage, total
 from gpufence.settings import Settings
 from gpufence_cli.cluster import installed_settings, require
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format
 from gpufence_cli.rendering import Cell, Coloured, bar, print_document, print_table
 
-_HEADINGS = ("PROJECT", "MODE", "GPUS", "EXCLUSIVE", "MEMORY", "THREADS", "PODS", "NAMESPACES", "NOTES")
+_HEADINGS = ("PROJECT", "MODE", *(each.heading for each in RESOURCES.values()), "NAMESPACES", "NOTES")
 _MAX_NAMESPACES_SHOWN = 3
 
 
@@ -33,13 +43,13 @@ def _entry(body: Json, settings: Settings) -> Json:
     troubles = (
         each for each in status.get("conditions", ()) if (each["status"] == "True") != (each["type"] == "Ready")
     )
-    reserved = reserved_in(Ledger.decode(status.get("ledger", "")), project)
+    reserved = reserved_in(decode_ledger(status.get("ledger", "")), project)
     counted = status.get("observedGeneration") == project.generation
     return {
         "name": project.name,
         "mode": settings.mode_of(project.spec.mode),
         "namespaces": status.get("namespaces", []),
-        "quota": project.quota.to_json(),
+        "quota": amounts_to_json(project.quota),
         "used": status.get("used", {}),
         "reserved": total(each.amounts for each in reserved).to_json(),
         "holds": status.get("holds", []),
@@ -49,7 +59,7 @@ def _entry(body: Json, settings: Settings) -> Json:
 
 
 def _row(entry: Json) -> list[Cell]:
-    amounts = zip(FIELDS, Usage.from_json(entry["used"]), Quota.from_json(entry["quota"]), strict=True)
+    used, quota = Usage.from_json(entry["used"]), amounts_from_json(entry["quota"])
     spaces, held = entry["namespaces"], sum(hold["held"]["gpus"] for hold in entry["holds"])
     more = f" and {len(spaces) - _MAX_NAMESPACES_SHOWN} more" * (len(spaces) > _MAX_NAMESPACES_SHOWN)
     counts = ((entry["reserved"]["gpus"], "reserved"), (held, "held"), (entry["uncappedPods"], "uncapped"))
@@ -57,13 +67,15 @@ def _row(entry: Json) -> list[Cell]:
     return [
         entry["name"],
         entry["mode"],
-        *(_use(field, used, limit) for field, used, limit in amounts),
+        *(_use(each, used[each], quota.get(each)) for each in DIMENSIONS),
         ",".join(spaces[:_MAX_NAMESPACES_SHOWN]) + more or "-",
         Coloured(", ".join(notes) or "-", "yellow" if entry["problems"] else None),
     ]
 
 
-def _use(field: str, used: int, limit: int | None) -> str:
+def _use(dimension: Dimension, used: int, limit: int | None) -> str:
+    amount = format_amount(dimension, used)
     if limit is None:
-        return format_amount(field, used) + " (no limit)" * (field != "pods")
-    return f"{bar(used, limit)} {format_amount(field, used)}/{format_amount(field, limit)}" if limit else f"{used}/0"
+        # A project cannot limit its pods, so that is not worth saying.
+        return amount if dimension == PODS else f"{amount} (no limit)"
+    return f"{bar(used, limit)} {amount}/{format_amount(dimension, limit)}" if limit else f"{used}/0"

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from gpufence.admission.verdict import MAX_MESSAGES
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json, annotations_of, containers_of, labels_of, variable_of
 from gpufence.quantities import format_mib
+from gpufence.refusals import MAX_MESSAGES
 from gpufence.requests.grants import ContainerGrant, Grant
-from gpufence.requests.pods import PLUGIN_VARIABLES, annotations_of, containers_of, labels_of, variable_of
+from gpufence.requests.pods import PLUGIN_VARIABLES
 from gpufence.text import quoted
 
 _POD_KEYS = (names.MEMORY_ANNOTATION, names.THREADS_ANNOTATION, names.EXCLUSIVE_ANNOTATION)

@@ -7,35 +7,14 @@ a copy of a pod can have them replaced.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from gpufence.api import names
-from gpufence.api.names import Json
-from gpufence.requests.pods import containers_of, variable_of
-
-REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
-PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+from gpufence.kube.objects import Json, containers_of, variable_of
+from gpufence.kube.selectors import PREFERRED, REQUIRED
+from gpufence.requests.placement import Placement
 
 # Keeps the list short. Larger sizes are still told apart by `smaller_shares_mib`.
 _MAX_LISTED_GIB = 512
-
-
-class Placement(NamedTuple):
-    """Which nodes a GPU pod may go to. None may go to a node whose health is `failed`."""
-
-    barred: tuple[str, ...] = ()
-    """Ways of sharing."""
-    only_mps: bool = False
-    memory_mib: int = 0
-    """What one unit must be able to get."""
-    smaller_shares_mib: tuple[int, ...] = ()
-    """Those of known nodes that are too small, and that the label in whole GiB does not rule out."""
-    smaller_thread_shares: tuple[int, ...] = ()
-    avoided: str = ""
-    """A way of sharing to use only if need be."""
-
-    def allows(self, sharing: str | None) -> bool:
-        return sharing not in self.barred and (sharing == "mps" or not self.only_mps)
 
 
 def _not_in(key: str, *values: object) -> Json:

@@ -1,11 +1,11 @@
 """Judging DRA claims, which reach NVIDIA GPUs without any resource count that could be metered."""
 
-from gpufence.admission.decision import Context, in_project
-from gpufence.admission.verdict import Refusal, Verdict
-from gpufence.api.names import Json
-from gpufence.requests.pods import containers_of, read_request
+from gpufence.admission.decision import Context
+from gpufence.admission.verdict import Verdict
+from gpufence.kube.objects import Json, containers_of
+from gpufence.refusals import UnmeteredClaim
+from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
-from gpufence.text import quoted
 
 CLAIM_KINDS = (("resource.k8s.io", "ResourceClaim"), ("resource.k8s.io", "ResourceClaimTemplate"))
 GPU_CLASSES = ("gpu.nvidia.com", "mig.nvidia.com")
@@ -16,12 +16,7 @@ def decide_claim(claim: Json, context: Context) -> Verdict:
     classes = [name for name in _device_classes(claim) if name in GPU_CLASSES]
     if not classes or context.settings.unmetered_claims == "Allow":
         return Verdict()
-    message = (
-        f"this {claim['kind']} asks for device class {quoted(classes[0])}, which no GPU quota can count.\n"
-        "Ask for the GPU in resources.limits (nvidia.com/gpu: 1) instead, or ask a platform admin to set the chart's "
-        "unmeteredClaims to Allow."
-    )
-    return Verdict((in_project(Refusal("UnmeteredClaim", message), context),))
+    return Verdict((UnmeteredClaim(project=context.project_name, kind=claim["kind"], device_class=classes[0]),))
 
 
 def asks_only_for_metered_gpus(pod: Json, settings: Settings) -> bool:

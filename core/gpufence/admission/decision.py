@@ -1,6 +1,7 @@
 """The one function that judges a pod: for the webhook, the workload check and `gpufence check`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -8,14 +9,15 @@ from gpufence.admission import advice, node_advice, whole_gpus
 from gpufence.admission.ceilings import ceiling_refusals
 from gpufence.admission.fleet import Reach, ReachOf
 from gpufence.admission.placement import fitted_to_nodes, placement_of
-from gpufence.admission.quota import never_fits_refusal
-from gpufence.admission.verdict import MAX_MESSAGES, Refusal, Verdict
-from gpufence.api.names import Json
+from gpufence.admission.verdict import Verdict
+from gpufence.kube.objects import Json, annotations_of
+from gpufence.quota.dimensions import GPUS
+from gpufence.quota.headroom import Excess, InUse, excesses, headroom
 from gpufence.quota.policy import NO_LIMITS, Limits, Policy, Project
+from gpufence.refusals import MAX_MESSAGES, ExclusiveDeclined, NoProject, QuotaExceeded, Refusal
 from gpufence.requests.grants import Grant, resolve
-from gpufence.requests.pods import annotations_of, read_request
+from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
-from gpufence.text import quoted
 
 
 class Context(NamedTuple):
@@ -59,7 +61,7 @@ def decide(pod: Json, context: Context, *, mutated: bool = False) -> Decision:
     request = read_request(pod, context.settings)
     grant, reach = resolve(request, context.limits), None
 
-    refusals = [in_project(problem, context) for problem in request.problems]
+    refusals = [replace(problem, project=context.project_name) for problem in request.problems]
     if request.containers and policy is not None:
         if mutated:
             grant = grant._replace(placement=placement_of(pod, grant, policy.project, context.settings))
@@ -69,13 +71,25 @@ def decide(pod: Json, context: Context, *, mutated: bool = False) -> Decision:
         refusals.extend(
             islice(_policy_refusals(pod, grant, policy, reach, context.settings), MAX_MESSAGES - len(refusals))
         )
-        if not refusals and (excesses := policy.project.excess(asked=grant.charge, user=context.user)):
-            refusals.append(never_fits_refusal(policy.project.name, grant, excesses))
+        if not refusals and (found := excesses(headroom(policy.project, context.user, InUse()), grant.charge)):
+            refusals.append(quota_refusal(policy.project, grant, found, could_fit=False))
     elif request.containers and context.settings.unassigned_namespaces == "Deny":
-        refusals.append(_no_project(context.namespace, grant))
+        refusals.append(NoProject(namespace=context.namespace, container=request.containers[0].name))
 
     warnings = advice.spelling_warnings(pod) if refusals else _warnings(pod, grant, context, reach)
     return Decision(grant, Verdict(tuple(refusals), tuple(islice(warnings, MAX_MESSAGES))))
+
+
+def quota_refusal(project: Project, grant: Grant, found: Sequence[Excess], *, could_fit: bool) -> Refusal:
+    units = (each for container in grant.containers for each in container.request.units)
+    return QuotaExceeded(
+        project=project.name,
+        excesses=tuple(found),
+        could_fit=could_fit,
+        containers=tuple(container.request.name for container in grant.containers),
+        gpus=grant.charge[GPUS],
+        sized_resource=next((each.resource for each in units if each.size_mib), ""),
+    )
 
 
 def _place(pod: Json, grant: Grant, project: Project, reach: Reach | None, settings: Settings) -> Grant:
@@ -94,11 +108,11 @@ def _place(pod: Json, grant: Grant, project: Project, reach: Reach | None, setti
 def _policy_refusals(
     pod: Json, grant: Grant, policy: Policy, reach: Reach | None, settings: Settings
 ) -> Iterator[Refusal]:
-    yield from ceiling_refusals(grant, policy, pinned=bool(pod["spec"].get("nodeName")))
+    yield from ceiling_refusals(grant, policy)
     yield from node_advice.several_units_refusals(pod, grant, policy.project, reach, settings)
     # Without a nodeName, affinity keeps such a pod off unshared nodes.
     if pod["spec"].get("nodeName") and (why := whole_gpus.why_whole(pod, grant, policy.project, reach)):
-        yield whole_gpus.declined_refusal(policy.project, why)
+        yield ExclusiveDeclined(project=policy.project.name, why_whole=why)
 
 
 def _warnings(pod: Json, grant: Grant, context: Context, reach: Reach | None) -> Iterator[str]:
@@ -110,22 +124,8 @@ def _warnings(pod: Json, grant: Grant, context: Context, reach: Reach | None) ->
         return
     prefix = "Audit: under Enforce, " if context.audit else ""
     if grant.why_whole:
-        yield prefix + whole_gpus.made_whole_warning(grant)
+        yield prefix + whole_gpus.made_whole_warning(grant, grant.why_whole)
     for warning in node_advice.node_warnings(pod, grant, context.project, reach):
         yield prefix + warning
     for container in () if context.audit else grant.containers:
         yield from advice.cap_warnings(container)
-
-
-def in_project(refusal: Refusal, context: Context) -> Refusal:
-    if context.policy is None:
-        return refusal
-    return refusal._replace(message=f'project "{context.project_name}": {refusal.message}')
-
-
-def _no_project(namespace: str, grant: Grant) -> Refusal:
-    return Refusal(
-        "NoProject",
-        f"container {quoted(grant.containers[0].request.name)} asks for a GPU, but namespace {quoted(namespace)} belongs "
-        "to no GPUProject.\nUse one of your project's namespaces, or ask a platform admin to add this one.",
-    )

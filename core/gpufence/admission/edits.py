@@ -2,12 +2,12 @@
 
 from gpufence.admission.workloads import pods_at_once, surge_of, template_of
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json, annotations_of
 from gpufence.quantities import MAX_CONTAINER_MIB
 from gpufence.quota.policy import NO_LIMITS, Limits
 from gpufence.quota.usage import NOTHING
 from gpufence.requests.grants import resolve
-from gpufence.requests.pods import annotations_of, read_request
+from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
 
 # Where a pod runs, not what. A queue such as Kueue sets these when it starts a Job.

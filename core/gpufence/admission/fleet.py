@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import orjson
 
-from gpufence.admission.affinity import REQUIRED, own_node_affinity
+from gpufence.admission.affinity import own_node_affinity
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.inventory import Inventory
+from gpufence.kube.objects import Json, labels_of
+from gpufence.kube.selectors import REQUIRED, Taint, selects, tolerates
 from gpufence.quantities import parse_count
-from gpufence.requests.pods import labels_of
+from gpufence.quota.holdings import NodeShare
 from gpufence.settings import Settings
 
 _SHARING_MODES = ("none", "mps", "time-slicing", "mig")
@@ -35,12 +36,6 @@ _IGNORED_TAINTS = (
 )
 # A pod's constraints are tried on every node, while other pods wait for their answers.
 _MAX_CONSTRAINT_BYTES = 16 * 2**10
-
-
-class Taint(NamedTuple):
-    key: str
-    value: str
-    effect: str
 
 
 class KnownNode(NamedTuple):
@@ -72,6 +67,10 @@ class KnownNode(NamedTuple):
         if self.is_gke_mps and (clients := self.number_in(names.GKE_CLIENTS_LABEL)):
             return max(1, 100 // clients)
         return self.number_in(names.SHARE_THREADS_LABEL)
+
+    @property
+    def share(self) -> NodeShare:
+        return NodeShare(self.sharing == "none", self.share_mib or 0, self.share_threads or 0)
 
     @property
     def is_gke_mps(self) -> bool:
@@ -148,57 +147,10 @@ class Fleet:
 
     def _find_reach(self, constraints: bytes) -> Reach:
         spec = orjson.loads(constraints)
-        selected = [(node, kind) for node, kind in self._nodes if selects(spec, node)]
-        usable = (kind for node, kind in selected if tolerates(spec, node))
+        selected = [(node, kind) for node, kind in self._nodes if selects(spec, node.name, node.labels)]
+        usable = (kind for node, kind in selected if tolerates(spec, node.taints))
         return Reach(self._every, _distinct(kind for _, kind in selected), _distinct(usable))
 
 
 def _distinct(kinds: Iterable[KnownNode]) -> tuple[KnownNode, ...]:
     return tuple({(*kind.labels.items(), *kind.units.items()): kind for kind in kinds}.values())
-
-
-def selects(spec: Json, node: KnownNode) -> bool:
-    """Whether a pod's nodeName, nodeSelector and required node affinity all allow the node."""
-
-    def matches(term: Json) -> bool:
-        labels, fields = term.get("matchExpressions") or (), term.get("matchFields") or ()
-        return (
-            bool(labels or fields)
-            and all(_holds(each, node.labels) for each in labels)
-            and all(_holds(each, {"metadata.name": node.name}) for each in fields)
-        )
-
-    required = ((spec.get("affinity") or {}).get("nodeAffinity") or {}).get(REQUIRED)
-    return (
-        spec.get("nodeName") in (None, "", node.name)
-        and (spec.get("nodeSelector") or {}).items() <= node.labels.items()
-        and (required is None or any(map(matches, required.get("nodeSelectorTerms") or ())))
-    )
-
-
-def tolerates(spec: Json, node: KnownNode) -> bool:
-    def is_tolerated(taint: Taint) -> bool:
-        return any(
-            each.get("effect") in (None, "", taint.effect)
-            and each.get("key") in (None, "", taint.key)
-            and (each.get("operator") == "Exists" or (each.get("value") or "") == taint.value)
-            for each in spec.get("tolerations") or ()
-        )
-
-    # NoSchedule is for the scheduler, which a pod with a nodeName never meets.
-    return all(is_tolerated(each) for each in node.taints if each.effect == "NoExecute" or not spec.get("nodeName"))
-
-
-def _holds(expression: Json, labels: Mapping[str, str]) -> bool:
-    value, values, operator = labels.get(expression["key"]), expression.get("values") or [], str(expression["operator"])
-    match operator:
-        case "In" | "NotIn":
-            return (value in values) == (operator == "In")
-        case "Exists" | "DoesNotExist":
-            return (value is not None) == (operator == "Exists")
-        case _:
-            try:
-                difference = int(value or "") - int(values[0])
-            except (ValueError, IndexError):
-                return False
-            return difference > 0 if operator == "Gt" else difference < 0

@@ -5,7 +5,6 @@ Each sentence must be true of the nodes that it speaks of, and each cure must be
 
 from collections.abc import Iterator, Sequence
 
-from gpufence.admission.affinity import Placement
 from gpufence.admission.fleet import KnownNode, Reach
 from gpufence.admission.placement import (
     asks_for_several_units,
@@ -15,13 +14,14 @@ from gpufence.admission.placement import (
     modes_of_one_unit,
     units_of,
 )
-from gpufence.admission.verdict import Refusal
 from gpufence.admission.whole_gpus import selector_name
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 from gpufence.quantities import format_mib
 from gpufence.quota.policy import Project
+from gpufence.refusals import Refusal, SeveralUnits
 from gpufence.requests.grants import Grant
+from gpufence.requests.placement import Placement
 from gpufence.settings import Settings
 from gpufence.text import counted, listed, quoted
 
@@ -109,7 +109,7 @@ class _Nowhere:
         return f"{text}, or for a whole GPU ({_EXCLUSIVE})." if self._could_be_whole() else f"{text}."
 
     def _could_be_whole(self) -> bool:
-        if self._grant.exclusive or self._project.quota.exclusive_gpus == 0:
+        if self._grant.exclusive or self._project.forbids_whole_gpus:
             return False
         return any(node.sharing == "none" and is_large_enough(node, self._placement) for node in self._usable)
 
@@ -120,19 +120,13 @@ def several_units_refusals(
     """Where affinity cannot keep such a pod away: it would fail on its node, and its controller would try for ever."""
     if grant.placement is None or not asks_for_several_units(grant):
         return
-    if pod["spec"].get("nodeName"):
+    names_its_node = bool(pod["spec"].get("nodeName"))
+    if names_its_node:
         modes = {node.sharing for node in (reach.selected if reach else ())}
-        where, cure = "on its node", "remove its nodeName"
     else:
         modes = {"mps"} if grant.placement.only_mps else set()
-        where, cure = "under MPS, where alone this project's capped pods may run", f"for whole GPUs ({_EXCLUSIVE})"
     if modes.intersection(modes_of_one_unit(settings)):
-        yield Refusal(
-            "SeveralUnits",
-            f'project "{project.name}": a container asks for several shares, which the device plugin fails {where}.\n'
-            f"Ask for one share, or {cure}. If the plugin does allow it, have the chart's "
-            "devicePlugin.severalUnitsOn changed.",
-        )
+        yield SeveralUnits(project=project.name, names_its_node=names_its_node)
 
 
 def node_warnings(pod: Json, grant: Grant, project: Project, reach: Reach | None) -> Iterator[str]:
@@ -165,6 +159,7 @@ def _thread_warnings(grant: Grant, under_mps: Sequence[KnownNode], *, everywhere
             where = "" if (everywhere and len(shares) <= 1) or container.node_threads else " on some nodes"
             asks = "asks for" if container.request.threads else "gets by default"
             yield (
-                f"container {quoted(container.request.name)} {asks} {container.threads}% of threads, and a share has only "
-                f"{least}%{where}. It is charged for all: ask for {least} (annotation {names.THREADS_ANNOTATION})."
+                f"container {quoted(container.request.name)} {asks} {container.threads}% of threads, and a share "
+                f"has only {least}%{where}. It is charged for all: "
+                f"ask for {least} (annotation {names.THREADS_ANNOTATION})."
             )

@@ -5,13 +5,12 @@ from contextlib import suppress
 
 from gpufence.admission.affinity import affinity_operations
 from gpufence.admission.decision import Context
-from gpufence.admission.verdict import Refusal
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json, annotations_of, containers_of, variable_of
 from gpufence.quantities import QuantityError, parse_mps_memory_mib, parse_percentage
+from gpufence.refusals import NotMutated, Refusal
 from gpufence.requests.grants import ContainerGrant, Grant
-from gpufence.requests.pods import PLUGIN_VARIABLES, annotations_of, containers_of, variable_of
-from gpufence.text import listed, quoted
+from gpufence.requests.pods import PLUGIN_VARIABLES
 
 _LIMIT_VARIABLES = (names.MEMORY_VARIABLE, names.THREADS_VARIABLE)
 
@@ -43,24 +42,21 @@ def tampering_refusals(pod: Json, grant: Grant, context: Context) -> Iterator[Re
     """For the final pod: what mutation would still have to change, of the things that bound or charge it."""
     if context.audit:
         return
-    wrong = [
+    paths = [
         operation["path"].replace("~1", "/")
         for operation in _identity_operations(pod, grant, context)
         # A namespace may have moved since mutation. The label's value decides nothing.
         if not (operation["op"] == "replace" and operation["path"].startswith("/metadata/labels"))
     ]
+    variables = []
     for _, container, granted in _gpu_containers(pod, grant):
         for name, value in wanted_variables(_as_lowered_in(container, granted), grant, context).items():
             entry = variable_of(container, name)
             # Likewise the quota may have been edited since.
             if (entry and entry.get("value", "")) != value and not (entry and name == names.QUOTA_VARIABLE):
-                wrong.append(f"{name} in container {quoted(granted.request.name)}")
-    if wrong:
-        yield Refusal(
-            "NotMutated",
-            f"the pod does not carry what gpufence grants it: {listed(wrong)}.\nTry again, in case the project's "
-            "policy changed just now. If it recurs, another mutating webhook is undoing gpufence's changes.",
-        )
+                variables.append((name, granted.request.name))
+    if paths or variables:
+        yield NotMutated(project=context.project_name, paths=tuple(paths), variables=tuple(variables))
 
 
 def _as_lowered_in(container: Json, granted: ContainerGrant) -> ContainerGrant:

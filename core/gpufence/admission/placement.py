@@ -1,15 +1,15 @@
 """Where a grant is real: the rules that give a pod its placement, and that fit its variables to those nodes."""
 
-from collections import Counter
 from collections.abc import Iterable
 
-from gpufence.admission.affinity import Placement, rules_out_by_gib
+from gpufence.admission.affinity import rules_out_by_gib
 from gpufence.admission.fleet import KnownNode, Reach
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json, annotations_of, labels_of
+from gpufence.quota.dimensions import GPUS
 from gpufence.quota.policy import Project
-from gpufence.requests.grants import ContainerGrant, Grant
-from gpufence.requests.pods import annotations_of, labels_of
+from gpufence.requests.grants import ContainerGrant, Grant, effective_request
+from gpufence.requests.placement import Placement
 from gpufence.settings import Settings
 
 _SHARED = ("mps", "time-slicing")
@@ -94,17 +94,9 @@ def is_large_enough(node: KnownNode, placement: Placement) -> bool:
     return node.share_mib is None or node.share_mib >= placement.memory_mib
 
 
-def units_of(grant: Grant) -> Counter[str]:
-    """What one node must have, by resource."""
-    together: Counter[str] = Counter()
-    alone: Counter[str] = Counter()
-    for container in grant.containers:
-        for units in container.request.units:
-            if container.request.role == "init":
-                alone[units.resource] = max(alone[units.resource], units.number)
-            else:
-                together[units.resource] += units.number
-    return together | alone
+def units_of(grant: Grant) -> dict[str, int]:
+    """Return how many units one node must have, by resource."""
+    return {name: usage[GPUS] for name, usage in effective_request(grant.containers, exclusive=False).items()}
 
 
 def asks_for_several_units(grant: Grant) -> bool:

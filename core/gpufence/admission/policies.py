@@ -5,10 +5,11 @@ Only what a save changes is judged, so that an object which others have overtake
 
 from collections.abc import Iterable, Iterator
 
-from gpufence.admission.verdict import Refusal, Verdict
+from gpufence.admission.verdict import Verdict
 from gpufence.api.specs import Amounts, ConfigSpec
+from gpufence.quota.dimensions import EXCLUSIVE_GPUS, Dimension
 from gpufence.quota.policy import Project
-from gpufence.quota.usage import format_amount
+from gpufence.refusals import ConfigOverCeiling, NamespaceTaken
 from gpufence.text import quoted
 
 
@@ -22,10 +23,7 @@ def decide_project(
 ) -> Verdict:
     added = set(project.spec.namespaces).difference(old.spec.namespaces if old else ())
     refusals = [
-        Refusal(
-            "NamespaceTaken",
-            f'spec.namespaces: "{namespace}" is already listed by project "{other.name}". Remove it there first.',
-        )
+        NamespaceTaken(project=project.name, namespace=namespace, owner=other.name)
         for other in others
         if other.name != project.name
         for namespace in sorted(added.intersection(other.spec.namespaces))
@@ -46,7 +44,7 @@ def _surprises(project: Project) -> Iterator[str]:
         yield "this project has no namespaces: set spec.namespaces or spec.namespaceSelector."
     if spec.idle.action == "Evict" and not spec.idle.after:
         yield "spec.idle.action has no effect without spec.idle.after."
-    if "exclusive_gpus" in spec.quota.model_fields_set and project.quota.exclusive_gpus is None:
+    if "exclusive_gpus" in spec.quota.model_fields_set and EXCLUSIVE_GPUS not in project.quota:
         yield "spec.quota.exclusiveGpus: 0 sets no limit here. It means none only where memory or threads are limited."
     if 0 < spec.quota.memory < spec.per_container.memory:
         yield "spec.perContainer.memory is above spec.quota.memory, so a pod that gets it as its default is refused."
@@ -54,7 +52,7 @@ def _surprises(project: Project) -> Iterator[str]:
 
 def decide_config(config: ConfigSpec, *, old: ConfigSpec | None, project: Project | None, namespace: str) -> Verdict:
     before = set(config_overruns(old, project)) if old else set()
-    refusals = tuple(Refusal("OverCeiling", each) for each in config_overruns(config, project) if each not in before)
+    refusals = tuple(each for each in config_overruns(config, project) if each not in before)
     if project is None:
         return Verdict(
             refusals, (f"namespace {quoted(namespace)} belongs to no GPUProject, so this has no effect yet.",)
@@ -62,18 +60,18 @@ def decide_config(config: ConfigSpec, *, old: ConfigSpec | None, project: Projec
     return Verdict(refusals)
 
 
-def config_overruns(config: ConfigSpec, project: Project | None) -> Iterator[str]:
-    """Each amount in a config that a ceiling overrides."""
+def config_overruns(config: ConfigSpec, project: Project | None) -> Iterator[ConfigOverCeiling]:
+    """Yield each amount in a config that a ceiling overrides."""
     if project is not None:
-        ceilings, whose = project.spec.per_container, f'the ceiling of project "{project.name}"'
-        yield from _overruns("max", config.max, ceilings, whose)
-        yield from _overruns("defaults", config.defaults, ceilings, whose)
-    yield from _overruns("defaults", config.defaults, config.max, "spec.max")
+        yield from _overruns("max", config.max, project.spec.per_container, project.name)
+        yield from _overruns("defaults", config.defaults, project.spec.per_container, project.name)
+    yield from _overruns("defaults", config.defaults, config.max, "")
 
 
-def _overruns(section: str, amounts: Amounts, ceilings: Amounts, whose: str) -> Iterator[str]:
+def _overruns(section: str, amounts: Amounts, ceilings: Amounts, project: str) -> Iterator[ConfigOverCeiling]:
     for name, info in type(amounts).model_fields.items():
-        field, amount, ceiling = info.alias or name, getattr(amounts, name), getattr(ceilings, name)
+        dimension, amount, ceiling = Dimension(info.alias or name), getattr(amounts, name), getattr(ceilings, name)
         if 0 < ceiling < amount:
-            asked, most = format_amount(field, amount), format_amount(field, ceiling)
-            yield f"spec.{section}.{field}: {asked} is above {whose}, {most}. Set {most} or less."
+            yield ConfigOverCeiling(
+                project=project, section=section, dimension=dimension, amount=amount, ceiling=ceiling
+            )

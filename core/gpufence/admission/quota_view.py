@@ -12,11 +12,15 @@ from pydantic import BaseModel
 from gpufence.admission.decision import Context
 from gpufence.admission.fleet import KnownNode, Reach
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
+from gpufence.quota.codec import EncodedUsage
+from gpufence.quota.headroom import InUse
 from gpufence.quota.policy import Limits, Policy, Project
-from gpufence.quota.usage import NOTHING, Reserved, Usage, total
+from gpufence.quota.reserved import Reserved
+from gpufence.quota.usage import NOTHING, Usage, total
 from gpufence.settings import Settings
 
+# Commands of earlier releases look for these very words.
 ANSWER_PREFIX = "gpufence standing: "
 _OTHER_TEAMS_BUSINESS = ("namespaces", "namespaceSelector")
 
@@ -37,9 +41,9 @@ class QuotaView(BaseModel):
     project: str | None = None
     spec: Json = {}
     limits: Limits = Limits()
-    used: Usage = NOTHING
+    used: EncodedUsage = NOTHING
     """With what is held for other users."""
-    used_by_user: Usage = NOTHING
+    used_by_user: EncodedUsage = NOTHING
     holds: list[Json] = []
     reserved: list[Reserved] = []
     """Part of `used`."""
@@ -53,6 +57,16 @@ class QuotaView(BaseModel):
     def known_nodes(self) -> list[KnownNode]:
         return [KnownNode(*kind) for kind in self.nodes or ()]
 
+    @property
+    def in_use(self) -> InUse:
+        return InUse(
+            project=self.used,
+            user=self.used_by_user,
+            held=total(Usage.from_json(hold["held"]) for hold in self.holds if hold["user"] != self.user),
+            reserved=total(each.amounts for each in self.reserved),
+            reserved_by_user=total(each.amounts for each in self.reserved if each.user == self.user),
+        )
+
     def context(self) -> Context:
         if self.project is None:
             return Context(self.namespace, None, self.settings, user=self.user)
@@ -64,8 +78,7 @@ def quota_view_in(
     context: Context,
     project: Json | None,
     *,
-    used: Usage,
-    used_by_user: Usage,
+    in_use: InUse,
     reserved: Sequence[Reserved],
     nodes: Iterable[KnownNode] | None,
 ) -> QuotaView:
@@ -76,8 +89,8 @@ def quota_view_in(
         project=context.project_name if project else None,
         spec={key: value for key, value in (project or {}).get("spec", {}).items() if key not in _OTHER_TEAMS_BUSINESS},
         limits=context.limits,
-        used=used,
-        used_by_user=used_by_user,
+        used=in_use.project,
+        used_by_user=in_use.user,
         holds=(project or {}).get("status", {}).get("holds", []),
         reserved=_named_only_in(context.namespace, reserved),
         nodes=None if nodes is None else _kinds_of(nodes),

@@ -5,22 +5,20 @@ its creator, so that nobody can work at a colleague's cost. Only Kubernetes' own
 workload a pod comes from, so a forged owner reference gains nothing.
 """
 
-import hashlib
 from collections.abc import Iterator
 
 from gpufence.admission import edits
 from gpufence.admission.patch import annotation_operations
 from gpufence.admission.workloads import TEMPLATE_PATHS, group_and_kind, template_of
 from gpufence.api import names
-from gpufence.api.names import Json
-from gpufence.requests.pods import annotations_of
+from gpufence.kube.objects import Json, annotations_of
+from gpufence.quota.consumers import bounded_name
 from gpufence.settings import Settings
 from gpufence.text import quoted
 
 UNRECORDED = "(unrecorded)"
 """Shared by all workloads without a record, so that creating them during an outage gains one allowance at most."""
 
-_MAX_NAME_LENGTH = 200
 _SERVICE_ACCOUNT = "system:serviceaccount:"
 _CONTROLLER_NAMES = ("replicaset", "replication", "statefulset", "daemon-set", "job", "deployment", "cronjob")
 CONTROLLERS = frozenset(
@@ -29,13 +27,6 @@ CONTROLLERS = frozenset(
         *(f"system:serviceaccount:kube-system:{each}-controller" for each in _CONTROLLER_NAMES),
     }
 )
-
-
-def bounded_name(user: str) -> str:
-    """A name can come from an annotation of any length, and goes into a ledger that must fit in etcd."""
-    if len(user) <= _MAX_NAME_LENGTH:
-        return user
-    return f"{user[: _MAX_NAME_LENGTH - 17]}~{hashlib.sha256(user.encode()).hexdigest()[:16]}"
 
 
 def scales_for_others(requester: str, *, namespace: str, settings: Settings) -> bool:

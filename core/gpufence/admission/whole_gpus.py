@@ -4,22 +4,24 @@ A cap or a limit on whole GPUs keeps a pod off the nodes that do not share their
 that would leave it Pending for good. So it is made exclusive instead: it runs as it always has, and is charged for it.
 """
 
-from gpufence.admission.affinity import REQUIRED, own_node_affinity
+from gpufence.admission.affinity import own_node_affinity
 from gpufence.admission.fleet import Reach
 from gpufence.admission.placement import candidates, exclusive_placement
-from gpufence.admission.verdict import Refusal
+from gpufence.admission.sentences import describe_why_whole
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json, annotations_of
+from gpufence.kube.selectors import REQUIRED
 from gpufence.quantities import format_mib
+from gpufence.quota.dimensions import EXCLUSIVE_GPUS
 from gpufence.quota.policy import Project
+from gpufence.refusals import WhyWhole
 from gpufence.requests.grants import Grant
-from gpufence.requests.pods import annotations_of
-from gpufence.text import counted, quoted
+from gpufence.text import counted
 
 _SHARING_LABELS = (names.NVIDIA_SHARING_LABEL, names.SHARING_LABEL)
 
 
-def why_whole(pod: Json, grant: Grant, project: Project, reach: Reach | None) -> str | None:
+def why_whole(pod: Json, grant: Grant, project: Project, reach: Reach | None) -> WhyWhole | None:
     """Why a placed pod that is not exclusive can get nothing but whole GPUs, if that is so."""
     if grant.exclusive or grant.placement is None or grant.placement.allows("none"):
         return None
@@ -27,9 +29,7 @@ def why_whole(pod: Json, grant: Grant, project: Project, reach: Reach | None) ->
         return None
     if node_name := pod["spec"].get("nodeName"):
         is_unshared = any(node.sharing == "none" for node in (reach.selected if reach else ()))
-        return (
-            f"its node {quoted(node_name)} hands out whole GPUs" if is_unshared and project.limits_whole_gpus else None
-        )
+        return WhyWhole(node=node_name) if is_unshared and project.limits_whole_gpus else None
     # Someone who states an amount wants a share, unless the project lets shares run anywhere.
     states_amounts = any(each.request.memory_mib or each.request.threads for each in grant.containers)
     if states_amounts and project.spec.capped_pods_run_on != "Any":
@@ -37,11 +37,11 @@ def why_whole(pod: Json, grant: Grant, project: Project, reach: Reach | None) ->
     suitable = candidates(pod, grant, reach)
     # Feature discovery also says "none" of MIG nodes, and of shared ones whose device plugin has another config.
     if _selects_only_unshared_nodes(pod) and not any(node.sharing for node in suitable):
-        return f"its {selector_name(pod)} allows only unshared nodes"
+        return WhyWhole(selector=selector_name(pod))
     whole = candidates(pod, grant._replace(placement=exclusive_placement(also_mig=True)), reach)
     if suitable or not any(node.sharing == "none" for node in whole):
         return None
-    return "only unshared nodes can take it"
+    return WhyWhole()
 
 
 def may_be_made_whole(pod: Json) -> bool:
@@ -62,18 +62,10 @@ def selector_name(pod: Json) -> str:
     return "nodeSelector" if pod["spec"].get("nodeSelector") else "affinity"
 
 
-def made_whole_warning(grant: Grant) -> str:
+def made_whole_warning(grant: Grant, why: WhyWhole) -> str:
     return (
-        f"{grant.why_whole}, so it gets {counted(grant.charge.exclusive_gpus, 'whole GPU')}, without limits, and "
-        f'counts against exclusiveGpus. To say so yourself: {names.EXCLUSIVE_ANNOTATION}: "true".'
-    )
-
-
-def declined_refusal(project: Project, why: str) -> Refusal:
-    return Refusal(
-        "ExclusiveDeclined",
-        f'project "{project.name}" limits whole GPUs. This pod is annotated as not exclusive, but {why}.\n'
-        f"Remove the annotation {names.EXCLUSIVE_ANNOTATION}, or choose a node that shares its GPUs.",
+        f"{describe_why_whole(why)}, so it gets {counted(grant.charge[EXCLUSIVE_GPUS], 'whole GPU')}, without limits, "
+        f'and counts against exclusiveGpus. To say so yourself: {names.EXCLUSIVE_ANNOTATION}: "true".'
     )
 
 

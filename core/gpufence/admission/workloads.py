@@ -2,19 +2,20 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import islice
 
 from gpufence.admission import advice
 from gpufence.admission.decision import Context, Decision, decide
-from gpufence.admission.quota import quota_owner
-from gpufence.admission.verdict import MAX_MESSAGES, Verdict
-from gpufence.api.names import Json
+from gpufence.admission.sentences import describe_excesses, quota_owner
+from gpufence.admission.verdict import Verdict
+from gpufence.kube.objects import Json, annotations_of
+from gpufence.quota.headroom import Headroom, InUse, excesses, headroom
 from gpufence.quota.policy import Policy
-from gpufence.quota.usage import NOTHING, Excess, Usage
+from gpufence.quota.usage import NOTHING, Usage
+from gpufence.refusals import MAX_MESSAGES
 from gpufence.requests.grants import resolve
-from gpufence.requests.pods import annotations_of, read_request
+from gpufence.requests.pods import read_request
 from gpufence.text import counted, quoted
 
 _TEMPLATE = ("spec", "template")
@@ -41,9 +42,7 @@ def template_of(workload: Json) -> Json:
     return part
 
 
-def decide_workload(
-    workload: Json, context: Context, *, used: Usage, used_by_user: Usage = NOTHING, old: Json | None = None
-) -> Decision:
+def decide_workload(workload: Json, context: Context, *, in_use: InUse, old: Json | None = None) -> Decision:
     template = template_of(workload)
     grant, verdict = decide(template, context)
     owners = (workload.get("metadata") or {}).get("ownerReferences") or ()
@@ -61,11 +60,9 @@ def decide_workload(
     grows = old is None or not same_request or pods_at_once(workload) > pods_at_once(old)
     if grows and context.policy is not None and not verdict.refusals:
         held = NOTHING if old is None else _held_by(old, context, context.policy)
-        project = context.policy.project
-        excess = partial(
-            project.excess, user=context.user, used=used.beyond(held), used_by_user=used_by_user.beyond(held)
-        )
-        warnings.extend(_fit_warnings(workload, project.name, lambda pods: excess(asked=grant.charge.times(pods))))
+        others = InUse(in_use.project.beyond(held), in_use.user.beyond(held))
+        rooms = headroom(context.policy.project, context.user, others)
+        warnings.extend(_fit_warnings(workload, context.project_name, grant.charge, rooms))
     return Decision(grant, Verdict(verdict.refusals, (*verdict.warnings, *warnings)))
 
 
@@ -120,15 +117,15 @@ def _held_by(workload: Json, context: Context, policy: Policy) -> Usage:
     return charge.times(len(running) if isinstance(running, list) else running)
 
 
-def _fit_warnings(workload: Json, project: str, excess_of: Callable[[int], list[Excess]]) -> Iterator[str]:
+def _fit_warnings(workload: Json, project: str, charge: Usage, rooms: list[Headroom]) -> Iterator[str]:
     replicas = pods_at_once(workload)
     surge = surge_of(workload, replicas)
-    if excesses := excess_of(replicas):
+    if found := excesses(rooms, charge.times(replicas)):
         pods, outcome = counted(replicas, "pod"), "Some will be refused until quota is free."
-    elif excesses := excess_of(replicas + surge):
+    elif found := excesses(rooms, charge.times(replicas + surge)):
         pods = f"{counted(replicas, 'pod')} and a rollout surge of {surge}"
         outcome = "A rollout may stall: set maxSurge to 0 and maxUnavailable to 1."
     else:
         return
-    amounts = "; ".join(map(str, excesses))
-    yield f"{pods} would not fit the free GPU quota of {quota_owner(project, excesses)}: {amounts}. {outcome}"
+    amounts = describe_excesses(found)
+    yield f"{pods} would not fit the free GPU quota of {quota_owner(project, found)}: {amounts}. {outcome}"

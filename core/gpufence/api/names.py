@@ -1,8 +1,8 @@
 """The public names that users and stored objects rely on."""
 
-from typing import Any
+from typing import Literal
 
-Json = dict[str, Any]
+Mode = Literal["Enforce", "Audit"]
 
 GROUP = "gpufence.dev"
 VERSION = "v1alpha1"

@@ -8,7 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstr
 from pydantic.alias_generators import to_camel
 
 from gpufence import quantities
-from gpufence.settings import Mode
+from gpufence.api.names import Mode
+from gpufence.kube.selectors import requirement_holds
 
 
 def _container_memory(text: str) -> int:
@@ -85,8 +86,7 @@ class Requirement(Model):
     """The values, for In and NotIn."""
 
     def holds(self, labels: Mapping[str, str]) -> bool:
-        found = labels.get(self.key) in self.values if self.operator in ("In", "NotIn") else self.key in labels
-        return found == (self.operator in ("In", "Exists"))
+        return requirement_holds(labels, key=self.key, operator=self.operator, values=self.values)
 
 
 class LabelSelector(Model):

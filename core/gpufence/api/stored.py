@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from gpufence.api.names import Json
 from gpufence.errors import UnreadableError
+from gpufence.kube.objects import Json
 
 Spec = TypeVar("Spec", bound=BaseModel)
 

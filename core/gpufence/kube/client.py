@@ -16,10 +16,10 @@ from kubernetes.aio import config as kube_config
 from kubernetes.aio.client import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
 
-from gpufence.api.names import Json
 from gpufence.errors import InputError
 from gpufence.kube.clock import ServerClock
 from gpufence.kube.errors import ApiError
+from gpufence.kube.objects import Json
 from gpufence.kube.parsing import parse_json
 
 Params = Mapping[str, str]

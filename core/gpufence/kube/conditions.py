@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 
 
 def timestamp(moment: datetime | None = None) -> str:

@@ -13,10 +13,10 @@ from typing import Generic, TypeVar
 
 import structlog
 
-from gpufence.api.names import Json
 from gpufence.bugs import contained, report_bug
 from gpufence.kube.client import Api, Params
 from gpufence.kube.errors import ApiError
+from gpufence.kube.objects import Json
 
 Record = TypeVar("Record")
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import structlog
 
-from gpufence.api.names import Json
 from gpufence.bugs import contained
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import lease_timestamp
 from gpufence.kube.errors import ApiError
+from gpufence.kube.objects import Json
 
 LEASE_SECONDS = 10
 _RENEW_SECONDS = 2.0

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json
 
 LIVE_PODS = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 # A kubelet kills a pod when its grace period ends, and needs a moment to report that.

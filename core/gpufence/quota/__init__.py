@@ -1,1 +1,19 @@
-"""Quota."""
+"""Quota: what each project may hold, what it does hold, and the ledger that keeps the one within the other. All pure.
+
+Live pods are the truth, but a pod exists only some time after it is admitted, and several replicas admit at once. So
+each project has a ledger in its status: the sum over its live pods, plus a reservation for each pod on its way into
+etcd. These rules keep it from ever counting less than may come to run. The webhook's writer and accountant carry them
+out, and the two state machines in tests/unit fail when one is taken away.
+
+1. Validation reserves by pod UID. Each batch of one project's requests is one write, guarded by resourceVersion and
+   judged against the spec in that same object. Nobody is admitted before it succeeds. (Batch; the writer)
+2. One accountant watches pods. One write sets the sum and retires the reservation of every UID it has seen. (recount)
+3. The sum carries the pod resourceVersion it was counted at, and an older view never overwrites it. (View.is_behind)
+4. The accountant relists on takeover and whenever it is behind. A list begun after reading a ledger may reset it.
+5. The sum also carries its namespaces, spec generation and Lease. Admission waits until they are current, a deposed
+   accountant's term is fenced off, and reservations follow a namespace that moves. (Ledger.is_current, recount)
+6. A reservation expires after 60 s and two absent reads some seconds apart. (Expiry)
+7. A pod that is created under an existing pod's name is not charged twice, but nothing is retired by name. (Batch)
+8. Releases are written at once, and a refusal waits 250 ms for one. (the accountant, the writer)
+9. A ledger of a later format is never written, and its namespaces are not taken over. (the writer)
+"""

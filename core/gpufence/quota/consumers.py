@@ -1,51 +1,70 @@
-"""The accountant's view of the GPU pods: a small record each, tallied so that a sum never walks the pods."""
+"""What holds quota, and the accountant's index of it.
 
-import sys
+A consumer is anything that is charged: today a pod. The index keeps a small record of each, and counts the admitted
+ones by namespace and shape, so that a project's sum never walks its pods. It also remembers for a while those that
+have gone, because a pod can come and go before the accountant hears of its reservation.
+"""
+
+import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpufence.admission.fleet import KnownNode
-from gpufence.admission.users import bounded_name
-from gpufence.api import names
-from gpufence.api.names import Json
-from gpufence.kube.pods import grace_end_of, has_ended, is_stuck
-from gpufence.quota.holdings import Holding, holding_of
+from gpufence.kube.pods import is_stuck
+from gpufence.quota.holdings import Holding, NodeShare
 from gpufence.quota.holds import Change
 from gpufence.quota.ledger import Reservation
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING, Usage
-from gpufence.requests.pods import annotations_of, read_request
-from gpufence.settings import Settings
 
 _TOMBSTONE_SECONDS = 120
+_MAX_NAME_LENGTH = 200
+
+
+class State(Enum):
+    """Where a consumer is in its life. Only an admitted one is charged."""
+
+    WAITING = "Waiting"
+    """It exists, and has not been given quota. A reservation for it stands until it is seen in another state."""
+    ADMITTED = "Admitted"
+    ENDED = "Ended"
 
 
 class Shape(NamedTuple):
-    """What a pod is charged, and to whom. Most pods share theirs with many others."""
+    """What a consumer is charged, and to whom. Most have the same as many others."""
 
     holding: Holding
     user: str
 
 
-class PodRecord(NamedTuple):
+class Consumer(NamedTuple):
+    """One object that holds quota, or has held or wants it."""
+
     uid: str
     namespace: str
     name: str
     shape: Shape
-    ended: bool
+    state: State
     node: str
     grace_end: float | None
+    """Set once it is being deleted."""
 
-    def as_of(self, now: float, *, node: KnownNode | None, node_ready: bool) -> "PodRecord":
-        """The record as it is counted, given the time and the pod's node."""
-        shape = _shared(self.shape._replace(holding=self.shape.holding.on_node(node)))
-        ended = self.ended or is_stuck(self.grace_end, node_ready=node_ready, now=now)
-        return self if (shape, ended) == (self.shape, self.ended) else self._replace(shape=shape, ended=ended)
+    @property
+    def is_charged(self) -> bool:
+        return self.state is State.ADMITTED
+
+    def as_of(self, now: float, *, node: NodeShare | None, node_ready: bool) -> "Consumer":
+        """Return it as it is counted, given the time and its node."""
+        shape = interned(self.shape._replace(holding=self.shape.holding.on_node(node)))
+        state = State.ENDED if is_stuck(self.grace_end, node_ready=node_ready, now=now) else self.state
+        return self if (shape, state) == (self.shape, self.state) else self._replace(shape=shape, state=state)
 
 
 class Tally(NamedTuple):
+    """The sums over the admitted consumers of some namespaces."""
+
     used: Usage
     uncapped_pods: int
     users: dict[str, Usage]
@@ -59,56 +78,44 @@ class _Event(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _shared(shape: Shape) -> Shape:
+def interned(shape: Shape) -> Shape:
+    """Return one object for equal shapes, which keeps ten thousand records small."""
     return shape
 
 
-def pod_record(pod: Json, settings: Settings) -> PodRecord | None:
-    metadata = pod["metadata"]
-    if metadata["namespace"] in settings.exempt or not (request := read_request(pod, settings)).containers:
-        return None
-    user = bounded_name(annotations_of(pod).get(names.USER_ANNOTATION, ""))
-    return PodRecord(
-        uid=metadata["uid"],
-        namespace=sys.intern(metadata["namespace"]),
-        name=metadata["name"],
-        shape=_shared(Shape(holding_of(pod, request), user)),
-        ended=has_ended(pod),
-        node=sys.intern(pod["spec"].get("nodeName", "")),
-        grace_end=grace_end_of(pod),
-    )
+def bounded_name(user: str) -> str:
+    """A name can come from an annotation of any length, and goes into a ledger that must fit in etcd."""
+    if len(user) <= _MAX_NAME_LENGTH:
+        return user
+    return f"{user[: _MAX_NAME_LENGTH - 17]}~{hashlib.sha256(user.encode()).hexdigest()[:16]}"
 
 
 class ConsumerIndex:
+    """All the consumers that the accountant has seen."""
+
     def __init__(self) -> None:
-        self._pods: dict[tuple[str, str], PodRecord] = {}
-        self._live: defaultdict[str, Counter[Shape]] = defaultdict(Counter)
+        self._consumers: dict[tuple[str, str], Consumer] = {}
+        self._charged: defaultdict[str, Counter[Shape]] = defaultdict(Counter)
         self._gone_at: dict[str, float] = {}
         self._events: defaultdict[str, list[_Event]] = defaultdict(list)
 
-    def pod(self, namespace: str, name: str) -> PodRecord | None:
-        return self._pods.get((namespace, name))
+    def get(self, namespace: str, name: str) -> Consumer | None:
+        return self._consumers.get((namespace, name))
 
-    def observe(self, old: PodRecord | None, new: PodRecord | None, *, now: float, version: int = 0) -> None:
-        """Without a version, as in a first list, the pod is counted but its beginning or end is no news."""
-        live = [pod for pod in (old, new) if pod and not pod.ended]
-        if version and not (len(live) == 2 and live[0].uid == live[1].uid):
-            for pod in live:
-                latest = new if new and new.uid == pod.uid else pod
-                # One that never got a node has run nothing, so its end leaves no hold.
-                if pod is new or latest.node:
-                    self._events[pod.namespace].append(_Event(version, now, pod.shape, ended=pod is old))
+    def observe(self, old: Consumer | None, new: Consumer | None, *, now: float, version: int = 0) -> None:
+        """Without a version, as in a first list, it is counted but its beginning or end is no news."""
+        if version:
+            self._note_events(old, new, now=now, version=version)
         if old is not None:
-            del self._pods[old.namespace, old.name]
-            if not old.ended:
+            del self._consumers[old.namespace, old.name]
+            if old.is_charged:
                 self._uncount(old)
-            # A pod can come and go before we hear of its reservation.
             if new is None or new.uid != old.uid:
                 self._gone_at[old.uid] = now
         if new is not None:
-            self._pods[new.namespace, new.name] = new
-            if not new.ended:
-                self._live[new.namespace][new.shape] += 1
+            self._consumers[new.namespace, new.name] = new
+            if new.is_charged:
+                self._charged[new.namespace][new.shape] += 1
 
     def forget_old(self, *, now: float) -> None:
         self._gone_at = {uid: at for uid, at in self._gone_at.items() if now - at < _TOMBSTONE_SECONDS}
@@ -116,7 +123,7 @@ class ConsumerIndex:
             events[:] = (event for event in events if now - event.at < _TOMBSTONE_SECONDS)
 
     def changes(self, namespaces: Iterable[str], project: Project, *, after: int) -> list[Change]:
-        """The beginnings and ends since a resourceVersion, in order."""
+        """Return the beginnings and ends since a resourceVersion, in order."""
         events = [event for name in namespaces for event in self._events.get(name, ()) if event.version > after]
         events.sort(key=lambda event: (event.version, not event.ended))
         return [
@@ -125,29 +132,45 @@ class ConsumerIndex:
         ]
 
     def has_seen(self, reservation: Reservation) -> bool:
-        pod = self._pods.get((reservation.namespace, reservation.name))
-        return (pod is not None and pod.uid == reservation.uid) or reservation.uid in self._gone_at
+        """Whether the sum now accounts for a reservation's pod, by counting it or by knowing that it has ended."""
+        consumer = self._consumers.get((reservation.namespace, reservation.name))
+        if consumer is not None and consumer.uid == reservation.uid:
+            return consumer.state is not State.WAITING
+        return reservation.uid in self._gone_at
 
     def with_namesake(self, reservation: Reservation, project: Project) -> Reservation:
-        pod = self._pods.get((reservation.namespace, reservation.name))
-        if pod is None or pod.ended:
+        """Note in a reservation what the sum already has under its name."""
+        consumer = self._consumers.get((reservation.namespace, reservation.name))
+        if consumer is None or not consumer.is_charged:
             return reservation._replace(overlap=NOTHING, overlap_user="")
-        return reservation._replace(overlap=pod.shape.holding.charge(project), overlap_user=pod.shape.user)
+        return reservation._replace(overlap=consumer.shape.holding.charge(project), overlap_user=consumer.shape.user)
 
     def tally(self, namespaces: Iterable[str], project: Project) -> Tally:
         used, uncapped, users = NOTHING, 0, dict[str, Usage]()
-        for namespace in filter(self._live.__contains__, namespaces):
-            for shape, pods in self._live[namespace].items():
-                charge = shape.holding.charge(project).times(pods)
+        for namespace in filter(self._charged.__contains__, namespaces):
+            for shape, count in self._charged[namespace].items():
+                charge = shape.holding.charge(project).times(count)
                 used = used.plus(charge)
                 users[shape.user] = users.get(shape.user, NOTHING).plus(charge)
-                uncapped += pods if shape.holding.is_uncapped(project) else 0
+                if shape.holding.is_uncapped(project):
+                    uncapped += count
         return Tally(used, uncapped, users)
 
-    def _uncount(self, pod: PodRecord) -> None:
-        shapes = self._live[pod.namespace]
-        shapes[pod.shape] -= 1
-        if not shapes[pod.shape]:
-            del shapes[pod.shape]
+    def _note_events(self, old: Consumer | None, new: Consumer | None, *, now: float, version: int) -> None:
+        successor = new if old and new and old.uid == new.uid else None
+        if old and old.is_charged:
+            if successor and successor.is_charged:
+                return
+            # One that never got a node has run nothing, so its end leaves no hold.
+            if (successor or old).node:
+                self._events[old.namespace].append(_Event(version, now, old.shape, ended=True))
+        if new and new.is_charged:
+            self._events[new.namespace].append(_Event(version, now, new.shape, ended=False))
+
+    def _uncount(self, consumer: Consumer) -> None:
+        shapes = self._charged[consumer.namespace]
+        shapes[consumer.shape] -= 1
+        if not shapes[consumer.shape]:
+            del shapes[consumer.shape]
         if not shapes:
-            del self._live[pod.namespace]
+            del self._charged[consumer.namespace]

@@ -9,16 +9,20 @@ A pod on a node that does not share its GPUs is charged whole ones, whatever it 
 
 from typing import NamedTuple
 
-from gpufence.admission.fleet import KnownNode
-from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.quantities import MAX_CONTAINER_MIB, MIN_CONTAINER_MIB
-from gpufence.quota.policy import NO_LIMITS, Project
+from gpufence.quota.dimensions import EXCLUSIVE_GPUS, MEMORY, THREADS
+from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING, Usage
-from gpufence.requests.grants import ContainerGrant, charge_of, resolve
-from gpufence.requests.pods import GpuRequest, containers_of, labels_of, variable_of
 
 _ALL_THREADS = 100
+
+
+class NodeShare(NamedTuple):
+    """What one GPU unit is on a node. An amount is 0 where it is not known."""
+
+    is_whole_gpu: bool
+    memory_mib: int
+    threads: int
 
 
 class Holding(NamedTuple):
@@ -36,20 +40,20 @@ class Holding(NamedTuple):
     """The most memory that one unit can get on its node. 0 if that is not known, or does not matter."""
     share_threads: int = 0
 
-    def on_node(self, node: KnownNode | None) -> "Holding":
+    def on_node(self, node: NodeShare | None) -> "Holding":
         if node is None or not self.shares:
             return self
         return self._replace(
-            on_unshared_node=node.sharing == "none",
-            share_mib=node.share_mib or 0 if self.gpus_without_memory else 0,
-            share_threads=node.share_threads or 0 if self.gpus_without_threads else 0,
+            on_unshared_node=node.is_whole_gpu,
+            share_mib=node.memory_mib if self.gpus_without_memory else 0,
+            share_threads=node.threads if self.gpus_without_threads else 0,
         )
 
     def charge(self, project: Project | None) -> Usage:
         if project is None:
             return self.stated
         whole = self.shares if self._holds_whole_gpus(project) else 0
-        return self.stated.plus(self._for_lack_of_caps(project)._replace(exclusive_gpus=whole))
+        return self.stated.plus(self._for_lack_of_caps(project)).plus(Usage({EXCLUSIVE_GPUS: whole}))
 
     def is_uncapped(self, project: Project | None) -> bool:
         """Whether it lacks a limit that a new pod would get."""
@@ -60,39 +64,11 @@ class Holding(NamedTuple):
 
     def _for_lack_of_caps(self, project: Project) -> Usage:
         # A whole GPU has no caps. But where the project allows none, it must weigh on the quota that there is.
-        if self._holds_whole_gpus(project) and project.quota.exclusive_gpus != 0:
+        if self._holds_whole_gpus(project) and not project.forbids_whole_gpus:
             return NOTHING
-        return Usage(
-            memory_mib=self.gpus_without_memory * _uncapped_memory_mib(project, self.share_mib),
-            threads=self.gpus_without_threads * _uncapped_threads(project, self.share_threads),
-        )
-
-
-def holding_of(pod: Json, request: GpuRequest) -> Holding:
-    grant = resolve(request, NO_LIMITS)
-    # Charging 1 for each amount that is missing counts those GPUs, by the same rule for init containers.
-    missing = charge_of(
-        [
-            ContainerGrant(
-                each.request._replace(units=tuple(units for units in each.request.units if not units.size_mib)),
-                memory_mib=int(not each.memory_mib),
-                threads=int(not each.threads),
-            )
-            for each in (() if grant.exclusive else grant.containers)
-        ],
-        exclusive=False,
-    )
-    return Holding(grant.charge, missing.gpus, missing.memory_mib, missing.threads, _was_mutated(pod, request))
-
-
-def _was_mutated(pod: Json, request: GpuRequest) -> bool:
-    """False for a pod older than the installation or admitted in Audit."""
-    gpu_containers = {container.name for container in request.containers}
-    return names.PROJECT_LABEL in labels_of(pod) and all(
-        variable_of(container, names.QUOTA_VARIABLE)
-        for _, _, container in containers_of(pod)
-        if container.get("name") in gpu_containers
-    )
+        memory_mib = self.gpus_without_memory * _uncapped_memory_mib(project, self.share_mib)
+        threads = self.gpus_without_threads * _uncapped_threads(project, self.share_threads)
+        return Usage({MEMORY: memory_mib, THREADS: threads})
 
 
 def _uncapped_memory_mib(project: Project, share_mib: int) -> int:

@@ -1,19 +1,19 @@
-"""The ledger as a value, and reserving from it."""
+"""The ledger as a value, and reserving from it.
+
+A Batch must never show less in use than may come to run. It counts the sum, the holds and the reservations together,
+and leaves out only what it can tell is the same pod, or the same quota, twice.
+"""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-import orjson
-from pydantic import BaseModel, ConfigDict, ValidationError
-
-from gpufence.admission.decision import Context
+from gpufence.quota.headroom import Excess, InUse, excesses, headroom
 from gpufence.quota.holds import Hold, held_by_user
 from gpufence.quota.policy import Project
-from gpufence.quota.usage import NOTHING, Excess, Reserved, Usage, total
+from gpufence.quota.usage import NOTHING, Usage, total
 
-_FORMAT = 1
 _OBJECT_NAME = re.compile(r"[a-z0-9][-.a-z0-9]{0,252}")
 _UID = re.compile(r"[-\w]{1,64}", re.ASCII)
 
@@ -44,22 +44,6 @@ class Reservation(NamedTuple):
         )
 
 
-class _Document(BaseModel):
-    """A ledger as it is stored."""
-
-    model_config = ConfigDict(strict=True)
-
-    format: Literal[1]
-    stamp: Stamp
-    generation: int
-    namespaces: frozenset[str]
-    used: Usage
-    uncapped: int
-    reservations: tuple[Reservation, ...]
-    users: dict[str, Usage]
-    holds: tuple[Hold, ...]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Ledger:
     stamp: Stamp
@@ -77,48 +61,6 @@ class Ledger:
         # same Lease needs no recount first: every pod admitted meanwhile has a reservation.
         return (self.generation, self.namespaces, self.stamp.lease_uid) == (project.generation, namespaces, lease_uid)
 
-    def encode(self) -> str:
-        """One string, which costs the API server far less to validate and track than a structure does."""
-        document = {
-            "format": _FORMAT,
-            "stamp": self.stamp,
-            "generation": self.generation,
-            "namespaces": sorted(self.namespaces),
-            "used": self.used,
-            "uncapped": self.uncapped_pods,
-            "reservations": self.reservations,
-            "users": self.users,
-            "holds": self.holds,
-        }
-        return orjson.dumps(document, default=tuple).decode()
-
-    @classmethod
-    def decode(cls, text: str) -> "Ledger | None":
-        """None for anything unreadable. Unless it is of a later format, the accountant then counts afresh."""
-        try:
-            document = _Document.model_validate_json(text)
-        except ValidationError:
-            return None
-        return cls(
-            stamp=document.stamp,
-            generation=document.generation,
-            namespaces=document.namespaces,
-            used=document.used,
-            uncapped_pods=document.uncapped,
-            reservations=tuple(filter(Reservation.names_a_pod, document.reservations)),
-            users=document.users,
-            holds=document.holds,
-        )
-
-
-def is_of_later_format(text: str) -> bool:
-    """Such a ledger holds reservations that we cannot see, so writing over it could overshoot the quota."""
-    try:
-        document = orjson.loads(text)
-    except orjson.JSONDecodeError:
-        return False
-    return isinstance(document, dict) and document.get("format", _FORMAT) != _FORMAT
-
 
 class Batch:
     """Reservations added to one ledger, each judged with those before it."""
@@ -131,6 +73,7 @@ class Batch:
         self._users = dict(ledger.users)
         self._held = held_by_user(ledger.holds)
         self.total = ledger.used.plus(total(self._held.values()))
+        self._reserved_total = NOTHING
         self.reserved: list[tuple[Reservation, Usage]] = []
         """Each reservation that takes any quota, and how much."""
         for reservation in ledger.reservations:
@@ -141,25 +84,21 @@ class Batch:
     def __len__(self) -> int:
         return len(self._reservations)
 
-    def used_as_seen_by(self, user: str) -> Usage:
-        """What is held for a user is free to that user."""
-        return self.total.beyond(self._held.get(user, NOTHING))
-
-    def used_by(self, user: str) -> Usage:
-        return self._users.get(user, NOTHING)
+    def in_use(self, user: str) -> InUse:
+        # What is held for a user is free to that user.
+        own_holds, own = self._held.get(user, NOTHING), self._users.get(user, NOTHING)
+        return InUse(
+            project=self.total.beyond(own_holds),
+            user=own,
+            held=total(self._held.values()).beyond(own_holds),
+            reserved=self._reserved_total,
+            reserved_by_user=own.beyond(self._ledger.users.get(user, NOTHING)),
+        )
 
     def excess(self, reservation: Reservation) -> list[Excess]:
-        user, (for_project, for_user) = reservation.user, self._uncounted(reservation)
-        if own := self._project.user_excess(user, asked=for_user, used=self.used_by(user)):
-            reserved = self.used_by(user).beyond(self._ledger.users.get(user, NOTHING))
-            return [each._replace(reserved=reserved.amount_of(each.field)) for each in own]
-        if not (excesses := self._project.quota.excess(asked=for_project, used=self.used_as_seen_by(user))):
-            return []
-        held = total(amounts for name, amounts in self._held.items() if name != user)
-        reserved = total(amounts for _, amounts in self.reserved)
-        return [
-            each._replace(held=held.amount_of(each.field), reserved=reserved.amount_of(each.field)) for each in excesses
-        ]
+        for_project, for_user = self._uncounted(reservation)
+        rooms = headroom(self._project, reservation.user, self.in_use(reservation.user))
+        return excesses(rooms, for_project, asked_of_user=for_user)
 
     def add(self, reservation: Reservation) -> None:
         self._reservations.setdefault(reservation.uid, reservation)
@@ -171,7 +110,7 @@ class Batch:
         return replace(self._ledger, reservations=tuple(self._reservations.values()))
 
     def _uncounted(self, reservation: Reservation) -> tuple[Usage, Usage]:
-        """For the project, and for the user. One name counts once, at its largest."""
+        """Return what it would add to the project, and to its user. Pods of one name cannot both exist."""
         _, namespace, name, charge, user, overlap, overlap_user = reservation
         for_project = self._counted.get((namespace, name), NOTHING).largest(overlap)
         for_user = self._counted.get((namespace, name, user), NOTHING).largest(
@@ -184,27 +123,14 @@ class Batch:
         for_project, for_user = self._uncounted(reservation)
         if for_project != NOTHING:
             self.reserved.append((reservation, for_project))
+            self._reserved_total = self._reserved_total.plus(for_project)
         held = self._held.get(user, NOTHING)
         self.total = self.total.plus(for_project.beyond(held))
         self._held[user] = held.beyond(for_project)
-        self._users[user] = self.used_by(user).plus(for_user)
+        self._users[user] = self._users.get(user, NOTHING).plus(for_user)
         for key in ((namespace, name), (namespace, name, user)):
             self._counted[key] = self._counted.get(key, NOTHING).largest(charge)
 
 
-def use_in(context: Context, ledger: Ledger | None) -> tuple[Usage, Usage]:
-    """What stands in the way of a context's user: in the project, and of the user's own."""
-    if ledger is None or context.policy is None:
-        return NOTHING, NOTHING
-    batch, user = Batch(ledger, context.policy.project), context.user or ""
-    return batch.used_as_seen_by(user), batch.used_by(user)
-
-
-def reserved_in(ledger: Ledger | None, project: Project) -> list[Reserved]:
-    """The quota that is taken by pods which no list of pods shows yet."""
-    groups: dict[tuple[str, str], Reserved] = {}
-    for reservation, amounts in Batch(ledger, project).reserved if ledger else ():
-        key = reservation.namespace, reservation.user
-        group = groups.get(key, Reserved(NOTHING, *key, oldest_pod=reservation.name))
-        groups[key] = group._replace(amounts=group.amounts.plus(amounts))
-    return list(groups.values())
+def in_use(ledger: Ledger | None, project: Project | None, user: str | None) -> InUse:
+    return Batch(ledger, project).in_use(user or "") if ledger and project else InUse()

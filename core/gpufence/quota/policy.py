@@ -1,13 +1,14 @@
 """Projects, and the limits in force in one namespace."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from gpufence.api.names import Json
-from gpufence.api.specs import ConfigSpec, ProjectSpec
+from gpufence.api.specs import ConfigSpec, Model, ProjectSpec
 from gpufence.api.stored import read_spec
-from gpufence.quota.usage import NOTHING, Excess, Quota, Usage
+from gpufence.kube.objects import Json
+from gpufence.quota.dimensions import DIMENSIONS, EXCLUSIVE_GPUS, Dimension
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,45 +36,38 @@ class Project:
         )
 
     @cached_property
-    def quota(self) -> Quota:
-        quota = self.spec.quota
-        sections = (quota, self.spec.per_container, self.spec.per_user)
+    def quota(self) -> Mapping[Dimension, int]:
+        """The limits on the project's sums. A dimension that is absent has none, and 0 allows nothing."""
+        limits = _limits_in(self.spec.quota)
+        sections = (self.spec.quota, self.spec.per_container, self.spec.per_user)
         # An exclusive pod escapes memory and thread limits, so a project that has any must grant it explicitly.
-        limits_amounts = any(section.memory or section.thread_percentage for section in sections)
-        return Quota(
-            gpus=quota.gpus,
-            exclusive_gpus=quota.exclusive_gpus or (0 if limits_amounts else None),
-            memory_mib=quota.memory or None,
-            threads=quota.thread_percentage or None,
-        )
+        if any(section.memory or section.thread_percentage for section in sections):
+            limits.setdefault(EXCLUSIVE_GPUS, 0)
+        return {dimension: limits[dimension] for dimension in DIMENSIONS if dimension in limits}
+
+    @cached_property
+    def user_quota(self) -> Mapping[Dimension, int]:
+        """The same for each of its users."""
+        return _limits_in(self.spec.per_user)
+
+    @cached_property
+    def forbids_whole_gpus(self) -> bool:
+        return self.quota.get(EXCLUSIVE_GPUS) == 0
 
     @cached_property
     def puts_shares_on_whole_gpus(self) -> bool:
         """Whether its admin has chosen that a capped pod counts as a share even on a GPU of its own."""
-        return self.spec.capped_pods_run_on == "Any" and self.quota.exclusive_gpus == 0
+        return self.spec.capped_pods_run_on == "Any" and self.forbids_whole_gpus
 
     @cached_property
     def limits_whole_gpus(self) -> bool:
-        return self.quota.exclusive_gpus is not None and not self.puts_shares_on_whole_gpus
+        return EXCLUSIVE_GPUS in self.quota and not self.puts_shares_on_whole_gpus
 
-    @cached_property
-    def user_quota(self) -> Quota:
-        limits = self.spec.per_user
-        return Quota(
-            gpus=limits.gpus or None,
-            memory_mib=limits.memory or None,
-            threads=limits.thread_percentage or None,
-            pods=limits.pods or None,
-        )
 
-    def excess(
-        self, *, asked: Usage, user: str | None, used: Usage = NOTHING, used_by_user: Usage = NOTHING
-    ) -> list[Excess]:
-        """Over the user's own limits, or else over the project's."""
-        return self.user_excess(user, asked=asked, used=used_by_user) or self.quota.excess(asked=asked, used=used)
-
-    def user_excess(self, user: str | None, *, asked: Usage, used: Usage) -> list[Excess]:
-        return [each._replace(user=user) for each in self.user_quota.excess(asked=asked, used=used)] if user else []
+def _limits_in(section: Model) -> dict[Dimension, int]:
+    """In a spec, 0 sets no limit."""
+    stated = section.model_dump(by_alias=True)
+    return {dimension: stated[dimension.resource] for dimension in DIMENSIONS if stated.get(dimension.resource)}
 
 
 class Limits(NamedTuple):

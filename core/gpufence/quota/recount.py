@@ -1,4 +1,9 @@
-"""The accountant's step, as a pure function: (ledger, view of the pods) -> ledger."""
+"""The accountant's step, as a pure function: (ledger, view of the pods) -> ledger.
+
+A view may be old: its watch may lag, or its process may have been frozen and deposed. A sum from such a view would
+lack pods whose reservations a newer view has retired, and their quota would be given out twice. So every ledger is
+stamped, and a view that is not at least as new as the stamp may not write.
+"""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
@@ -61,7 +66,7 @@ def recount(
         namespaces=owned,
         used=tally.used,
         uncapped_pods=tally.uncapped_pods,
-        users=tally.users if any(project.user_quota) else {},
+        users=tally.users if project.user_quota else {},
         holds=holds,
         reservations=tuple(
             view.consumers.with_namesake(reservation, project)

@@ -1,124 +1,73 @@
-"""What pods are charged, and the quotas that the charges are held to."""
+"""Adding up what pods are charged."""
 
-import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
-from typing import NamedTuple
+from typing import Any
 
-from gpufence.api.names import Json
-from gpufence.quantities import format_mib, parse_memory_mib
-
-FIELDS = ("gpus", "exclusiveGpus", "memory", "threadPercentage", "pods")
+from gpufence.quota.dimensions import DIMENSIONS, Dimension, amounts_from_json, amounts_to_json
 
 
-class Usage(NamedTuple):
-    gpus: int = 0
-    exclusive_gpus: int = 0
-    memory_mib: int = 0
-    threads: int = 0
-    pods: int = 0
+class Usage:
+    """An amount for each dimension, and 0 for one that it does not name. It never changes."""
+
+    __slots__ = ("_amounts", "_hash")
+
+    def __init__(self, amounts: Mapping[Dimension, int]) -> None:
+        self._amounts = {dimension: amount for dimension, amount in amounts.items() if amount}
+        self._hash: int | None = None
+
+    def __getitem__(self, dimension: Dimension) -> int:
+        return self._amounts.get(dimension, 0)
+
+    def __iter__(self) -> Iterator[Dimension]:
+        return iter(self._amounts)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Usage) and self._amounts == other._amounts
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(frozenset(self._amounts.items()))
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f"Usage({self._amounts})"
 
     def plus(self, other: "Usage") -> "Usage":
-        return Usage._make(map(operator.add, self, other))
+        if not self._amounts:
+            return other
+        if not other._amounts:
+            return self
+        sums = dict(self._amounts)
+        for dimension, amount in other._amounts.items():
+            sums[dimension] = sums.get(dimension, 0) + amount
+        return Usage(sums)
 
     def beyond(self, other: "Usage") -> "Usage":
-        """By how much each amount is above the other's."""
-        return Usage._make(max(0, mine - theirs) for mine, theirs in zip(self, other, strict=True))
+        """Return by how much each amount is above the other's."""
+        if not other._amounts:
+            return self
+        return Usage({dimension: max(0, amount - other[dimension]) for dimension, amount in self._amounts.items()})
 
     def largest(self, other: "Usage") -> "Usage":
-        return Usage._make(map(max, self, other))
+        """Return the larger of the two amounts in each dimension."""
+        return self.plus(other.beyond(self))
 
     def times(self, count: int) -> "Usage":
-        return Usage._make(amount * count for amount in self)
+        if count == 1:
+            return self
+        return Usage({dimension: amount * count for dimension, amount in self._amounts.items()})
 
-    def amount_of(self, field: str) -> int:
-        return self[FIELDS.index(field)]
-
-    def to_json(self) -> Json:
-        return amounts_to_json(self)
+    def to_json(self) -> dict[str, Any]:
+        return amounts_to_json({dimension: self[dimension] for dimension in DIMENSIONS})
 
     @classmethod
-    def from_json(cls, document: Json) -> "Usage":
-        return cls._make(amount or 0 for amount in Quota.from_json(document))
+    def from_json(cls, document: Mapping[str, Any]) -> "Usage":
+        return cls(amounts_from_json(document))
 
 
-NOTHING = Usage()
+NOTHING = Usage({})
 
 
 def total(usages: Iterable[Usage]) -> Usage:
     return reduce(Usage.plus, usages, NOTHING)
-
-
-class Reserved(NamedTuple):
-    """One user's open reservations in one namespace. Without names, those of namespaces that the reader may not see."""
-
-    amounts: Usage
-    namespace: str = ""
-    user: str = ""
-    oldest_pod: str = ""
-
-
-class Excess(NamedTuple):
-    """One amount that does not fit."""
-
-    field: str
-    asked: int
-    used: int
-    limit: int
-    user: str | None = None
-    """Set if the limit is that user's own."""
-    held: int = 0
-    """The part of `used` that is kept for users whose pods have ended."""
-    reserved: int = 0
-    """The part of `used` that is kept for admitted pods that have not been seen yet."""
-
-    @property
-    def free(self) -> int:
-        return max(0, self.limit - self.used)
-
-    def __str__(self) -> str:
-        asked, used, limit = (format_amount(self.field, amount) for amount in (self.asked, self.used, self.limit))
-        text = f"{self.field}: asked {asked}, in use {used} of {limit}"
-        if self.held:
-            text += f" ({format_amount(self.field, self.held)} of it held for users whose pods ended)"
-        if self.reserved:
-            text += f" ({format_amount(self.field, self.reserved)} of it reserved for pods that do not exist yet)"
-        return text
-
-
-class Quota(NamedTuple):
-    """Limits on a Usage. None is no limit, and 0 allows nothing."""
-
-    gpus: int | None = None
-    exclusive_gpus: int | None = None
-    memory_mib: int | None = None
-    threads: int | None = None
-    pods: int | None = None
-
-    def excess(self, *, asked: Usage, used: Usage = NOTHING) -> list[Excess]:
-        return [
-            Excess(field, wanted, held, limit)
-            for field, wanted, held, limit in zip(FIELDS, asked, used, self, strict=True)
-            if wanted and limit is not None and held + wanted > limit
-        ]
-
-    def to_json(self) -> Json:
-        return amounts_to_json(self)
-
-    @classmethod
-    def from_json(cls, document: Json) -> "Quota":
-        memory = document.get("memory")
-        document = {**document, "memory": None if memory is None else parse_memory_mib(str(memory))}
-        return cls._make(document.get(field) for field in FIELDS)
-
-
-def format_amount(field: str, amount: int) -> str:
-    return format_mib(amount) if field == "memory" else str(amount)
-
-
-def amounts_to_json(amounts: Usage | Quota) -> Json:
-    return {
-        field: format_mib(amount) if field == "memory" else amount
-        for field, amount in zip(FIELDS, amounts, strict=True)
-        if amount is not None
-    }

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpufence.admission.affinity import Placement
 from gpufence.api import names
 from gpufence.quantities import MAX_CONTAINER_MIB, format_mps_memory
+from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, PODS, THREADS
 from gpufence.quota.policy import Limits, tighter
-from gpufence.quota.usage import NOTHING, Usage
+from gpufence.quota.usage import NOTHING, Usage, total
+from gpufence.refusals import WhyWhole
+from gpufence.requests.placement import Placement
 from gpufence.requests.pods import ContainerRequest, GpuRequest, Stated, Units
+
+_ONE_POD = Usage({PODS: 1})
 
 
 class ContainerGrant(NamedTuple):
@@ -40,7 +44,7 @@ class Grant(NamedTuple):
     charge: Usage
     placement: Placement | None = None
     """None until it is placed, and for a pod without a GPU or a project."""
-    why_whole: str = ""
+    why_whole: WhyWhole | None = None
     """Set if gpufence has made the pod exclusive."""
     added_annotations: tuple[tuple[str, str], ...] = ()
     """Those by which it has."""
@@ -71,8 +75,17 @@ def _amount(stated: Stated | None, default: int) -> int:
 
 
 def charge_of(containers: Sequence[ContainerGrant], *, exclusive: bool) -> Usage:
-    """Per resource, as Kubernetes does: the larger of all that run together, and each init container with the
-    sidecars started before it."""
+    if not containers:
+        return NOTHING
+    return total(effective_request(containers, exclusive=exclusive).values()).plus(_ONE_POD)
+
+
+def effective_request(containers: Sequence[ContainerGrant], *, exclusive: bool) -> dict[str, Usage]:
+    """Return what a pod needs of each GPU resource at its peak, as Kubernetes reckons it.
+
+    That is the larger of all the containers that run together, and each init container with the sidecars that were
+    started before it.
+    """
     running: dict[str, Usage] = {}
     init_peak: dict[str, Usage] = {}
     for container in containers:
@@ -82,15 +95,15 @@ def charge_of(containers: Sequence[ContainerGrant], *, exclusive: bool) -> Usage
                 init_peak[units.resource] = init_peak.get(units.resource, NOTHING).largest(together)
             else:
                 running[units.resource] = together
-    total = Usage(pods=1 if containers else 0)
-    for resource in running.keys() | init_peak.keys():
-        total = total.plus(running.get(resource, NOTHING).largest(init_peak.get(resource, NOTHING)))
-    return total
+    for resource, peak in init_peak.items():
+        running[resource] = running.get(resource, NOTHING).largest(peak)
+    return running
 
 
 def _cost(units: Units, container: ContainerGrant, *, exclusive: bool) -> Usage:
+    """Return what one container is charged for its units of one resource."""
     if units.size_mib:
-        one = Usage(gpus=1, memory_mib=units.size_mib)
+        one = Usage({GPUS: 1, MEMORY: units.size_mib})
     else:
-        one = Usage(gpus=1, exclusive_gpus=int(exclusive), memory_mib=container.memory_mib, threads=container.threads)
+        one = Usage({GPUS: 1, EXCLUSIVE_GPUS: int(exclusive), MEMORY: container.memory_mib, THREADS: container.threads})
     return one.times(units.number)

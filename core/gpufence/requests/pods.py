@@ -1,6 +1,6 @@
 """What a pod or template asks for, before any policy is applied.
 
-A workload's update is judged only if it changes its PodAsk.
+A workload's update is judged only if it changes its GpuRequest.
 """
 
 from collections.abc import Callable, Iterator
@@ -8,13 +8,13 @@ from itertools import islice
 from typing import NamedTuple
 
 from gpufence import quantities
-from gpufence.admission.verdict import MAX_MESSAGES, Refusal
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json, annotations_of, containers_of, variable_of
+from gpufence.refusals import MAX_MESSAGES, DeviceVariable, IndirectLimit, Malformed, Refusal, UnknownContainer
 from gpufence.settings import Settings
-from gpufence.text import listed, quoted
+from gpufence.text import quoted
 
-_NO_DEVICES = ("", "void", "none")
+NO_DEVICES = ("", "void", "none")
 PLUGIN_VARIABLES = (names.DEVICES_VARIABLE, names.PIPE_VARIABLE)
 
 
@@ -88,30 +88,6 @@ _THREADS = _Amount(
 )
 
 
-def containers_of(pod: Json) -> Iterator[tuple[str, int, Json]]:
-    """Init and app containers, each with its list's name and its index there."""
-    spec = pod.get("spec") or {}
-    for field in ("initContainers", "containers"):
-        for index, container in enumerate(spec.get(field) or ()):
-            yield field, index, container
-
-
-def annotations_of(body: Json) -> dict[str, str]:
-    return (body.get("metadata") or {}).get("annotations") or {}
-
-
-def labels_of(body: Json) -> dict[str, str]:
-    return (body.get("metadata") or {}).get("labels") or {}
-
-
-def variable_of(container: Json, name: str) -> Json | None:
-    """The entry that takes effect: of duplicates, the last."""
-    for entry in reversed(container.get("env") or ()):
-        if entry.get("name") == name:
-            return dict(entry)
-    return None
-
-
 def read_request(pod: Json, settings: Settings) -> GpuRequest:
     annotations = annotations_of(pod)
     problems: list[Refusal] = []
@@ -122,7 +98,9 @@ def read_request(pod: Json, settings: Settings) -> GpuRequest:
         if not units:
             problems.extend(device_variable_problems(container))
             continue
-        role = "app" if field == "containers" else "sidecar" if container.get("restartPolicy") == "Always" else "init"
+        role = "app"
+        if field == "initContainers":
+            role = "sidecar" if container.get("restartPolicy") == "Always" else "init"
         memory = threads = None
         is_shareable = any(not each.size_mib for each in units)
         if is_shareable and declared_exclusive:
@@ -140,21 +118,16 @@ def read_request(pod: Json, settings: Settings) -> GpuRequest:
 def device_variable_problems(container: Json) -> list[Refusal]:
     """For a container that asks for no GPU."""
     entry = variable_of(container, names.DEVICES_VARIABLE)
-    if entry is None or (not entry.get("valueFrom") and (entry.get("value") or "") in _NO_DEVICES):
+    if entry is None or (not entry.get("valueFrom") and (entry.get("value") or "") in NO_DEVICES):
         return []
-    message = (
-        f"container {quoted(container.get('name', ''))} sets {names.DEVICES_VARIABLE} but asks for no GPU, which would "
-        "give it GPUs outside any quota.\nAsk for one in resources.limits (nvidia.com/gpu: 1), or remove the variable. "
-        "A monitor or device plugin that must see every GPU belongs in one of the chart's exemptNamespaces."
-    )
-    return [Refusal("DeviceVariable", message)]
+    return [DeviceVariable(container=container.get("name", ""))]
 
 
 def _declared_exclusive(annotations: dict[str, str], problems: list[Refusal]) -> bool | None:
     value = annotations.get(names.EXCLUSIVE_ANNOTATION)
     if value is not None and value not in ("true", "false"):
-        message = f'annotation {names.EXCLUSIVE_ANNOTATION}: {quoted(value)} is not valid: write "true" or "false".'
-        problems.append(Refusal("Malformed", message))
+        problem = f'{quoted(value)} is not valid: write "true" or "false"'
+        problems.append(Malformed(container=None, source=f"annotation {names.EXCLUSIVE_ANNOTATION}", problem=problem))
     return None if value is None else value == "true"
 
 
@@ -178,8 +151,8 @@ def _read_units(container: Json, settings: Settings, problems: list[Refusal]) ->
             try:
                 number = quantities.parse_count(str(text))
             except quantities.QuantityError as error:
-                where = f"container {quoted(container.get('name', ''))}: resources.{section}[{resource}]"
-                problems.append(Refusal("Malformed", f"{where}: {error}."))
+                source = f"resources.{section}[{resource}]"
+                problems.append(Malformed(container=container.get("name", ""), source=source, problem=str(error)))
                 continue
             number = min(number, quantities.MAX_UNITS)
             if number and (resource not in counts or number > counts[resource].number):
@@ -193,11 +166,7 @@ def _read_stated(kind: _Amount, container: Json, annotations: dict[str, str], pr
     entry = variable_of(container, kind.variable)
     indirect = entry is not None and bool(entry.get("valueFrom") or "$(" in (entry.get("value") or ""))
     if indirect:
-        message = (
-            f"container {quoted(name)}: variable {kind.variable} comes from valueFrom or $(VAR), so it cannot be "
-            f"checked.\nGive a literal value, or use the annotation {kind.annotation}."
-        )
-        problems.append(Refusal("IndirectLimit", message))
+        problems.append(IndirectLimit(container=name, variable=kind.variable, annotation=kind.annotation))
 
     key = next((key for key in (kind.container_prefix + name, kind.annotation) if key in annotations), None)
     if key is not None:
@@ -216,7 +185,7 @@ def _read_stated(kind: _Amount, container: Json, annotations: dict[str, str], pr
         if amount > quantities.MAX_CONTAINER_MIB:
             raise quantities.QuantityError(f"{quoted(text)} is more than any GPU has")
     except quantities.QuantityError as error:
-        problems.append(Refusal("Malformed", f"container {quoted(name)}: {source}: {error}."))
+        problems.append(Malformed(container=name, source=source, problem=str(error)))
         amount = 0
     return Stated(amount, source)
 
@@ -230,8 +199,4 @@ def _unknown_container_problems(pod: Json, annotations: dict[str, str]) -> Itera
     known = dict.fromkeys(container.get("name", "") for _, _, container in containers_of(pod))
     for key in keys:
         if key.partition("/")[2] not in known:
-            message = (
-                f"annotation {quoted(key)} names a container that does not exist.\n"
-                f"The pod's containers are {listed([quoted(name) for name in known])}."
-            )
-            yield Refusal("UnknownContainer", message)
+            yield UnknownContainer(annotation=key, containers=tuple(known))

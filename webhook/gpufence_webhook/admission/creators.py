@@ -3,9 +3,9 @@
 from gpufence.admission import users
 from gpufence.admission.workloads import template_of
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.kube.client import Api
-from gpufence.requests.pods import annotations_of, read_request
+from gpufence.kube.objects import Json, annotations_of
+from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
 from gpufence_webhook.admission.reviews import Review
 from gpufence_webhook.cache.shared_read import SharedRead

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from gpufence.admission import claims, policies, users, workloads
-from gpufence.admission.decision import Context, Decision, decide, in_project
+from gpufence.admission.decision import Context, Decision, decide, quota_refusal
 from gpufence.admission.patch import build_patch, tampering_refusals
-from gpufence.admission.quota import quota_refusal
 from gpufence.admission.quota_view import ANSWER_PREFIX, quota_view_in
 from gpufence.admission.verdict import Verdict
 from gpufence.api import names
@@ -15,9 +15,12 @@ from gpufence.bugs import contained
 from gpufence.https import Certificate
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
-from gpufence.quota.ledger import Reservation, reserved_in, use_in
+from gpufence.kube.objects import annotations_of
+from gpufence.quota.headroom import InUse
+from gpufence.quota.ledger import Reservation, in_use
 from gpufence.quota.policy import Project, config_of
-from gpufence.requests.pods import annotations_of, device_variable_problems
+from gpufence.quota.reserved import reserved_in
+from gpufence.requests.pods import device_variable_problems
 from gpufence_webhook.admission.creators import Creators
 from gpufence_webhook.admission.reviews import Answer, Failure, MalformedReviewError, Review
 from gpufence_webhook.admission.secret_paths import SecretPaths
@@ -62,7 +65,7 @@ class Handlers:
             return Answer()
         user = await self._user_of_pod(review)
         if review.dry_run and names.QUERY_ANNOTATION in annotations_of(review.body):
-            return await self._standing(review, user)
+            return await self._quota_view(review, user)
         context, (grant, verdict) = await self._confirmed(
             review, user, lambda context: decide(review.body, self._with_nodes(context))
         )
@@ -101,6 +104,10 @@ class Handlers:
 
     def _with_nodes(self, context: Context) -> Context:
         return context._replace(reach_of=self._nodes.reach_of)
+
+    def _in_use(self, context: Context) -> InUse:
+        stored = self._policies.projects.get(context.project_name)
+        return in_use(stored.ledger if stored else None, context.project, context.user)
 
     def _is_exempt(self, review: Review) -> bool:
         return review.namespace in self._policies.settings.exempt
@@ -156,7 +163,7 @@ class Handlers:
                 # Audit holds nobody up. The accountant counts the pod when it sees it.
                 excesses = []
             if excesses and not verdict.refusals:
-                verdict = Verdict((quota_refusal(project.name, grant, excesses),))
+                verdict = Verdict((quota_refusal(project, grant, excesses, could_fit=True),))
             return _answer(verdict, context)
 
     async def _ephemeral_containers(self, review: Review) -> Answer:
@@ -168,7 +175,7 @@ class Handlers:
             for problem in device_variable_problems(container)
         ]
         context = await self._live_context(review) if problems else self._policies.context(review.namespace)
-        return _answer(Verdict(tuple(in_project(problem, context) for problem in problems)), context)
+        return _answer(Verdict(tuple(replace(problem, project=context.project_name) for problem in problems)), context)
 
     async def _user_of_pod(self, review: Review) -> str | None:
         workload = await self._creators.workload_of(review)
@@ -183,24 +190,21 @@ class Handlers:
         warnings = users.record_warnings(body, old=old, requester=requester, settings=settings)
         return Answer(Verdict(warnings=tuple(warnings)), patch=list(patch))
 
-    async def _standing(self, review: Review, user: str | None) -> Answer:
+    async def _quota_view(self, review: Review, user: str | None) -> Answer:
         context = (await self._live_context(review))._replace(user=user)
         stored = self._policies.projects.get(context.project_name)
-        used, own = use_in(context, stored.ledger if stored else None)
         reserved = reserved_in(stored.ledger, stored.project) if stored else []
         body = stored.body if stored else None
-        standing = quota_view_in(context, body, used=used, used_by_user=own, reserved=reserved, nodes=self._nodes.known)
-        standing.reach = self._nodes.reach_of(review.body)
-        standing.ca_expires_at = self._paths.ca_expires_at
-        standing.certificate_expires_at = self._certificate.expires_at
-        return Answer(reply=ANSWER_PREFIX + standing.model_dump_json())
+        view = quota_view_in(context, body, in_use=self._in_use(context), reserved=reserved, nodes=self._nodes.known)
+        view.reach = self._nodes.reach_of(review.body)
+        view.ca_expires_at = self._paths.ca_expires_at
+        view.certificate_expires_at = self._certificate.expires_at
+        return Answer(reply=ANSWER_PREFIX + view.model_dump_json())
 
     async def _workload(self, review: Review) -> Answer:
         def judge(context: Context) -> Decision:
-            stored = self._policies.projects.get(context.project_name)
-            used, own = use_in(context, stored.ledger if stored else None)
             context = self._with_nodes(context)
-            return workloads.decide_workload(review.body, context, used=used, used_by_user=own, old=review.old_body)
+            return workloads.decide_workload(review.body, context, in_use=self._in_use(context), old=review.old_body)
 
         user = users.user_of_workload(review.body, workloads.template_of(review.body), self._policies.settings)
         context, decision = await self._confirmed(review, user, judge)

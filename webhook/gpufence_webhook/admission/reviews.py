@@ -6,9 +6,11 @@ from typing import Literal, NamedTuple
 
 import orjson
 
-from gpufence.admission.verdict import MAX_MESSAGES, Verdict
-from gpufence.api.names import Json
+from gpufence.admission.sentences import describe
+from gpufence.admission.verdict import Verdict
+from gpufence.kube.objects import Json
 from gpufence.kube.parsing import parse_json
+from gpufence.refusals import MAX_MESSAGES
 from gpufence.text import printable
 
 _MAX_NAME_LENGTH = 253
@@ -67,7 +69,7 @@ class Answer(NamedTuple):
 
     @property
     def message(self) -> str:
-        return self.failure.message if self.failure else "\n".join(each.message for each in self.verdict.refusals)
+        return self.failure.message if self.failure else "\n".join(describe(each) for each in self.verdict.refusals)
 
 
 def parse_review(payload: bytes) -> Review:
@@ -110,7 +112,7 @@ def encode_answer(review: Review, answer: Answer) -> bytes:
         case "refused" | "replied":
             response["status"] = {"code": 403, "reason": "Forbidden", "message": answer.reply or answer.message}
         case "would_refuse":
-            warnings[:0] = [f"Audit: Enforce would refuse this: {each.message}" for each in answer.verdict.refusals]
+            warnings[:0] = [f"Audit: Enforce would refuse this: {describe(each)}" for each in answer.verdict.refusals]
             response["auditAnnotations"] = {"would-refuse": printable(answer.message)}
     if warnings:
         response["warnings"] = [printable(warning) for warning in warnings[:MAX_MESSAGES]]

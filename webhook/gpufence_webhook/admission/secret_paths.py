@@ -22,14 +22,13 @@ from urllib.parse import urlsplit
 
 import structlog
 
-from gpufence.api.names import Json
 from gpufence.bugs import contained
 from gpufence.https import authority_expiry
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.kube.informer import Informer
+from gpufence.kube.objects import Json, labels_of
 from gpufence.kube.pods import LIVE_PODS, grace_end_of, is_stuck
-from gpufence.requests.pods import labels_of
 from gpufence_webhook.cache.shared_read import SharedRead
 
 Phase = Literal["mutate", "validate"]

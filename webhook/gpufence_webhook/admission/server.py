@@ -11,6 +11,7 @@ from aiohttp import web
 from gpufence.bugs import report_bug
 from gpufence.errors import UnhealthyError
 from gpufence.kube.errors import ApiError
+from gpufence.refusals import Malformed
 from gpufence_webhook.admission.byte_budget import ByteBudget
 from gpufence_webhook.admission.handlers import KINDS, Handlers
 from gpufence_webhook.admission.reviews import (
@@ -98,7 +99,7 @@ class _Server:
             self._metrics.decisions.labels(answer.project, kind, answer.result, reason).inc()
         if answer.result != "admitted":
             # Such a message repeats what the author wrote, which may be the value of a variable.
-            quotes_the_pod = any(refusal.reason == "Malformed" for refusal in answer.verdict.refusals)
+            quotes_the_pod = any(isinstance(refusal, Malformed) for refusal in answer.verdict.refusals)
             log.info(
                 answer.result,
                 kind=review.kind,

@@ -10,15 +10,14 @@ import structlog
 
 from gpufence.admission.fleet import Fleet, KnownNode, Reach, known_node
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.bugs import contained
 from gpufence.inventory import STALE_PREFIX, STALE_REASON, Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import condition, find_condition, is_ready
 from gpufence.kube.errors import ApiError
 from gpufence.kube.informer import Informer
+from gpufence.kube.objects import Json, annotations_of
 from gpufence.quantities import format_duration
-from gpufence.requests.pods import annotations_of
 from gpufence.settings import Settings
 from gpufence_webhook.controllers.violations import Evidence, evidence_in
 

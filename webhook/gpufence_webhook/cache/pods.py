@@ -8,7 +8,8 @@ from typing import Protocol
 from gpufence.bugs import contained
 from gpufence.kube.client import Api
 from gpufence.kube.informer import Informer
-from gpufence.quota.consumers import ConsumerIndex, PodRecord, pod_record
+from gpufence.quota.consumers import Consumer, ConsumerIndex
+from gpufence.requests.consumers import pod_consumer
 from gpufence.settings import Settings
 from gpufence_webhook.cache.nodes import NodeCache
 
@@ -24,11 +25,11 @@ class LivePods:
         self._clock = api.clock
         self._nodes = nodes
         self._on_change = on_change
-        self._terminating: dict[tuple[str, str], PodRecord] = {}
+        self._terminating: dict[tuple[str, str], Consumer] = {}
         self._shares: Mapping[str, tuple[object, ...]] = {}
         self.consumers = ConsumerIndex()
         self.informer = Informer(
-            api, "/api/v1/pods", convert=partial(pod_record, settings=settings), on_change=self._pod_changed
+            api, "/api/v1/pods", convert=partial(pod_consumer, settings=settings), on_change=self._pod_changed
         )
 
     async def run(self) -> None:
@@ -39,11 +40,11 @@ class LivePods:
                 with contained("ledger"):
                     self._review()
 
-    def _pod_changed(self, old: PodRecord | None, new: PodRecord | None) -> None:
+    def _pod_changed(self, old: Consumer | None, new: Consumer | None) -> None:
         if (pod := new or old) is None:
             return
         key = pod.namespace, pod.name
-        if new is not None and new.grace_end is not None and not new.ended:
+        if new is not None and new.grace_end is not None and new.is_charged:
             self._terminating[key] = new
         else:
             self._terminating.pop(key, None)
@@ -62,11 +63,11 @@ class LivePods:
             # One past the last version, or a ledger that was counted at that version would miss the pod's end.
             self._count((pod.namespace, pod.name), pod, version=self.informer.version + 1)
 
-    def _count(self, key: tuple[str, str], pod: PodRecord | None, *, version: int) -> None:
-        now, before = self._clock.now(), self.consumers.pod(*key)
+    def _count(self, key: tuple[str, str], pod: Consumer | None, *, version: int) -> None:
+        now, before = self._clock.now(), self.consumers.get(*key)
         if pod is not None:
             node = self._nodes.states.get(pod.node)
-            pod = pod.as_of(now, node=node.known if node else None, node_ready=bool(node and node.ready))
+            pod = pod.as_of(now, node=node.known.share if node else None, node_ready=bool(node and node.ready))
         if pod != before:
             self.consumers.observe(before, pod, now=now, version=version)
-            self._on_change(key[0], frees_quota=pod is None or pod.ended)
+            self._on_change(key[0], frees_quota=pod is None or not pod.is_charged)

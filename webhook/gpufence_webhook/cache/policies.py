@@ -11,17 +11,17 @@ import structlog
 
 from gpufence.admission.decision import Context
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.api.specs import ConfigSpec
 from gpufence.bugs import contained
 from gpufence.errors import UnreadableError
 from gpufence.kube.client import Api
 from gpufence.kube.informer import Informer
+from gpufence.kube.objects import Json, labels_of
 from gpufence.quota.assignments import Assignments
-from gpufence.quota.ledger import Ledger, is_of_later_format
+from gpufence.quota.codec import decode_ledger, is_of_later_format
+from gpufence.quota.ledger import Ledger
 from gpufence.quota.ownership import Ownership
 from gpufence.quota.policy import Project, config_of, policy_for
-from gpufence.requests.pods import labels_of
 from gpufence.settings import Settings
 from gpufence_webhook.cache.shared_read import SharedRead
 
@@ -165,7 +165,7 @@ class PolicyCache:
         # A write without managedFields leaves them as they are.
         body["metadata"].pop("managedFields", None)
         text = body.get("status", {}).get("ledger", "")
-        ledger = Ledger.decode(text)
+        ledger = decode_ledger(text)
         is_later = ledger is None and is_of_later_format(text)
         return StoredProject(project=project, ledger=ledger, body=body, has_later_ledger=is_later)
 

@@ -7,16 +7,17 @@ from collections.abc import Iterable
 import structlog
 
 from gpufence.admission.policies import config_overruns
+from gpufence.admission.sentences import describe
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.bugs import contained
 from gpufence.errors import UnreadableError
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import condition
 from gpufence.kube.errors import ApiError
 from gpufence.kube.informer import Informer
+from gpufence.kube.objects import Json
+from gpufence.quota.dimensions import GPUS, MEMORY, THREADS, Dimension, amounts_to_json
 from gpufence.quota.policy import config_of, policy_for
-from gpufence.quota.usage import Quota
 from gpufence.settings import Settings
 from gpufence_webhook.cache.policies import PolicyCache, StoredProject
 
@@ -41,19 +42,17 @@ def config_status(body: Json, stored: StoredProject | None, settings: Settings, 
     fields = {
         "project": project.name,
         "mode": settings.mode_of(project.spec.mode),
-        "defaults": _set_amounts(memory_mib=limits.default_memory_mib, threads=limits.default_threads),
-        "max": _set_amounts(gpus=limits.max_gpus, memory_mib=limits.max_memory_mib, threads=limits.max_threads),
-        "quota": project.quota.to_json(),
+        "defaults": _set_amounts({MEMORY: limits.default_memory_mib, THREADS: limits.default_threads}),
+        "max": _set_amounts({GPUS: limits.max_gpus, MEMORY: limits.max_memory_mib, THREADS: limits.max_threads}),
+        "quota": amounts_to_json(project.quota),
     }
     if stored.ledger and shows_use:
         fields["used"] = stored.ledger.used.to_json()
     if overruns := list(config_overruns(config, project)):
-        return with_ready(fields, "True", "Clamped", f"The tighter values are in force. {' '.join(overruns)}")
+        return with_ready(
+            fields, "True", "Clamped", f"The tighter values are in force. {' '.join(map(describe, overruns))}"
+        )
     return with_ready(fields, "True", "InForce", f'In force under project "{project.name}".')
-
-
-def _set_amounts(**amounts: int) -> Json:
-    return Quota(**{name: amount for name, amount in amounts.items() if amount}).to_json()
 
 
 def _slim(body: Json) -> Json:
@@ -117,3 +116,7 @@ class ConfigStatuses:
                 self._mark_stale([namespace])
         except UnreadableError as error:
             log.error("ignoring an unreadable MPSConfig", namespace=namespace, error=str(error))
+
+
+def _set_amounts(amounts: dict[Dimension, int]) -> Json:
+    return amounts_to_json({dimension: amount for dimension, amount in amounts.items() if amount})

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpufence.admission.decision import Context
-from gpufence.api.names import Json
 from gpufence.inventory import Inventory
+from gpufence.kube.objects import Json, containers_of
 from gpufence.kube.pods import has_ended
 from gpufence.quantities import MIB, format_duration, format_mib
-from gpufence.requests.pods import containers_of
 from gpufence.text import quoted
 
 FRESH_SECONDS = 120

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
-from gpufence.api.names import Json
 from gpufence.kube.conditions import condition, timestamp
+from gpufence.kube.objects import Json
+from gpufence.quota.codec import encode_ledger
+from gpufence.quota.headroom import InUse, headroom, overdrawn
 from gpufence.quota.holds import held_by_user
 from gpufence.quota.ledger import Ledger
 from gpufence.settings import Settings
@@ -28,8 +30,8 @@ def project_status(stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, 
         more = f"; and {len(named) - _MAX_NAMED} more" if len(named) > _MAX_NAMED else ""
         message = f"Namespace {'; '.join(named[:_MAX_NAMED])}{more}."
         conditions.append(condition(body, "NamespaceConflict", status="True", reason="OwnedElsewhere", message=message))
-    if excesses := stored.project.quota.excess(asked=ledger.used):
-        message = f"Over quota on {', '.join(excess.field for excess in excesses)}. Running pods are left alone."
+    if over := overdrawn(headroom(stored.project, None, InUse(ledger.used))):
+        message = f"Over quota on {', '.join(over)}. Running pods are left alone."
         conditions.append(condition(body, "OverQuota", status="True", reason="UsedAboveQuota", message=message))
     if ignored := stored.project.ignored_fields:
         message = f"This release of gpufence ignores {listed(ignored)}."
@@ -41,7 +43,7 @@ def project_status(stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, 
         "used": ledger.used.to_json(),
         "uncappedPods": ledger.uncapped_pods,
         "conditions": [each | {"observedGeneration": ledger.generation} for each in conditions],
-        "ledger": ledger.encode(),
+        "ledger": encode_ledger(ledger),
     } | ({"holds": list(_holds(ledger, stored.project.spec.hold_after_stop))} if ledger.holds else {})
 
 

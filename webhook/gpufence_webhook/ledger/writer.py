@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 import structlog
 
 from gpufence.api import names
-from gpufence.api.names import Json
 from gpufence.bugs import report_bug
 from gpufence.errors import UnhealthyError
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.kube.lease import Election
+from gpufence.kube.objects import Json
+from gpufence.quota.codec import encode_ledger
+from gpufence.quota.headroom import Excess
 from gpufence.quota.ledger import Batch, Ledger, Reservation
 from gpufence.quota.policy import Project
-from gpufence.quota.usage import Excess
 from gpufence_webhook.cache.policies import PolicyCache, StoredProject
 from gpufence_webhook.controllers.accountant import Accountant
 from gpufence_webhook.ledger.status import project_status
@@ -170,7 +171,7 @@ class LedgerWriter:
         if counted is not None:
             lost = assignments.lost_by(stored.project.name)
             return project_status(stored, ledger, lost=lost, settings=self._policies.settings), answers
-        return status if ledger is stored.ledger else {**status, "ledger": ledger.encode()}, answers
+        return status if ledger is stored.ledger else {**status, "ledger": encode_ledger(ledger)}, answers
 
     def _still_applies(self, request: _Request, stored: StoredProject | None) -> bool:
         if request.answer.done():

@@ -4,12 +4,12 @@ from datetime import datetime
 from typing import NamedTuple
 
 from gpufence.api import names
-from gpufence.api.names import Json
+from gpufence.kube.objects import Json, annotations_of, containers_of, labels_of, variable_of
 from gpufence.kube.pods import has_ended
 from gpufence.quantities import MIB
 from gpufence.quota.policy import NO_LIMITS
 from gpufence.requests.grants import resolve
-from gpufence.requests.pods import annotations_of, containers_of, labels_of, read_request, variable_of
+from gpufence.requests.pods import read_request
 from gpufence.settings import LOOKS_LIKE_A_GPU, Settings
 
 

@@ -1,0 +1,105 @@
+"""The ledger as it is stored: format 1.
+
+It is one string, which costs the API server far less to validate and track than a structure does. Replicas of two
+releases share it during an upgrade, so this format never changes. What it cannot hold needs a new number, and a
+project that uses nothing new must keep format 1, since 0.1.0 replaces a ledger that it cannot read.
+"""
+
+from functools import lru_cache
+from typing import Annotated, Literal
+
+import orjson
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError
+
+from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, PODS, THREADS
+from gpufence.quota.holds import Hold
+from gpufence.quota.ledger import Ledger, Reservation, Stamp
+from gpufence.quota.usage import Usage
+
+_FORMAT = 1
+_STORED_DIMENSIONS = (GPUS, EXCLUSIVE_GPUS, MEMORY, THREADS, PODS)
+_Amounts = tuple[int, int, int, int, int]
+
+
+class _Document(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    format: Literal[1]
+    stamp: Stamp
+    generation: int
+    namespaces: frozenset[str]
+    used: _Amounts
+    uncapped: int
+    reservations: tuple[tuple[str, str, str, _Amounts, str, _Amounts, str], ...]
+    users: dict[str, _Amounts]
+    holds: tuple[tuple[str, _Amounts, float], ...]
+
+
+@lru_cache(maxsize=1024)
+def _encode_usage(usage: Usage) -> tuple[int, ...]:
+    if unstored := set(usage).difference(_STORED_DIMENSIONS):
+        raise ValueError(f"ledger format {_FORMAT} cannot hold {sorted(unstored)}")
+    return tuple(usage[dimension] for dimension in _STORED_DIMENSIONS)
+
+
+@lru_cache(maxsize=1024)
+def _decode_usage(amounts: tuple[int, ...]) -> Usage:
+    return Usage(dict(zip(_STORED_DIMENSIONS, amounts, strict=True)))
+
+
+EncodedUsage = Annotated[
+    Usage,
+    PlainValidator(lambda value: value if isinstance(value, Usage) else _decode_usage(tuple(value))),
+    PlainSerializer(lambda usage: _encode_usage(usage)),
+]
+"""For a pydantic model that passes between releases too."""
+
+
+def encode_ledger(ledger: Ledger) -> str:
+    document = {
+        "format": _FORMAT,
+        "stamp": ledger.stamp,
+        "generation": ledger.generation,
+        "namespaces": sorted(ledger.namespaces),
+        "used": ledger.used,
+        "uncapped": ledger.uncapped_pods,
+        "reservations": ledger.reservations,
+        "users": ledger.users,
+        "holds": ledger.holds,
+    }
+    return orjson.dumps(document, default=_as_list).decode()
+
+
+def _as_list(value: Usage | tuple[object, ...]) -> tuple[object, ...]:
+    return _encode_usage(value) if isinstance(value, Usage) else tuple(value)
+
+
+def decode_ledger(text: str) -> Ledger | None:
+    """Return None for anything unreadable. Unless it is of a later format, the accountant then counts afresh."""
+    try:
+        document = _Document.model_validate_json(text)
+    except ValidationError:
+        return None
+    reservations = (
+        Reservation(uid, namespace, name, _decode_usage(charge), user, _decode_usage(overlap), overlap_user)
+        for uid, namespace, name, charge, user, overlap, overlap_user in document.reservations
+    )
+    return Ledger(
+        stamp=document.stamp,
+        generation=document.generation,
+        namespaces=document.namespaces,
+        used=_decode_usage(document.used),
+        uncapped_pods=document.uncapped,
+        reservations=tuple(filter(Reservation.names_a_pod, reservations)),
+        users={user: _decode_usage(amounts) for user, amounts in document.users.items()},
+        holds=tuple(Hold(user, _decode_usage(charge), since) for user, charge, since in document.holds),
+    )
+
+
+def is_of_later_format(text: str) -> bool:
+    """Such a ledger holds reservations that we cannot see, so writing over it could overshoot the quota."""
+    try:
+        document = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return False
+    return isinstance(document, dict) and document.get("format", _FORMAT) != _FORMAT

@@ -1,0 +1,59 @@
+import pytest
+
+from gpufence import refusals
+from gpufence.admission.sentences import describe
+from gpufence.quota.codec import decode_ledger, encode_ledger
+from gpufence.quota.consumers import ConsumerIndex, State
+from gpufence.quota.dimensions import GPUS, Dimension
+from gpufence.quota.ledger import Reservation
+from gpufence.quota.policy import Project
+from gpufence.quota.usage import NOTHING, Usage
+from gpufence.requests.consumers import pod_consumer
+from tests.builders import SETTINGS, pod, project, usage
+
+H100 = Dimension(GPUS.resource, model="h100")
+FROM_RELEASE_0_1_0 = (
+    '{"format":1,"stamp":["lease",2,731],"generation":3,"namespaces":["dev","prod"],"used":[3,1,4096,50,3],'
+    '"uncapped":1,"reservations":[["uid","dev","train",[1,0,2048,25,1],"alice",[1,0,512,0,1],"bob"]],'
+    '"users":{"alice":[2,0,4096,50,2]},"holds":[["bob",[1,0,1024,10,1],1767268800.5]]}'
+)
+
+
+def test_a_released_ledger_is_read_whole_and_written_back_unchanged():
+    ledger = decode_ledger(FROM_RELEASE_0_1_0)
+    assert (ledger.used, ledger.reservations[0].overlap) == (usage(3, 1, 4096, 50, 3), usage(1, 0, 512, 0, 1))
+    assert encode_ledger(ledger) == FROM_RELEASE_0_1_0
+
+
+def test_usage_is_kept_apart_by_model():
+    both = Usage({GPUS: 2, H100: 1}).plus(Usage({GPUS: 1}))
+    assert (both[GPUS], both[H100], both.beyond(Usage({H100: 5}))) == (3, 1, usage(gpus=3))
+
+
+def test_an_amount_that_the_format_cannot_hold_is_never_dropped_silently():
+    ledger = decode_ledger(FROM_RELEASE_0_1_0)
+    ledger.users["alice"] = Usage({H100: 1})
+    with pytest.raises(TypeError) as failure:
+        encode_ledger(ledger)
+    assert "cannot hold" in str(failure.value.__cause__)
+
+
+def test_a_waiting_consumer_is_not_charged_keeps_its_reservation_and_leaves_no_hold():
+    body, vision, index = pod(name="train", nodeName="a"), Project.from_object(project()), ConsumerIndex()
+    body["metadata"]["uid"] = "uid"
+    admitted = pod_consumer(body, SETTINGS)
+    waiting, reservation = admitted._replace(state=State.WAITING), Reservation("uid", "dev", "train", usage(gpus=1))
+    index.observe(None, waiting, now=0, version=1)
+    assert (index.tally(["dev"], vision).used, index.has_seen(reservation)) == (NOTHING, False)
+    assert index.with_namesake(reservation, vision).overlap == NOTHING
+    index.observe(waiting, None, now=0, version=2)
+    assert index.changes(["dev"], vision, after=0) == []
+
+    index = ConsumerIndex()
+    index.observe(None, waiting, now=0, version=1)
+    index.observe(waiting, admitted, now=0, version=2)
+    assert (index.tally(["dev"], vision).used[GPUS], index.has_seen(reservation)) == (1, True)
+
+
+def test_every_refusal_has_a_sentence():
+    assert set(refusals.Refusal.__subclasses__()) == describe.registry.keys() - {object}
