@@ -12,6 +12,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Proce
 
 from gpufence.bugs import INTERNAL_ERRORS
 from gpufence.errors import UnhealthyError
+from gpufence.kube.controller import RETRIES
 
 
 def configure_logging() -> None:
@@ -47,6 +48,7 @@ async def serve_probes(
     """Serve /metrics, /healthz and /readyz."""
     ProcessCollector(registry=registry)
     registry.register(INTERNAL_ERRORS)
+    registry.register(RETRIES)
 
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpufence.bugs import INTERNAL_ERRORS
+from gpufence.kube.controller import RETRIES
 from gpufence_agent.exporters.metrics import DeviceCollector, UsageCollector
 from gpufence_agent.monitor.energy.meter import Meter
 from gpufence_webhook.metrics import CacheCollector, Metrics
@@ -37,7 +38,7 @@ def page() -> str:
         [
             _INTRODUCTION,
             "## Every process\n",
-            *_table([INTERNAL_ERRORS]),
+            *_table([INTERNAL_ERRORS, RETRIES]),
             "\n## Webhook\n",
             *webhook,
             "\n## Agent\n",

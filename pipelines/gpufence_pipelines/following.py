@@ -4,12 +4,7 @@ A look costs several API calls for each service, so a pipeline at rest gets none
 depends on changes, and on a timer only while it waits for something that no watch here reports.
 """
 
-import asyncio
-import math
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,51 +12,27 @@ from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.informer import Informer
 from gpufence.kube.objects import Json
+from gpufence.kube.work_queue import WorkQueue
 from gpufence_pipelines import status
 from gpufence_pipelines.cluster import Cluster, ProjectRecord
 from gpufence_pipelines.holds import Hold
 from gpufence_pipelines.observed import Observed
 from gpufence_pipelines.resource import Pipeline, pipelines_path
 
-RETRY_SECONDS = 5.0
+_POLL_SECONDS = 5.0
 # A busy project's use changes many times a second.
 _QUOTA_PAUSE_SECONDS = 1.0
 
 
-class Followed:
-    """A pipeline, and the time of its next look."""
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline = pipeline
-        self.is_deleted = False
-        self._due_at = math.inf
-        self._moved = asyncio.Event()
-
-    def look_again(self, *, after: float = 0) -> None:
-        """Of several requests, the earliest counts."""
-        self._due_at = min(self._due_at, time.monotonic() + after)
-        self._moved.set()
-
-    def begin_look(self) -> None:
-        self._due_at = math.inf
-
-    async def wait_until_due(self) -> None:
-        while time.monotonic() < self._due_at:
-            self._moved.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(None if self._due_at == math.inf else self._due_at - time.monotonic()):
-                    await self._moved.wait()
-
-
-def seconds_until_next_look(observed: Observed, *, now: float) -> float:
+def seconds_until_next_look(observed: Observed, *, now: float) -> float | None:
     """For what passes with time alone, and for pods that are going, which their workload no longer counts."""
     services = observed.services.values()
     pods_are_going = any("deletionTimestamp" in pod["metadata"] for service in services for pod in service.pods)
     if pods_are_going or any(service.state in ("Stopping", "WarmingUp") for service in services):
-        return RETRY_SECONDS
+        return _POLL_SECONDS
     if status.failure_of(observed.pipeline) == "Unavailable":
-        return RETRY_SECONDS
-    return min((hold.seconds_left(now) for service in services for hold in service.holds), default=math.inf)
+        return _POLL_SECONDS
+    return min((hold.seconds_left(now) for service in services for hold in service.holds), default=None)
 
 
 class _Version(NamedTuple):
@@ -71,64 +42,53 @@ class _Version(NamedTuple):
 
 
 class Following:
-    """The pipelines, and the watches that tell of changes to what they depend on."""
+    """The pipelines, and the informers that put a pipeline's path in the queue when something it depends on changes."""
 
-    def __init__(self, api: Api, cluster: Cluster, *, on_new: Callable[[Followed], None]) -> None:
-        self._on_new = on_new
-        self._by_namespace: defaultdict[str, dict[str, Followed]] = defaultdict(dict)
+    def __init__(self, api: Api, cluster: Cluster) -> None:
+        self.queue: WorkQueue[str] = WorkQueue()
+        self.pipelines: dict[str, Pipeline] = {}
+        self._by_namespace: defaultdict[str, set[str]] = defaultdict(set)
         self.informers: list[Informer[Any]] = [
             Informer(api, pipelines_path(), convert=_pipeline, on_change=self._pipeline_changed),
             cluster.watch_projects(self._project_changed),
             cluster.holds.watch(self._hold_changed),
             Informer(api, names.CONFIGS_PATH, convert=_spec_version, on_change=self._config_changed),
-            *(
-                Informer(
-                    api,
-                    f"/apis/apps/v1/{kind.lower()}s",
-                    convert=_version,
-                    on_change=partial(self._workload_changed, kind),
-                )
-                for kind in ("Deployment", "StatefulSet")
-            ),
         ]
-
-    def __iter__(self) -> Iterator[Followed]:
-        return iter([each for own in self._by_namespace.values() for each in own.values()])
+        for kind in ("Deployment", "StatefulSet"):
+            path, on_change = f"/apis/apps/v1/{kind.lower()}s", partial(self._workload_changed, kind)
+            self.informers.append(Informer(api, path, convert=_version, on_change=on_change))
 
     def _pipeline_changed(self, old: Pipeline | None, new: Pipeline | None) -> None:
-        if (pipeline := new or old) is None:
-            return
-        own = self._by_namespace[pipeline.namespace]
-        if old is None:
-            own[pipeline.path] = Followed(pipeline)
-            self._on_new(own[pipeline.path])
-            return
-        followed = own[pipeline.path] if new else own.pop(pipeline.path)
-        followed.pipeline, followed.is_deleted = pipeline, new is None
-        followed.look_again()
-        if new is None or new.spec != old.spec:
+        if new is not None:
+            self.pipelines[new.path] = new
+            self._by_namespace[new.namespace].add(new.path)
+            self.queue.add(new.path)
+        elif old is not None:
+            del self.pipelines[old.path]
+            self._by_namespace[old.namespace].remove(old.path)
+        if old is not None and (new is None or new.spec != old.spec):
             # Another may have been waiting for one of its targets.
-            self._retry_in(pipeline.namespace, "InvalidService")
+            self._retry_in(old.namespace, "InvalidService")
 
-    def _in(self, namespace: str) -> list[Followed]:
-        return list(self._by_namespace.get(namespace, {}).values())
+    def _in(self, namespace: str) -> list[Pipeline]:
+        return [self.pipelines[path] for path in self._by_namespace.get(namespace, ())]
 
     def _retry_in(self, namespace: str, failure: str, *, after: float = 0) -> None:
-        for followed in self._in(namespace):
-            if status.failure_of(followed.pipeline) == failure:
-                followed.look_again(after=after)
+        for pipeline in self._in(namespace):
+            if status.failure_of(pipeline) == failure:
+                self.queue.add(pipeline.path, after=after)
 
     def _workload_changed(self, kind: str, old: _Version | None, new: _Version | None) -> None:
         if workload := new or old:
-            for followed in self._in(workload.namespace):
-                targets = (each.target for each in followed.pipeline.spec.services)
+            for pipeline in self._in(workload.namespace):
+                targets = (each.target for each in pipeline.spec.services)
                 if any(target.kind == kind and target.name == workload.name for target in targets):
-                    followed.look_again()
+                    self.queue.add(pipeline.path)
 
     def _config_changed(self, old: _Version | None, new: _Version | None) -> None:
         if config := new or old:
-            for followed in self._in(config.namespace):
-                followed.look_again()
+            for pipeline in self._in(config.namespace):
+                self.queue.add(pipeline.path)
 
     def _project_changed(self, old: ProjectRecord | None, new: ProjectRecord | None) -> None:
         only_use_changed = old and new and old._replace(use=new.use) == new
@@ -136,15 +96,15 @@ class Following:
             if only_use_changed:
                 self._retry_in(namespace, "InsufficientVRAM", after=_QUOTA_PAUSE_SECONDS)
             else:
-                for followed in self._in(namespace):
-                    followed.look_again()
+                for pipeline in self._in(namespace):
+                    self.queue.add(pipeline.path)
 
     def _hold_changed(self, old: Hold | None, new: Hold | None) -> None:
         """A renewal changes nothing."""
         if (hold := new or old) and not (old and new):
-            for followed in self:
-                if followed.pipeline.uid == hold.pipeline_uid:
-                    followed.look_again()
+            for pipeline in self.pipelines.values():
+                if pipeline.uid == hold.pipeline_uid:
+                    self.queue.add(pipeline.path)
 
 
 def _pipeline(body: Json) -> Pipeline:

@@ -5,7 +5,6 @@ The Leases are in gpufence's own namespace, so that the controller needs no righ
 
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
@@ -15,10 +14,12 @@ from gpufence.kube.conditions import lease_timestamp, timestamp
 from gpufence.kube.errors import ApiError
 from gpufence.kube.informer import Informer
 from gpufence.kube.objects import Json, labels_of
+from gpufence.kube.work_queue import WorkQueue
 from gpufence_pipelines.errors import NotFound, ServiceInUse
 from gpufence_pipelines.resource import Pipeline
 
 MAX_HOLDS = 256
+_SWEEP_SECONDS = 30.0
 _PIPELINE_LABEL = f"{names.GROUP}/pipeline-uid"
 _SERVICE_LABEL = f"{names.GROUP}/service"
 
@@ -59,10 +60,16 @@ class Holds:
         self._api = api
         self._path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self._watched: Mapping[str, Hold] = {}
+        self.sweeps: WorkQueue[None] = WorkQueue()
+        """Has its one key due now and then while there are holds."""
 
     def watch(self, on_change: Callable[[Hold | None, Hold | None], None]) -> Informer[Hold]:
+        def changed(old: Hold | None, new: Hold | None) -> None:
+            self.sweeps.add(None, after=_SWEEP_SECONDS)
+            on_change(old, new)
+
         params = {"labelSelector": _PIPELINE_LABEL}
-        informer = Informer(self._api, self._path, convert=Hold, on_change=on_change, params=params)
+        informer = Informer(self._api, self._path, convert=Hold, on_change=changed, params=params)
         self._watched = informer.records
         return informer
 
@@ -96,12 +103,12 @@ class Holds:
                 if error.status != 404:
                     raise
 
-    async def sweep(self) -> None:
-        if not any(map(self._has_expired, self._watched.values())):
-            return
-        # The watch may not have heard of a renewal yet.
-        with suppress(ApiError):
+    async def sweep(self, _: None) -> float | None:
+        """Delete the Leases that have expired. They have stopped counting already."""
+        if any(map(self._has_expired, self._watched.values())):
+            # The watch may not have heard of a renewal yet.
             await self.release(filter(self._has_expired, await self._list(_PIPELINE_LABEL)))
+        return _SWEEP_SECONDS if self._watched else None
 
     def _has_expired(self, hold: Hold) -> bool:
         return hold.seconds_left(self._api.clock.now()) <= 0

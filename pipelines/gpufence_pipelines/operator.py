@@ -8,29 +8,26 @@ from pathlib import Path
 from typing import Any
 
 import kopf
-import structlog
 from prometheus_client import CollectorRegistry
 
-from gpufence.bugs import contained, report_bug
-from gpufence.errors import UnreadableError
 from gpufence.https import Certificate, ServerOptions, serve_https
 from gpufence.kube.client import Api, connect
-from gpufence.kube.errors import ApiError
+from gpufence.kube.controller import Controller
 from gpufence.kube.lease import Election, Epoch
 from gpufence.kube.operator import run_operator
 from gpufence.observability import serve_probes
 from gpufence.settings import Settings
 from gpufence_pipelines.cluster import Cluster
 from gpufence_pipelines.errors import LockTimeout, NotFound, Unavailable
-from gpufence_pipelines.following import RETRY_SECONDS, Followed, Following, seconds_until_next_look
+from gpufence_pipelines.following import Following, seconds_until_next_look
 from gpufence_pipelines.reconciler import Reconciler
 from gpufence_pipelines.resource import Pipeline
 from gpufence_pipelines.server import Result, Work, pipeline_app
 
 LEASE_NAME = "gpufence-pipelines"
-_MIN_PAUSE_SECONDS = 0.2
-_SWEEP_SECONDS = 30.0
-log = structlog.get_logger()
+_PAUSE_SECONDS = 0.2
+# A transition keeps its worker for minutes, and mostly waits.
+_WORKERS = 1000
 
 
 async def run_controller(
@@ -38,10 +35,10 @@ async def run_controller(
 ) -> None:
     certificate = Certificate(options.tls_cert, options.tls_key)
     async with connect(kubeconfig=kubeconfig, context=context) as api:
-        await _Controller(api, options, settings).run(certificate)
+        await _Process(api, options, settings).run(certificate)
 
 
-class _Controller:
+class _Process:
     def __init__(self, api: Api, options: ServerOptions, settings: Settings) -> None:
         self._api = api
         self._options = options
@@ -50,7 +47,7 @@ class _Controller:
         self._reconciler: Reconciler | None = None
         self._leading = asyncio.Event()
         self._draining = asyncio.Event()
-        self._following = Following(api, self._cluster, on_new=self._begin_following)
+        self._following = Following(api, self._cluster)
         self._term_tasks: set[asyncio.Task[Any]] = set()
 
     async def run(self, certificate: Certificate) -> None:
@@ -70,10 +67,6 @@ class _Controller:
             for watch in watches:
                 watch.cancel()
 
-    def _begin_following(self, followed: Followed) -> None:
-        if self._reconciler is not None:
-            self._spawn(self._follow(self._reconciler, followed))
-
     async def _stand_for_election(self) -> None:
         async def stand() -> None:
             for informer in self._following.informers:
@@ -81,20 +74,24 @@ class _Controller:
             await self._election.run(self._lead)
 
         async with asyncio.TaskGroup() as group:
-            standing = group.create_task(stand())
+            candidacy = group.create_task(stand())
             await self._draining.wait()
-            standing.cancel()
+            candidacy.cancel()
 
     async def _lead(self, epoch: Epoch) -> None:
         self._reconciler = Reconciler(self._cluster, leads=partial(self._election.leads, epoch))
+        following, holds, follow = self._following, self._cluster.holds, partial(self._follow, self._reconciler)
+        pipelines = Controller(
+            "pipelines", follow, queue=following.queue, workers=_WORKERS, pause_seconds=_PAUSE_SECONDS
+        )
+        for path in following.pipelines:
+            following.queue.add(path)
+        holds.sweeps.add(None)
         self._leading.set()
         try:
-            for followed in self._following:
-                self._spawn(self._follow(self._reconciler, followed))
-            while True:
-                with contained("controller"):
-                    await self._cluster.holds.sweep()
-                await asyncio.sleep(_SWEEP_SECONDS)
+            async with asyncio.TaskGroup() as group:
+                group.create_task(pipelines.run())
+                group.create_task(Controller("expired holds", holds.sweep, queue=holds.sweeps).run())
         finally:
             self._reconciler = None
             self._leading.clear()
@@ -107,24 +104,16 @@ class _Controller:
         task.add_done_callback(self._term_tasks.discard)
         return task
 
-    async def _follow(self, reconciler: Reconciler, followed: Followed) -> None:
-        path = followed.pipeline.path
-        while not followed.is_deleted:
-            followed.begin_look()
-            pause = RETRY_SECONDS
-            try:
-                async with reconciler.turn(followed.pipeline, wait_seconds=None) as turn:
-                    await reconciler.follow_spec(turn)
-                    pause = seconds_until_next_look(turn.observed, now=self._api.clock.now())
-            except NotFound:
-                pass  # The watch is about to say so.
-            except (ApiError, UnreadableError) as error:
-                log.warning("cannot follow a pipeline", pipeline=path, error=str(error))
-            except Exception as error:
-                report_bug("controller", error, pipeline=path)
-            followed.look_again(after=pause)
-            await asyncio.sleep(_MIN_PAUSE_SECONDS)
-            await followed.wait_until_due()
+    async def _follow(self, reconciler: Reconciler, path: str) -> float | None:
+        if (pipeline := self._following.pipelines.get(path)) is None:
+            return None
+        try:
+            async with reconciler.turn(pipeline, wait_seconds=None) as turn:
+                await reconciler.follow_spec(turn)
+                return seconds_until_next_look(turn.observed, now=self._api.clock.now())
+        except NotFound:
+            # The informer is about to say so.
+            return None
 
     async def _in_turn(self, pipeline: Pipeline, work: Work[Result], *, wait_seconds: float) -> Result:
         with suppress(TimeoutError):

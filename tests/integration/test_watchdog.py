@@ -9,8 +9,8 @@ from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence.kube.client import connect
 from gpufence.kube.errors import ApiError
-from gpufence_webhook.controllers.violations import Violation, bound_pod
-from gpufence_webhook.controllers.watchdog import Watchdog
+from gpufence.kube.eviction import Evictor
+from gpufence_webhook.controllers.violations import bound_pod
 from tests.builders import workload
 from tests.inventories import events, finding, publish
 
@@ -126,10 +126,10 @@ def test_ungranted_use_follows_on_overuse(new_team, new_node, rest):
 
 async def test_an_eviction_spares_a_later_pod_of_the_same_name(new_team, new_node, rest, installation):
     successor = run(new_team(), new_node())
-    violation = Violation(bound_pod(successor)._replace(uid="its-predecessor"), "main", "Overuse", "", evicts=True)
+    predecessor = bound_pod(successor).reference._replace(uid="its-predecessor")
     async with connect(kubeconfig=installation.account("webhook").path) as api:
         with pytest.raises(ApiError, match="UID"):
-            await Watchdog(api, None, None, None, leads=lambda: True)._evict(violation, None)
+            await Evictor(api, per_minute=1, leads=lambda: True).evict(predecessor)
     assert exists(rest, successor)
 
 

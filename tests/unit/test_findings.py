@@ -4,7 +4,8 @@ from gpufence_agent.monitor import health
 from gpufence_agent.monitor.findings import Findings
 from gpufence_agent.monitor.snapshot import fault_snapshot
 from gpufence_agent.sources.gpus.readings import MigReading
-from gpufence_webhook.controllers.violations import Case, evidence_in
+from gpufence_webhook.cache.evidence import evidence_in
+from gpufence_webhook.controllers.violations import Case
 from tests.nodes import MPS_SERVER, START, labels, local_pod, memory, process, reading, snapshot
 
 CAPPED, PLAIN, NO_GPU = [local_pod(1, 4)], [local_pod(1)], [local_pod(1, gpu=False)]

@@ -1,4 +1,6 @@
-"""A list-and-watch cache that keeps a small record per object.
+"""A list-and-watch cache that keeps a small record per object, and tells its subscribers of each change.
+
+Its records must never go back in time, and must reflect every change up to `version`: the ledger's stamps rest on that.
 
 kopf's indexes will not do: they fill after admission starts, keep deleted objects after a relist, and take
 quadratic time to build. And an object that kopf's own watch cannot parse ends the process.
@@ -7,8 +9,8 @@ quadratic time to build. And an object that kopf's own watch cannot parse ends t
 import asyncio
 import random
 import time
-from collections.abc import Callable
-from contextlib import aclosing
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Generic, TypeVar
 
 import structlog
@@ -19,8 +21,10 @@ from gpufence.kube.errors import ApiError
 from gpufence.kube.objects import Json
 
 Record = TypeVar("Record")
+Listener = Callable[[Record | None, Record | None], None]
+"""Given the old record and the new one."""
 
-_LONGEST_BACKOFF_SECONDS = 2.0
+_MAX_BACKOFF_SECONDS = 2.0
 log = structlog.get_logger()
 
 
@@ -34,9 +38,9 @@ def _key(body: Json) -> str:
 
 
 class Informer(Generic[Record]):
-    """`convert` returns None for an object of no interest. `on_change` gets the old record and the new one.
+    """The objects of one kind. `convert` makes a record of each, or returns None for one of no interest.
 
-    An error in either concerns that one object: it keeps the record that it had, and the others go on.
+    An error in that, or in a listener, concerns only that object. The others go on.
     """
 
     def __init__(
@@ -45,13 +49,13 @@ class Informer(Generic[Record]):
         path: str,
         *,
         convert: Callable[[Json], Record | None],
-        on_change: Callable[[Record | None, Record | None], None] = lambda old, new: None,
+        on_change: Listener[Record] | None = None,
         params: Params | None = None,
     ) -> None:
         self._api = api
         self._path = path
         self._convert = convert
-        self._on_change = on_change
+        self._listeners = [on_change] if on_change else []
         self._params = params or {}
         self._ahead: dict[str, int] = {}
         self._relist_waiters: list[asyncio.Future[None]] = []
@@ -66,6 +70,15 @@ class Informer(Generic[Record]):
     def age_seconds(self) -> float:
         """Since the API server was last heard from. A quiet but healthy watch stays under about a minute."""
         return time.monotonic() - self._heard_at
+
+    @contextmanager
+    def subscription(self, listener: Listener[Record]) -> Iterator[None]:
+        """The listener hears of changes from now on, and not of the records that are there already."""
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
 
     async def relist(self) -> None:
         """Return once a consistent list that began after this call has replaced the records."""
@@ -103,7 +116,7 @@ class Informer(Generic[Record]):
                 needs_list = True
                 report_bug("cache", error, path=self._path)
             failures += 1
-            await asyncio.sleep(min(0.05 * 2 ** min(failures, 8), _LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1))
+            await asyncio.sleep(min(0.05 * 2 ** min(failures, 8), _MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1))
 
     async def _list(self) -> None:
         waiters = list(self._relist_waiters)
@@ -167,5 +180,6 @@ class Informer(Generic[Record]):
             del self.records[key]
         else:
             self.records[key] = record
-        with contained("cache", path=self._path, key=key):
-            self._on_change(old, record)
+        for listener in self._listeners:
+            with contained("cache", path=self._path, key=key):
+                listener(old, record)

@@ -1,12 +1,25 @@
 """Which pods are live: all until they are Succeeded, Failed, gone, or stuck Terminating."""
 
 from datetime import datetime
+from typing import NamedTuple
 
 from gpufence.kube.objects import Json
 
 LIVE_PODS = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 # A kubelet kills a pod when its grace period ends, and needs a moment to report that.
 _KUBELET_SECONDS = 30
+
+
+class PodReference(NamedTuple):
+    """One pod, and no later one of the same name."""
+
+    namespace: str
+    name: str
+    uid: str
+
+    @property
+    def path(self) -> str:
+        return f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
 
 
 def has_ended(pod: Json) -> bool:
@@ -20,6 +33,10 @@ def grace_end_of(pod: Json) -> float | None:
     return datetime.fromisoformat(deadline).timestamp() + 1 if deadline else None
 
 
+def stuck_at(grace_end: float, *, node_ready: bool) -> float:
+    """Return when a deleted pod has outstayed its grace period. No kubelet may ever say that it has ended."""
+    return grace_end + _KUBELET_SECONDS if node_ready else grace_end
+
+
 def is_stuck(grace_end: float | None, *, node_ready: bool, now: float) -> bool:
-    """Whether a deleted pod has outstayed its grace period. No kubelet may ever say that it has ended."""
-    return grace_end is not None and now >= grace_end + (_KUBELET_SECONDS if node_ready else 0)
+    return grace_end is not None and now >= stuck_at(grace_end, node_ready=node_ready)

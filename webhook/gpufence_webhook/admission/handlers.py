@@ -43,7 +43,7 @@ class Handlers:
         self,
         api: Api,
         policies: PolicyCache,
-        ledgers: LedgerWriter,
+        writer: LedgerWriter,
         nodes: NodeCache,
         certificate: Certificate,
         paths: SecretPaths,
@@ -54,7 +54,7 @@ class Handlers:
         self._nodes = nodes
         self._api = api
         self._policies = policies
-        self._ledgers = ledgers
+        self._writer = writer
 
     async def mutate(self, review: Review) -> Answer:
         if self._is_exempt(review):
@@ -150,7 +150,7 @@ class Handlers:
                 raise MalformedReviewError("the pod has no valid name and UID")
             try:
                 async with asyncio.timeout(_AUDIT_LEDGER_SECONDS if context.audit else None):
-                    excesses = await self._ledgers.reserve(
+                    excesses = await self._writer.reserve(
                         project, reservation, dry_run=review.dry_run, audit=context.audit
                     )
             except PolicyChangedError:

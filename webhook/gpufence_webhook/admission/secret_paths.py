@@ -15,16 +15,13 @@ import math
 import re
 import secrets
 import time
-from contextlib import suppress
 from functools import partial
 from typing import Literal
 from urllib.parse import urlsplit
 
-import structlog
-
-from gpufence.bugs import contained
 from gpufence.https import authority_expiry
 from gpufence.kube.client import Api
+from gpufence.kube.controller import Controller
 from gpufence.kube.errors import ApiError
 from gpufence.kube.informer import Informer
 from gpufence.kube.objects import Json, labels_of
@@ -52,7 +49,6 @@ _OLD_PATH_SECONDS = 10
 _MIN_PATH_AGE_SECONDS = 5
 _RETRY_SECONDS = 1.0
 _LOOKUP_PAUSE_SECONDS = 0.25
-log = structlog.get_logger()
 
 
 class SecretPaths:
@@ -62,7 +58,7 @@ class SecretPaths:
         self._served_until: dict[Phase, dict[str, float]] = {phase: {} for phase in _COLLECTIONS}
         self._rotate_at = dict.fromkeys(_COLLECTIONS, math.inf)
         self._rotated_at = dict.fromkeys(_COLLECTIONS, -math.inf)
-        self._changed = asyncio.Event()
+        self._controller = Controller("secret paths", self._reconcile, max_backoff_seconds=_RETRY_SECONDS)
         self._look_up = SharedRead(self._read_paths)
         self._looked_up_at = -math.inf
         self.informers: dict[Phase, Informer[Json]] = {
@@ -86,7 +82,7 @@ class SecretPaths:
     def note_given_up(self, phase: Phase) -> None:
         """The API server has stopped waiting for an answer, and may be quoting the path to a user."""
         self._rotate_at[phase] = min(self._rotate_at[phase], self._rotated_at[phase] + _MIN_PATH_AGE_SECONDS)
-        self._changed.set()
+        self._controller.queue.add(phase)
 
     @property
     def ca_expires_at(self) -> float | None:
@@ -96,36 +92,29 @@ class SecretPaths:
     async def keep_secret(self) -> None:
         """Runs on every replica. Each write is guarded by resourceVersion."""
         self._rotate_at = dict.fromkeys(_COLLECTIONS, time.monotonic() + _FIRST_ROTATION_SECONDS)
-        while True:
-            self._changed.clear()
-            for phase in _COLLECTIONS:
-                with contained("controller"):
-                    is_due = time.monotonic() >= self._rotate_at[phase]
-                    if await self._reconcile(phase, rotate=is_due) and is_due:
-                        self._rotated_at[phase] = time.monotonic()
-                        self._rotate_at[phase] = time.monotonic() + _ROTATION_SECONDS
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _RETRY_SECONDS)
+        for phase in _COLLECTIONS:
+            self._controller.queue.add(phase)
+        await self._controller.run()
 
-    async def _reconcile(self, phase: Phase, *, rotate: bool) -> bool:
-        """Returns whether it succeeded. Without a configuration, admission is switched off, and stays so."""
+    async def _reconcile(self, phase: Phase) -> float | None:
+        # Without a configuration, admission is switched off, and stays so.
         if (body := self.informers[phase].records.get(_NAME)) is None:
-            return True
-        try:
-            if rotate or not all(map(_SECRET_PATH.fullmatch, _paths_in(body))):
-                released = await self._released_replicas_remain(paths_are_theirs=_paths_in(body) == {f"/{phase}"})
-                path = f"/{phase}" if released else f"/{phase}/{secrets.token_hex(16)}"
-                if _paths_in(body) != {path}:
-                    body = await self._write(phase, _with_path(body, path))
-            # Helm 4 applies on the server, and would refuse to upgrade or roll back a field that we manage.
-            managers = body["metadata"].get("managedFields", [])
-            if (others := [each for each in managers if each["manager"] != _FIELD_MANAGER]) != managers:
-                await self._write(phase, {**body, "metadata": {**body["metadata"], "managedFields": others or [{}]}})
-        except ApiError as error:
-            if error.status not in (0, 404, 409):
-                log.warning("cannot replace the webhook's path", phase=phase, status=error.status)
-            return False
-        return True
+            return None
+        is_due = time.monotonic() >= self._rotate_at[phase]
+        if is_due or not _is_secret(body):
+            released = await self._released_replicas_remain(paths_are_theirs=_paths_in(body) == {f"/{phase}"})
+            path = f"/{phase}" if released else f"/{phase}/{secrets.token_hex(16)}"
+            if _paths_in(body) != {path}:
+                body = await self._write(phase, _with_path(body, path))
+        if is_due:
+            self._rotated_at[phase] = time.monotonic()
+            self._rotate_at[phase] = time.monotonic() + _ROTATION_SECONDS
+        # Helm 4 applies on the server, and would refuse to upgrade or roll back a field that we manage.
+        managers = body["metadata"].get("managedFields", [])
+        if (others := [each for each in managers if each["manager"] != _FIELD_MANAGER]) != managers:
+            await self._write(phase, {**body, "metadata": {**body["metadata"], "managedFields": others or [{}]}})
+        # No informer tells when the last replica of 0.1.0 has gone.
+        return self._rotate_at[phase] - time.monotonic() if _is_secret(body) else _RETRY_SECONDS
 
     async def _released_replicas_remain(self, *, paths_are_theirs: bool) -> bool:
         listed = await self._api.items(f"/api/v1/namespaces/{self._namespace}/pods", _REPLICAS)
@@ -158,13 +147,17 @@ class SecretPaths:
         now, before = time.monotonic(), self._served_until[phase]
         fading = {path: min(until, now + _OLD_PATH_SECONDS) for path, until in before.items() if until > now}
         self._served_until[phase] = fading | dict.fromkeys(_paths_in(new or {}), math.inf)
-        self._changed.set()
+        self._controller.queue.add(phase)
 
 
 def _paths_in(configuration: Json) -> set[str]:
     """A webhook is reached through a Service, or by URL when it runs outside the cluster."""
     clients = (webhook["clientConfig"] for webhook in configuration.get("webhooks", ()))
     return {urlsplit(each["url"]).path if "url" in each else each["service"].get("path", "") for each in clients}
+
+
+def _is_secret(configuration: Json) -> bool:
+    return all(map(_SECRET_PATH.fullmatch, _paths_in(configuration)))
 
 
 def _with_path(configuration: Json, path: str) -> Json:

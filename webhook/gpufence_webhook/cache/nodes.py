@@ -1,28 +1,18 @@
 """The GPU nodes: for warning about pods with nowhere to go, and for acting on what their agents publish."""
 
-import asyncio
 import time
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from typing import NamedTuple
-
-import structlog
 
 from gpufence.admission.fleet import Fleet, KnownNode, Reach, known_node
 from gpufence.api import names
-from gpufence.bugs import contained
-from gpufence.inventory import STALE_PREFIX, STALE_REASON, Inventory
+from gpufence.inventory import STALE_REASON, Inventory
 from gpufence.kube.client import Api
-from gpufence.kube.conditions import condition, find_condition, is_ready
-from gpufence.kube.errors import ApiError
+from gpufence.kube.conditions import find_condition, is_ready
 from gpufence.kube.informer import Informer
 from gpufence.kube.objects import Json, annotations_of
-from gpufence.quantities import format_duration
 from gpufence.settings import Settings
-from gpufence_webhook.controllers.violations import Evidence, evidence_in
-
-_STALE_CHECK_SECONDS = 2.0
-log = structlog.get_logger()
+from gpufence_webhook.cache.evidence import Evidence, evidence_in
 
 
 class NodeState(NamedTuple):
@@ -37,7 +27,6 @@ class NodeState(NamedTuple):
 
 class NodeCache:
     def __init__(self, api: Api, settings: Settings) -> None:
-        self._api = api
         self._settings = settings
         self._known: dict[str, KnownNode] = {}
         self._fleet: Fleet | None = None
@@ -56,42 +45,11 @@ class NodeCache:
         return self._fleet.reach_of(pod)
 
     def is_fresh(self, state: NodeState) -> bool:
-        return not (state.marked_stale or self._why_stale(state))
+        return not state.marked_stale and state.ready and self.seconds_until_silent(state) > 0
 
-    async def mark_stale_nodes(self) -> None:
-        """An agent that is gone cannot say so itself, and its last word must not stand for ever."""
-        while True:
-            for name, state in list(self.states.items()):
-                if names.HEALTH_LABEL in state.known.labels and not state.marked_stale and self._why_stale(state):
-                    with contained("controller", node=name), suppress(ApiError):
-                        await self._mark_stale(name)
-            await asyncio.sleep(_STALE_CHECK_SECONDS)
-
-    def _why_stale(self, state: NodeState) -> str | None:
-        if not state.ready:
-            return "the Node is not Ready"
-        if time.monotonic() - state.heard_at > self._settings.stale_after_seconds:
-            return f"its agent has been silent for over {format_duration(self._settings.stale_after_seconds)}"
-        return None
-
-    async def _mark_stale(self, name: str) -> None:
-        node = await self._api.get(f"/api/v1/nodes/{name}")
-        state = self._state(node)
-        if state is None or not (why := self._why_stale(state)):
-            return
-        # Silence is no evidence that a failed GPU works again.
-        health, status = ("failed", "False") if state.known.has_failed else ("unknown", "Unknown")
-        stale = condition(node, names.HEALTH_CONDITION, status=status, reason=STALE_REASON, message=STALE_PREFIX + why)
-        patch = {
-            # The version keeps this from overwriting an agent that has just come back.
-            "metadata": {
-                "resourceVersion": node["metadata"]["resourceVersion"],
-                "labels": {names.HEALTH_LABEL: health},
-            },
-            "status": {"conditions": [stale]},
-        }
-        self.informer.offer(await self._api.patch(f"/api/v1/nodes/{name}/status", patch, strategic=True))
-        log.warning("stale node", node=name, why=why)
+    def seconds_until_silent(self, state: NodeState) -> float:
+        """Return how long its agent may still say nothing before its inventory is stale."""
+        return state.heard_at + self._settings.stale_after_seconds - time.monotonic()
 
     def _state(self, node: Json) -> NodeState | None:
         inventory = Inventory.if_readable(node)

@@ -1,73 +1,83 @@
-"""Keeping the census in step with the pods, their nodes and the clock."""
+"""The GPU pods, as consumers of quota. Only the Lease holder watches them.
+
+A pod's charge can change with no news of the pod: its grace period ends, or its node turns out to share its GPUs
+differently. So the index follows the nodes and the clock too.
+"""
 
 import asyncio
-from collections.abc import Mapping
 from functools import partial
 from typing import Protocol
 
-from gpufence.bugs import contained
 from gpufence.kube.client import Api
+from gpufence.kube.controller import Controller
 from gpufence.kube.informer import Informer
+from gpufence.kube.pods import stuck_at
 from gpufence.quota.consumers import Consumer, ConsumerIndex
 from gpufence.requests.consumers import pod_consumer
 from gpufence.settings import Settings
-from gpufence_webhook.cache.nodes import NodeCache
+from gpufence_webhook.cache.nodes import NodeCache, NodeState
 
-_REVIEW_SECONDS = 1.0
+# The API server's clock, which the deadlines are on, can be set forward.
+_MAX_WAIT_SECONDS = 30
 
 
 class Listener(Protocol):
+    """Hears that a namespace's pods are charged something else now."""
+
     def __call__(self, namespace: str, *, frees_quota: bool) -> None: ...
 
 
-class LivePods:
+class PodCache:
+    """An index of the pods as they are counted at this moment."""
+
     def __init__(self, api: Api, settings: Settings, nodes: NodeCache, on_change: Listener) -> None:
         self._clock = api.clock
         self._nodes = nodes
         self._on_change = on_change
-        self._terminating: dict[tuple[str, str], Consumer] = {}
-        self._shares: Mapping[str, tuple[object, ...]] = {}
+        self._by_node = Controller("pod charges", self._count_pods_on, component="ledger")
+        self._wanted = asyncio.Event()
         self.consumers = ConsumerIndex()
-        self.informer = Informer(
-            api, "/api/v1/pods", convert=partial(pod_consumer, settings=settings), on_change=self._pod_changed
-        )
+        convert = partial(pod_consumer, settings=settings)
+        self.informer = Informer(api, "/api/v1/pods", convert=convert, on_change=self._pod_changed)
+
+    async def relist(self) -> None:
+        """Return once a list that began after this call is in the index. The first call starts the informer."""
+        self._wanted.set()
+        await self.informer.relist()
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self.informer.run())
-            while True:
-                await asyncio.sleep(_REVIEW_SECONDS)
-                with contained("ledger"):
-                    self._review()
+        await self._wanted.wait()
+        with self._nodes.informer.subscription(self._node_changed):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self.informer.run())
+                group.create_task(self._by_node.run())
 
     def _pod_changed(self, old: Consumer | None, new: Consumer | None) -> None:
-        if (pod := new or old) is None:
-            return
-        key = pod.namespace, pod.name
-        if new is not None and new.grace_end is not None and new.is_charged:
-            self._terminating[key] = new
-        else:
-            self._terminating.pop(key, None)
-        # In the first list, a pod's beginning is no news.
-        self._count(key, new, version=self.informer.version if self.informer.synced.is_set() else 0)
+        if pod := new or old:
+            # In the first list, a pod's beginning is no news.
+            version = self.informer.version if self.informer.synced.is_set() else 0
+            self._count(pod.namespace, pod.name, new, version=version)
 
-    def _review(self) -> None:
-        """A charge can change with no news of the pod: its grace period ends, or its node changes."""
-        shares = {node.name: (node.sharing, node.share_mib, node.share_threads) for node in self._nodes.known}
-        resized = {name for name, _ in shares.items() ^ self._shares.items()}
-        self._shares = shares
-        pods = list(self._terminating.values())
-        if resized:
-            pods += (pod for pod in self.informer.records.values() if pod.node in resized)
-        for pod in pods:
-            # One past the last version, or a ledger that was counted at that version would miss the pod's end.
-            self._count((pod.namespace, pod.name), pod, version=self.informer.version + 1)
+    def _node_changed(self, old: NodeState | None, new: NodeState | None) -> None:
+        before, after = ((state.known.share, state.ready) if state else None for state in (old, new))
+        if before != after and (state := new or old):
+            self._by_node.queue.add(state.known.name)
 
-    def _count(self, key: tuple[str, str], pod: Consumer | None, *, version: int) -> None:
-        now, before = self._clock.now(), self.consumers.get(*key)
+    async def _count_pods_on(self, node: str) -> None:
+        for pod in self.informer.records.values():
+            if pod.node == node:
+                # One past the last version, or a ledger that was counted at that version would miss the pod's end.
+                self._count(pod.namespace, pod.name, pod, version=self.informer.version + 1)
+
+    def _count(self, namespace: str, name: str, pod: Consumer | None, *, version: int) -> None:
+        now, before = self._clock.now(), self.consumers.get(namespace, name)
         if pod is not None:
             node = self._nodes.states.get(pod.node)
-            pod = pod.as_of(now, node=node.known.share if node else None, node_ready=bool(node and node.ready))
+            ready = node is not None and node.ready
+            pod = pod.as_of(now, node=node.known.share if node else None, node_ready=ready)
+            if pod.is_charged and pod.grace_end is not None:
+                seconds = stuck_at(pod.grace_end, node_ready=ready) - now
+                self._by_node.queue.add(pod.node, after=min(seconds, _MAX_WAIT_SECONDS))
         if pod != before:
             self.consumers.observe(before, pod, now=now, version=version)
-            self._on_change(key[0], frees_quota=pod is None or not pod.is_charged)
+            self._on_change(namespace, frees_quota=pod is None or not pod.is_charged)

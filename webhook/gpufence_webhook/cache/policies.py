@@ -1,4 +1,8 @@
-"""Projects, configs and namespaces: from a watch cache, and live for confirming a refusal."""
+"""Projects, configs and namespaces: from the informers, and live for confirming a refusal.
+
+Which project has a namespace depends on all three, and a list reports thousands of objects in one go. So changes are
+collected, and settled together before anyone reads the assignments.
+"""
 
 import asyncio
 import time
@@ -47,9 +51,12 @@ class _Namespace(NamedTuple):
     labels: dict[str, str]
 
 
-class _Config(NamedTuple):
+class StoredConfig(NamedTuple):
+    """An MPSConfig, with as much of the object as a write to its status needs."""
+
     namespace: str
     spec: ConfigSpec
+    body: Json
 
 
 class Listener(Protocol):
@@ -62,11 +69,11 @@ class PolicyCache:
         self._api = api
         self.settings = settings
         self._projects = Informer(api, names.PROJECTS_PATH, convert=self._stored, on_change=self._project_changed)
-        self._configs = Informer(api, names.CONFIGS_PATH, convert=_config, on_change=self._config_changed)
+        self.configs = Informer(api, names.CONFIGS_PATH, convert=_config, on_change=self._config_changed)
         self._namespaces = Informer(api, "/api/v1/namespaces", convert=_namespace, on_change=self._namespace_changed)
         self.informers: dict[str, Informer[Any]] = {
             "gpuprojects": self._projects,
-            "mpsconfigs": self._configs,
+            "mpsconfigs": self.configs,
             "namespaces": self._namespaces,
         }
         self._assignments = Assignments(settings.exempt)
@@ -102,9 +109,12 @@ class PolicyCache:
         owner = self.assignments.owner_of(namespace)
         if owner is None:
             return Context(namespace, None, self.settings)
-        config = self._configs.records.get(f"{namespace}/{names.CONFIG_NAME}")
+        config = self.config_in(namespace)
         policy = policy_for(self.projects[owner].project, config.spec if config else None)
         return Context(namespace, policy, self.settings)
+
+    def config_in(self, namespace: str) -> StoredConfig | None:
+        return self.configs.records.get(f"{namespace}/{names.CONFIG_NAME}")
 
     def namespaces_in_later_ledgers(self) -> set[str]:
         """They may have reservations there, so no other project can take them over."""
@@ -187,7 +197,9 @@ class PolicyCache:
         if namespace := old or new:
             self._settle_soon(self._changed_namespaces, namespace.name)
 
-    def _config_changed(self, old: _Config | None, new: _Config | None) -> None:
+    def _config_changed(self, old: StoredConfig | None, new: StoredConfig | None) -> None:
+        if old and new and old.spec == new.spec:
+            return
         if (config := old or new) and (owner := self._assignments.owner_of(config.namespace)):
             self._notify(owner, policy_changed=True)
 
@@ -221,9 +233,11 @@ def _namespace(body: Json) -> _Namespace:
     return _Namespace(body["metadata"]["name"], labels_of(body))
 
 
-def _config(body: Json) -> _Config | None:
+def _config(body: Json) -> StoredConfig | None:
     try:
-        return _Config(body["metadata"]["namespace"], config_of(body))
+        # A write to the status ignores the rest of the metadata, and the namespace's admin can make that large.
+        metadata = {key: body["metadata"][key] for key in ("name", "namespace", "uid", "resourceVersion", "generation")}
+        return StoredConfig(metadata["namespace"], config_of(body), {**body, "metadata": metadata})
     except UnreadableError as error:
         log.error("ignoring an unreadable MPSConfig", namespace=body["metadata"]["namespace"], error=str(error))
         return None

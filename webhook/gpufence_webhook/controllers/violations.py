@@ -1,39 +1,29 @@
 """From a node's evidence to what is said and done about a pod. Pure."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpufence.admission.decision import Context
-from gpufence.inventory import Inventory
 from gpufence.kube.objects import Json, containers_of
-from gpufence.kube.pods import has_ended
-from gpufence.quantities import MIB, format_duration, format_mib
+from gpufence.kube.pods import PodReference, has_ended
+from gpufence.quantities import format_duration, format_mib
 from gpufence.text import quoted
+from gpufence_webhook.cache.evidence import Evidence
 
 FRESH_SECONDS = 120
 
 
-class Evidence(NamedTuple):
-    kind: str
-    pod_uid: str
-    container: str
-    gpu_uuid: str
-    used_mib: int = 0
-    granted_mib: int = 0
-    idle_seconds: float = 0
-
-
 class BoundPod(NamedTuple):
-    uid: str
-    namespace: str
-    name: str
+    reference: PodReference
     containers: frozenset[str]
     has_controller: bool
 
 
 class Violation(NamedTuple):
-    """Its fields identify it, so that it is reported once, and again if a report becomes a threat of eviction."""
+    """A finding about one container that its project's policy cares about.
+
+    Its fields identify it, so that it is reported once, and again if a report becomes a threat of eviction.
+    """
 
     pod: BoundPod
     container: str
@@ -44,7 +34,7 @@ class Violation(NamedTuple):
 
 @dataclass(kw_only=True)
 class Case:
-    """A charge whose Event has been posted."""
+    """A violation whose Event has been posted."""
 
     warned_at: float
     retry_at: float = 0
@@ -52,17 +42,6 @@ class Case:
     def is_ripe(self, *, heard_at: float, now: float, grace_seconds: float) -> bool:
         """True only on fresh evidence that arrived after the grace period. All times are monotonic."""
         return heard_at >= self.warned_at + grace_seconds and now - heard_at <= FRESH_SECONDS and now >= self.retry_at
-
-
-def evidence_in(inventory: Inventory) -> Iterator[Evidence]:
-    for each in inventory.findings or ():
-        used, granted = (-(-(amount or 0) // MIB) for amount in (each.used_bytes, each.granted_bytes))
-        yield Evidence(each.kind, each.pod_uid, each.container, each.gpu_uuid, used, granted)
-    for gpu in inventory.gpus:
-        for container in gpu.containers:
-            if container.idle_since is not None:
-                seconds = (inventory.observed_at - container.idle_since).total_seconds()
-                yield Evidence("Idle", container.pod_uid, container.name, gpu.uuid, idle_seconds=seconds)
 
 
 def bound_pod(pod: Json) -> BoundPod | None:
@@ -74,11 +53,11 @@ def bound_pod(pod: Json) -> BoundPod | None:
     # A static pod names its Node as its controller, and would only come back in the same place.
     controlled = any(each.get("controller") and each["kind"] != "Node" for each in metadata.get("ownerReferences", ()))
     names = frozenset(each["name"] for each in containers)
-    return BoundPod(metadata["uid"], metadata["namespace"], metadata["name"], names, controlled)
+    return BoundPod(PodReference(metadata["namespace"], metadata["name"], metadata["uid"]), names, controlled)
 
 
 def violation_for(evidence: Evidence, pod: BoundPod, context: Context) -> Violation | None:
-    if pod.namespace in context.settings.exempt or evidence.container not in pod.containers:
+    if pod.reference.namespace in context.settings.exempt or evidence.container not in pod.containers:
         return None
     spec = context.policy.project.spec if context.policy else None
     match evidence.kind:

@@ -1,35 +1,29 @@
-"""The Lease holder's round of the nodes. A Node is believed only about the pods that are bound to it."""
+"""Acting on what the agents find: an Event for each violation, and an eviction where the project asks for that.
 
-import asyncio
-import hashlib
+An eviction cannot be undone, so every doubt counts against it. A Node is believed only about the pods that are bound
+to it, and only while its inventory is fresh. A pod is warned first, and evicted only on evidence that arrives after its
+grace period. Cases are kept in memory, so a takeover or an error starts them again, and can only delay an eviction.
+"""
+
 import time
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 import structlog
 
-from gpufence.bugs import contained
 from gpufence.kube.client import Api
-from gpufence.kube.conditions import timestamp
+from gpufence.kube.controller import Controller
 from gpufence.kube.errors import ApiError
+from gpufence.kube.events import post_warning
+from gpufence.kube.eviction import Evictor
 from gpufence.quantities import format_duration
-from gpufence_webhook.cache.nodes import NodeCache
+from gpufence_webhook.cache.evidence import Evidence
+from gpufence_webhook.cache.nodes import NodeCache, NodeState
 from gpufence_webhook.cache.policies import PolicyCache
-from gpufence_webhook.controllers.violations import (
-    BoundPod,
-    Case,
-    Evidence,
-    Violation,
-    bound_pod,
-    describe,
-    violation_for,
-)
+from gpufence_webhook.controllers.violations import BoundPod, Case, Violation, bound_pod, describe, violation_for
 from gpufence_webhook.metrics import Metrics
 
-_ROUND_SECONDS = 1.0
-_MINUTE = 60
+_PAUSE_SECONDS = 1.0
+_EVICTION_RETRY_SECONDS = 60
 _REASONS = {"GpuGone": "GPUGone"}
 log = structlog.get_logger()
 
@@ -41,51 +35,88 @@ class _Listed(NamedTuple):
 
 
 class Watchdog:
-    """Lives for one term. A new one warns before it evicts, so a takeover can only delay an eviction."""
+    """A controller whose keys are the names of nodes."""
 
-    def __init__(
-        self, api: Api, policies: PolicyCache, nodes: NodeCache, metrics: Metrics, *, leads: Callable[[], bool]
-    ) -> None:
+    def __init__(self, api: Api, policies: PolicyCache, nodes: NodeCache, evictor: Evictor, metrics: Metrics) -> None:
         self._api = api
         self._policies = policies
         self._nodes = nodes
+        self._evictor = evictor
         self._metrics = metrics
-        self._leads = leads
+        self._controller = Controller("watchdog", self._reconcile, pause_seconds=_PAUSE_SECONDS)
         self._listed: dict[str, _Listed] = {}
-        self._cases: dict[Violation, Case] = {}
-        self._evicted_at: deque[float] = deque()
+        self._cases: dict[str, dict[Violation, Case | None]] = {}
+        """By node. A violation has no case until its Event has been posted."""
 
     async def run(self) -> None:
+        self._look_at_all()
         try:
-            while True:
-                with contained("controller"):
-                    await self._round()
-                await asyncio.sleep(_ROUND_SECONDS)
+            with (
+                self._nodes.informer.subscription(self._node_changed),
+                self._policies.subscription(self._project_changed),
+            ):
+                await self._controller.run()
         finally:
             self._metrics.findings.clear()
 
-    async def _round(self) -> None:
+    def _look_at_all(self) -> None:
+        for name, state in self._nodes.states.items():
+            if state.evidence:
+                self._controller.queue.add(name)
+
+    def _node_changed(self, old: NodeState | None, new: NodeState | None) -> None:
+        for state in (old, new):
+            if state and state.evidence:
+                self._controller.queue.add(state.known.name)
+
+    def _project_changed(self, project: str, *, policy_changed: bool) -> None:
+        if policy_changed:
+            self._look_at_all()
+
+    async def _reconcile(self, node: str) -> float | None:
+        before = self._cases.pop(node, {})
+        try:
+            cases = await self._pursue_all(node, before)
+            if cases:
+                self._cases[node] = cases
+        finally:
+            if before.keys() != self._cases.get(node, {}).keys():
+                self._export_findings()
+        if any(case is None or violation.evicts for violation, case in cases.items()):
+            return _PAUSE_SECONDS
+        # Its findings end when it goes stale.
+        state = self._nodes.states.get(node)
+        return self._nodes.seconds_until_silent(state) if cases and state else None
+
+    async def _pursue_all(self, node: str, before: dict[Violation, Case | None]) -> dict[Violation, Case | None]:
+        state = self._nodes.states.get(node)
+        if state is None or not self._nodes.is_fresh(state) or not (evidence := self._worth_a_look(state)):
+            self._listed.pop(node, None)
+            return {}
+        pods = await self._pods_on(node, evidence)
+        cases: dict[Violation, Case | None] = {}
+        for each in evidence:
+            if (pod := pods.get(each.pod_uid)) is None:
+                continue
+            violation = violation_for(each, pod, self._policies.context(pod.reference.namespace))
+            if violation is None or violation in cases:
+                continue
+            case = cases[violation] = before.get(violation)
+            try:
+                if case is None:
+                    cases[violation] = await self._warn(violation, each)
+                elif violation.evicts:
+                    await self._evict_if_ripe(violation, case, each, state)
+            except ApiError as error:
+                # One pod, such as one that a disruption budget protects, must not hold up the others on its node.
+                log.warning("cannot act on a finding", pod=pod.reference.name, status=error.status, error=str(error))
+        return cases
+
+    def _worth_a_look(self, state: NodeState) -> list[Evidence]:
+        """Most containers are idle now and then, and listing a node's pods is costly."""
         afters = (stored.project.spec.idle.after for stored in self._policies.projects.values())
         shortest_idle = min(filter(None, afters), default=float("inf"))
-        standing: set[Violation] = set()
-        for node, state in list(self._nodes.states.items()):
-            evidence = [each for each in state.evidence if each.kind != "Idle" or each.idle_seconds >= shortest_idle]
-            if not evidence or not self._nodes.is_fresh(state):
-                continue
-            with contained("controller", node=node), suppress(ApiError):
-                pods = await self._pods_on(node, evidence)
-                for each in evidence:
-                    pod = pods.get(each.pod_uid)
-                    if pod and (violation := violation_for(each, pod, self._policies.context(pod.namespace))):
-                        standing.add(violation)
-                        await self._pursue(violation, each, node, state.heard_at)
-        self._cases = {violation: case for violation, case in self._cases.items() if violation in standing}
-        self._listed = {node: listed for node, listed in self._listed.items() if node in self._nodes.states}
-        self._metrics.findings.clear()
-        for violation in standing:
-            self._metrics.findings.labels(
-                violation.project, violation.pod.namespace, violation.pod.name, violation.container, violation.kind
-            ).set(1)
+        return [each for each in state.evidence if each.kind != "Idle" or each.idle_seconds >= shortest_idle]
 
     async def _pods_on(self, node: str, evidence: list[Evidence]) -> dict[str, BoundPod]:
         named = {(each.pod_uid, each.container) for each in evidence}
@@ -93,80 +124,43 @@ class Watchdog:
             uids, pods = {uid for uid, _ in named}, {}
             async for body in self._api.each("/api/v1/pods", {"fieldSelector": f"spec.nodeName={node}"}):
                 if body["metadata"]["uid"] in uids and (pod := bound_pod(body)):
-                    pods[pod.uid] = pod
+                    pods[pod.reference.uid] = pod
             self._listed[node] = _Listed(named, pods)
         return self._listed[node].pods
 
-    async def _pursue(self, violation: Violation, evidence: Evidence, node: str, heard_at: float) -> None:
+    async def _warn(self, violation: Violation, evidence: Evidence) -> Case:
+        message = describe(evidence)
+        if violation.evicts:
+            grace = format_duration(self._policies.settings.eviction_grace_seconds)
+            message += f" If this lasts for {grace}, the pod will be evicted."
+        await self._post_event(violation, _REASONS.get(violation.kind, f"GPU{violation.kind}"), message)
+        return Case(warned_at=time.monotonic())
+
+    async def _evict_if_ripe(self, violation: Violation, case: Case, evidence: Evidence, state: NodeState) -> None:
         grace, now = self._policies.settings.eviction_grace_seconds, time.monotonic()
-        try:
-            if (case := self._cases.get(violation)) is None:
-                threat = f" If this lasts for {format_duration(grace)}, the pod will be evicted." * violation.evicts
-                await self._post_event(
-                    violation, _REASONS.get(violation.kind, f"GPU{violation.kind}"), describe(evidence) + threat
-                )
-                self._cases[violation] = Case(warned_at=time.monotonic())
-            elif (
-                violation.evicts
-                and case.is_ripe(heard_at=heard_at, now=now, grace_seconds=grace)
-                and self._may_evict(now)
-            ):
-                case.retry_at = now + _MINUTE
-                if await self._is_unchanged(violation.pod):
-                    await self._evict(violation, evidence)
-                    self._listed[node].pods.pop(violation.pod.uid, None)
-                else:
-                    self._listed[node].looked_for.clear()
-        except ApiError as error:
-            # A 429 is a disruption budget that forbids the eviction for now.
-            log.warning("cannot act on a finding", pod=violation.pod.name, status=error.status, error=str(error))
-
-    async def _is_unchanged(self, pod: BoundPod) -> bool:
-        """The list may be old. Since then the pod may have begun to end, or have lost its controller."""
-        body = await self._api.find(f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}")
-        return body is not None and bound_pod(body) == pod
-
-    def _may_evict(self, now: float) -> bool:
-        while self._evicted_at and now - self._evicted_at[0] > _MINUTE:
-            self._evicted_at.popleft()
-        return len(self._evicted_at) < self._policies.settings.evictions_per_minute and self._leads()
-
-    async def _evict(self, violation: Violation, evidence: Evidence) -> None:
-        pod = violation.pod
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": pod.name, "namespace": pod.namespace},
-            "deleteOptions": {"preconditions": {"uid": pod.uid}},
-        }
-        await self._api.request("POST", f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/eviction", eviction)
-        self._evicted_at.append(time.monotonic())
+        if not case.is_ripe(heard_at=state.heard_at, now=now, grace_seconds=grace) or not self._evictor.may_evict():
+            return
+        case.retry_at = now + _EVICTION_RETRY_SECONDS
+        pod, listed = violation.pod.reference, self._listed[state.known.name]
+        # The list may be old. Since then the pod may have begun to end, or have lost its controller.
+        body = await self._api.find(pod.path)
+        if body is None or bound_pod(body) != violation.pod:
+            listed.looked_for.clear()
+            return
+        await self._evictor.evict(pod)
+        listed.pods.pop(pod.uid, None)
         self._metrics.evictions.labels(violation.project, violation.kind).inc()
         log.info("evicted", namespace=pod.namespace, name=pod.name, project=violation.project, finding=violation.kind)
         await self._post_event(violation, "GPUEvicted", f"Evicted by gpufence. {describe(evidence)}")
 
     async def _post_event(self, violation: Violation, reason: str, message: str) -> None:
-        """Its name follows from what it says, so the API server refuses a repeat, from any replica."""
-        pod = violation.pod
-        digest = hashlib.sha256(f"{pod.uid}/{violation.container}/{reason}/{violation.evicts}".encode()).hexdigest()
-        event = {
-            "metadata": {"name": f"gpufence.{digest[:32]}"},
-            "involvedObject": {
-                "apiVersion": "v1",
-                "kind": "Pod",
-                "namespace": pod.namespace,
-                "name": pod.name,
-                "uid": pod.uid,
-            },
-            "type": "Warning",
-            "reason": reason,
-            "message": message,
-            "source": {"component": "gpufence"},
-            "count": 1,
-            **dict.fromkeys(("firstTimestamp", "lastTimestamp"), timestamp()),
-        }
-        try:
-            await self._api.request("POST", f"/api/v1/namespaces/{pod.namespace}/events", event)
-        except ApiError as error:
-            if error.status != 409:
-                raise
+        identity = f"{violation.container}/{reason}/{violation.evicts}"
+        await post_warning(self._api, violation.pod.reference, reason=reason, message=message, identity=identity)
+
+    def _export_findings(self) -> None:
+        self._metrics.findings.clear()
+        for cases in self._cases.values():
+            for violation in cases:
+                pod = violation.pod.reference
+                labels = violation.project, pod.namespace, pod.name, violation.container, violation.kind
+                self._metrics.findings.labels(*labels).set(1)

@@ -1,8 +1,16 @@
-"""Writing ledgers: each project's waiting requests, and the accountant's news, go in one compare-and-swap."""
+"""Writing ledgers: each project's waiting requests, and the accountant's news, go in one compare-and-swap.
+
+Every replica admits pods, and they agree on nothing but the object in etcd. So no answer may leave before the write
+that it rests on has succeeded, and a write that loses a race is planned again from the start. Requests that arrive
+during one write share the next, which is what keeps a burst fast.
+
+This is not a controller: callers wait for its answers, and it runs on every replica.
+"""
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import structlog
@@ -19,7 +27,7 @@ from gpufence.quota.headroom import Excess
 from gpufence.quota.ledger import Batch, Ledger, Reservation
 from gpufence.quota.policy import Project
 from gpufence_webhook.cache.policies import PolicyCache, StoredProject
-from gpufence_webhook.controllers.accountant import Accountant
+from gpufence_webhook.ledger.recounter import Recounter
 from gpufence_webhook.ledger.status import project_status
 from gpufence_webhook.metrics import Metrics
 
@@ -70,7 +78,16 @@ class LedgerWriter:
         self._metrics = metrics
         self._tasks = tasks
         self._queues: dict[str, _Queue] = {}
-        self.accountant: Accountant | None = None
+        self._recounter: Recounter | None = None
+
+    @contextmanager
+    def recounting_with(self, recounter: Recounter) -> Iterator[None]:
+        """On the Lease holder, every write also brings the sum up to date."""
+        self._recounter = recounter
+        try:
+            yield
+        finally:
+            self._recounter = None
 
     async def reserve(self, project: Project, reservation: Reservation, *, dry_run: bool, audit: bool) -> list[Excess]:
         """What does not fit; if nothing, the reservation is stored. In Audit it is stored either way.
@@ -89,7 +106,7 @@ class LedgerWriter:
         return await request.answer
 
     async def flush(self, project: str) -> None:
-        """One attempt at writing the accountant's news."""
+        """Make one attempt at writing a recount. Raises whatever made it fail."""
         done = asyncio.get_running_loop().create_future()
         self._queue(project).flushes.append(done)
         await done
@@ -110,15 +127,14 @@ class LedgerWriter:
             queue.wake.clear()
             flushes, queue.flushes = queue.flushes, []
             began = time.monotonic()
-            try:
-                await self._attempt(project, list(queue.requests))
-            except Exception as error:
-                # Whatever is wrong with one project must not end admission for all the others.
-                report_bug("ledger", error, project=project)
-                await asyncio.sleep(_RECHECK_SECONDS)
-            for done in flushes:
-                if not done.done():
-                    done.set_result(None)
+            failure = await self._failure_of_attempt(project, list(queue.requests))
+            for flush in flushes:
+                if flush.done():
+                    continue
+                if failure is None:
+                    flush.set_result(None)
+                else:
+                    flush.set_exception(failure)
             queue.requests = [request for request in queue.requests if not request.answer.done()]
             if queue.requests and not queue.wake.is_set():
                 refusals = (request.refuse_after for request in queue.requests if request.refuse_after > began)
@@ -126,6 +142,19 @@ class LedgerWriter:
                     async with asyncio.timeout(min(refusals, default=began + _RECHECK_SECONDS) - time.monotonic()):
                         await queue.wake.wait()
         del self._queues[project]
+
+    async def _failure_of_attempt(self, project: str, requests: list[_Request]) -> Exception | None:
+        try:
+            await self._attempt(project, requests)
+        except ApiError as error:
+            return None if error.status == 404 else error
+        except Exception as error:
+            # Whatever is wrong with one project must not end admission for all the others.
+            if requests:
+                report_bug("ledger", error, project=project)
+            await asyncio.sleep(_RECHECK_SECONDS)
+            return error
+        return None
 
     async def _attempt(self, project: str, requests: list[_Request]) -> None:
         path = f"{names.PROJECTS_PATH}/{project}"
@@ -142,7 +171,7 @@ class LedgerWriter:
                 self._policies.offer(await self._api.request("PUT", f"{path}/status", body, seconds=_REQUEST_SECONDS))
         except ApiError as error:
             await self._recover(project, requests, error)
-            return
+            raise
         for request, excesses in answers.items():
             if not request.answer.done():
                 request.answer.set_result(excesses)
@@ -159,7 +188,7 @@ class LedgerWriter:
             for request in requests:
                 request.answer.set_exception(LaterFormatError(stored.project.name))
             return status, {}
-        counted = self.accountant.recount(stored) if self.accountant else None
+        counted = self._recounter.recount(stored) if self._recounter else None
         ledger = counted or stored.ledger
         if ledger is None:
             return status, {}
@@ -183,8 +212,6 @@ class LedgerWriter:
         return True
 
     async def _recover(self, project: str, requests: list[_Request], error: ApiError) -> None:
-        if self.accountant is not None:
-            self.accountant.schedule(project)
         if error.status == 409:
             self._metrics.ledger_conflicts.inc()
             with suppress(ApiError):
@@ -193,7 +220,7 @@ class LedgerWriter:
         elif error.status == 404:
             for request in requests:
                 self._still_applies(request, None)
-        else:
+        elif requests:
             log.warning("cannot write the ledger", project=project, status=error.status, error=str(error))
             await asyncio.sleep(_RECHECK_SECONDS)
 

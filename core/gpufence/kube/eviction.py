@@ -1,0 +1,37 @@
+"""Evicting pods: only the pod that was meant, only while leading, and only so many a minute."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from gpufence.kube.client import Api
+from gpufence.kube.pods import PodReference
+
+_MINUTE = 60
+
+
+class Evictor:
+    """One for each term of the Lease, shared by all that evicts, so that the limit holds for them together."""
+
+    def __init__(self, api: Api, *, per_minute: int, leads: Callable[[], bool]) -> None:
+        self._api = api
+        self._per_minute = per_minute
+        self._leads = leads
+        self._evicted_at: deque[float] = deque()
+
+    def may_evict(self) -> bool:
+        while self._evicted_at and time.monotonic() - self._evicted_at[0] > _MINUTE:
+            self._evicted_at.popleft()
+        return len(self._evicted_at) < self._per_minute and self._leads()
+
+    async def evict(self, pod: PodReference) -> None:
+        """Raises an ApiError, of status 429 if a disruption budget forbids it for now."""
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name, "namespace": pod.namespace},
+            # A later pod may have the same name.
+            "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        }
+        await self._api.request("POST", f"{pod.path}/eviction", eviction)
+        self._evicted_at.append(time.monotonic())

@@ -1,0 +1,130 @@
+"""An API server in memory, for tests on virtual time. It keeps what the ledger rests on: versions, conflicts, watches.
+
+The integration tests run the same code against the real one.
+"""
+
+import asyncio
+import itertools
+import re
+
+import orjson
+
+from gpufence.kube.client import Api
+from gpufence.kube.clock import ServerClock
+from gpufence.kube.errors import ApiError
+
+_PATH = re.compile(r"/apis?(?:/[^/]+)?/v1\w*(?:/namespaces/([^/]+)(?=/))?/([^/]+)(?:/([^/]+))?(/status)?")
+_LATENCY_SECONDS = 0.001
+
+
+def _copy(body):
+    return orjson.loads(orjson.dumps(body))
+
+
+class Store:
+    def __init__(self):
+        self.objects, self.events, self.compacted = {}, [], 0
+        self.changed = asyncio.Event()
+        self.after_write = lambda: None
+        self._uids = itertools.count()
+
+    def find(self, resource, name, namespace=None):
+        return _copy(self.objects.get((resource, namespace, name)))
+
+    def all(self, resource):
+        return [body for key, body in self.objects.items() if key[0] == resource]
+
+    def save(self, resource, body):
+        body = _copy(body)
+        metadata = body["metadata"]
+        key = resource, metadata.get("namespace"), metadata["name"]
+        old = self.objects.get(key)
+        if old is None:
+            metadata.setdefault("uid", f"uid-{next(self._uids)}")
+            metadata |= {"generation": 1, "creationTimestamp": "2026-01-01T00:00:00Z"}
+        elif metadata["resourceVersion"] != old["metadata"]["resourceVersion"]:
+            raise ApiError(409, "conflict")
+        elif body.get("spec") != old.get("spec"):
+            metadata["generation"] += 1
+        self.objects[key] = body
+        self._record(resource, "MODIFIED" if old else "ADDED", body)
+        return _copy(body)
+
+    def delete(self, resource, name, namespace=None):
+        self._record(resource, "DELETED", _copy(self.objects.pop((resource, namespace, name))))
+
+    def wake_watches(self):
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+    def _record(self, resource, kind, body):
+        body["metadata"]["resourceVersion"] = str(len(self.events) + 1)
+        self.events.append((resource, kind, body))
+        self.wake_watches()
+        self.after_write()
+
+
+class Connection(Api):
+    """One process's view of the store. It can be cut off, and its watches can fall behind."""
+
+    def __init__(self, store):
+        self.store, self.clock, self.calls = store, ServerClock(), []
+        self.is_cut_off, self.lagging, self.failing = False, set(), set()
+
+    def lag(self, *resources):
+        self.lagging = set(resources)
+        self.store.wake_watches()
+
+    def cut_off(self, is_cut_off=True):
+        self.is_cut_off = is_cut_off
+        self.store.wake_watches()
+
+    async def _travel(self):
+        await asyncio.sleep(_LATENCY_SECONDS)
+        if self.is_cut_off:
+            await asyncio.sleep(1)
+            raise ApiError(0, "cut off")
+
+    async def request(self, method, path, body=None, **_):
+        await self._travel()
+        self.calls.append((method, path))
+        if (method, path) in self.failing:
+            raise ApiError(500, "failing")
+        namespace, resource, name, status = _PATH.fullmatch(path).groups()
+        old = self.store.find(resource, name or body["metadata"]["name"], namespace)
+        if method == "POST":
+            if old:
+                raise ApiError(409, "exists")
+            answer = self.store.save(resource, body | {"metadata": body["metadata"] | {"namespace": namespace}})
+        elif old is None:
+            raise ApiError(404, "not found")
+        elif method == "PUT":
+            answer = self.store.save(resource, old | body if status else body)
+        else:
+            assert method == "GET"
+            answer = old
+        # The answer can be lost after the write has been made.
+        await self._travel()
+        return answer
+
+    async def pages(self, path, params=None):
+        await self._travel()
+        self.calls.append(("LIST", path))
+        version, items = len(self.store.events), _copy(self.store.all(_PATH.fullmatch(path)[2]))
+        await self._travel()
+        yield {"metadata": {"resourceVersion": str(version)}, "items": items}
+
+    async def watch(self, path, params, *, since):
+        wanted = _PATH.fullmatch(path)[2]
+        while True:
+            changed = self.store.changed
+            if self.is_cut_off:
+                await self._travel()
+            while since < len(self.store.events) and wanted not in self.lagging:
+                if since < self.store.compacted:
+                    raise ApiError(410, "too old")
+                resource, kind, body = self.store.events[since]
+                since += 1
+                if resource == wanted:
+                    yield {"type": kind, "object": _copy(body)}
+            await changed.wait()

@@ -1,0 +1,154 @@
+"""The real accountant and ledger writer, on virtual time."""
+
+import asyncio
+from datetime import UTC, datetime
+
+import pytest
+
+from gpufence.api import names
+from gpufence.kube.conditions import timestamp
+from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS
+from gpufence_webhook.ledger.writer import RELEASE_WAIT_SECONDS
+from tests.virtual import Cluster
+
+WRITE = ("PUT", f"{names.PROJECTS_PATH}/vision/status")
+
+
+@pytest.fixture
+def cluster(clock):
+    cluster = Cluster(clock)
+    cluster.add_project(quota={"gpus": 2})
+    yield cluster
+    assert not clock.bugs
+
+
+@pytest.fixture
+def leader(cluster):
+    return cluster.start_replica()
+
+
+def run_pod(cluster, process, **fields):
+    body = cluster.new_pod(**fields)
+    assert cluster.clock.finish(process.reserve(body)) == []
+    stored = cluster.store.save("pods", body)
+    cluster.clock.seconds_until(lambda: not cluster.ledger().reservations)
+    return stored
+
+
+def test_a_burst_over_two_replicas_is_admitted_exactly_and_in_few_writes(clock, cluster, leader):
+    cluster.edit_project("vision", quota={"gpus": 50})
+    processes = [leader, cluster.start_replica()]
+    answers = [clock.start(processes[n % 2].reserve(cluster.new_pod())) for n in range(200)]
+    clock.finish(asyncio.wait(answers))
+    assert sum(not each.result() for each in answers) == len(cluster.ledger().reservations) == 50
+    assert sum(each.api.calls.count(WRITE) for each in processes) < 10
+
+
+def test_a_refusal_waits_for_a_release_and_a_release_is_written_at_once(clock, cluster, leader):
+    follower = cluster.start_replica()
+    run_pod(cluster, follower, name="big", gpus=2)
+    refused = clock.start(follower.reserve(cluster.new_pod()))
+    assert clock.seconds_until(refused.done) == pytest.approx(RELEASE_WAIT_SECONDS, abs=0.02)
+    assert refused.result()
+
+    waiting = clock.start(follower.reserve(cluster.new_pod()))
+    clock.advance(0.2)
+    cluster.store.delete("pods", "big", "dev")
+    assert clock.seconds_until(waiting.done, step=0.001) < 0.01
+    assert waiting.result() == []
+
+
+def test_under_steady_admission_the_accountant_adds_no_writes_of_its_own(clock, cluster, leader):
+    cluster.edit_project("vision", quota={"gpus": 100})
+    clock.advance(1)
+    leader.api.calls.clear()
+    for _ in range(100):
+        clock.finish(leader.reserve(body := cluster.new_pod()))
+        cluster.store.save("pods", body)
+        clock.advance(0.02)
+    assert leader.api.calls.count(WRITE) == 100
+    assert clock.seconds_until(lambda: cluster.ledger().used[GPUS] == 100) < 0.2
+
+
+def test_at_rest_only_the_lease_is_touched(clock, cluster, leader):
+    run_pod(cluster, leader)
+    clock.advance(10)
+    leader.api.calls.clear()
+    clock.advance(3600)
+    assert {path.rpartition("/")[2] for _, path in leader.api.calls} == {"gpufence-accountant"}
+
+
+def test_a_reservation_expires_after_a_minute_unless_its_pod_exists_unseen(clock, cluster, leader):
+    leader.api.lag("pods")
+    never, unseen = cluster.new_pod("never"), cluster.new_pod("unseen")
+    for body in (never, unseen):
+        clock.finish(leader.reserve(body))
+    cluster.store.save("pods", unseen)
+    assert 63 <= clock.seconds_until(lambda: len(cluster.ledger().reservations) == 1, step=0.5) <= 70
+    clock.advance(600)
+    assert [each.name for each in cluster.ledger().reservations] == ["unseen"]
+
+
+def test_a_release_that_cannot_be_written_is_retried_and_holds_up_no_other_project(clock, cluster, leader):
+    cluster.add_project("speech", ["speech"])
+    run_pod(cluster, leader, name="train")
+    leader.api.failing.add(WRITE)
+    cluster.store.delete("pods", "train", "dev")
+    cluster.store.save("pods", cluster.new_pod(namespace="speech"))
+    clock.advance(60)
+    assert (cluster.ledger().used[GPUS], cluster.ledger("speech").used[GPUS]) == (1, 1)
+    leader.api.failing.clear()
+    assert clock.seconds_until(lambda: not cluster.ledger().used[GPUS]) <= 1.1
+
+
+def test_admission_goes_on_without_an_accountant_and_the_next_one_catches_up(clock, cluster, leader):
+    follower = cluster.start_replica()
+    run_pod(cluster, leader, name="first")
+    leader.crash()
+    second = cluster.new_pod()
+    assert clock.finish(follower.reserve(second)) == []
+    cluster.store.save("pods", second)
+    cluster.store.delete("pods", "first", "dev")
+    assert clock.seconds_until(lambda: not cluster.ledger().reservations) < 15
+    assert (follower.leads, cluster.ledger().used[GPUS]) == (True, 1)
+
+
+def test_a_namespace_that_moves_takes_its_reservations_along(clock, cluster, leader):
+    clock.finish(leader.reserve(cluster.new_pod("in-flight")))
+    cluster.add_project("other", ["dev"])
+    cluster.edit_project("vision", namespaces=[])
+    assert clock.seconds_until(lambda: cluster.ledger("other") and cluster.ledger("other").namespaces) < 0.05
+    assert [each.name for each in cluster.ledger("other").reservations] == ["in-flight"]
+
+
+def add_node(cluster, *, ready, sharing):
+    old = cluster.store.find("nodes", "a") or {"metadata": {"name": "a"}}
+    old["metadata"]["labels"] = {names.SHARING_LABEL: sharing}
+    status = {"allocatable": {"nvidia.com/gpu": "4"}, "conditions": [{"type": "Ready", "status": str(ready)}]}
+    cluster.store.save("nodes", old | {"status": status})
+
+
+@pytest.mark.parametrize(("ready", "seconds"), [(False, 100), (True, 130)])
+def test_a_pod_that_is_stuck_terminating_is_released_with_no_news_of_it(clock, cluster, leader, ready, seconds):
+    add_node(cluster, ready=ready, sharing="mps")
+    body = run_pod(cluster, leader, nodeName="a")
+    body["metadata"]["deletionTimestamp"] = timestamp(datetime.fromtimestamp(leader.api.clock.now() + 100, UTC))
+    cluster.store.save("pods", body)
+    assert clock.seconds_until(lambda: not cluster.ledger().used[GPUS], step=0.5) == pytest.approx(seconds, abs=2)
+
+
+def test_a_charge_follows_its_node(clock, cluster, leader):
+    add_node(cluster, ready=True, sharing="mps")
+    run_pod(cluster, leader, nodeName="a")
+    assert cluster.ledger().used[EXCLUSIVE_GPUS] == 0
+    add_node(cluster, ready=True, sharing="none")
+    assert clock.seconds_until(lambda: cluster.ledger().used[EXCLUSIVE_GPUS] == 1) < 0.2
+
+
+def test_a_hold_runs_out_by_itself(clock, cluster, leader):
+    cluster.edit_project("vision", holdAfterStop="10m")
+    clock.advance(1)
+    run_pod(cluster, leader, name="train", nodeName="a")
+    cluster.store.delete("pods", "train", "dev")
+    clock.seconds_until(lambda: cluster.ledger().holds)
+    assert 599 <= clock.seconds_until(lambda: not cluster.ledger().holds, at_most=700, step=1) <= 604

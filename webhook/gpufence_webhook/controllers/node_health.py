@@ -1,0 +1,69 @@
+"""Marking a node's health as stale. An agent that is gone cannot say so itself, and its last word must not stand."""
+
+import structlog
+
+from gpufence.api import names
+from gpufence.inventory import STALE_PREFIX, STALE_REASON
+from gpufence.kube.client import Api
+from gpufence.kube.conditions import condition
+from gpufence.kube.controller import Controller
+from gpufence.kube.objects import Json
+from gpufence.quantities import format_duration
+from gpufence.settings import Settings
+from gpufence_webhook.cache.nodes import NodeCache, NodeState
+
+log = structlog.get_logger()
+
+
+class NodeHealth:
+    """A controller whose keys are the names of nodes."""
+
+    def __init__(self, api: Api, nodes: NodeCache, settings: Settings) -> None:
+        self._api = api
+        self._nodes = nodes
+        self._settings = settings
+        self._controller = Controller("node health", self._reconcile)
+
+    async def run(self) -> None:
+        for name in self._nodes.states:
+            self._controller.queue.add(name)
+        with self._nodes.informer.subscription(self._node_changed):
+            await self._controller.run()
+
+    def _node_changed(self, _: NodeState | None, new: NodeState | None) -> None:
+        if new is not None:
+            self._controller.queue.add(new.known.name)
+
+    async def _reconcile(self, name: str) -> float | None:
+        state = self._nodes.states.get(name)
+        if state is None or state.marked_stale or names.HEALTH_LABEL not in state.known.labels:
+            return None
+        if not self._why_stale(state):
+            return self._nodes.seconds_until_silent(state)
+        # It may be our watch that has fallen silent, and not the agent.
+        if (node := await self._api.find(f"/api/v1/nodes/{name}")) is None:
+            return None
+        self._nodes.informer.offer(node)
+        if (state := self._nodes.states.get(name)) and (why := self._why_stale(state)):
+            await self._mark_stale(node, why, has_failed=state.known.has_failed)
+        return None
+
+    def _why_stale(self, state: NodeState) -> str | None:
+        if not state.ready:
+            return "the Node is not Ready"
+        if self._nodes.seconds_until_silent(state) <= 0:
+            return f"its agent has been silent for over {format_duration(self._settings.stale_after_seconds)}"
+        return None
+
+    async def _mark_stale(self, node: Json, why: str, *, has_failed: bool) -> None:
+        # Silence is no evidence that a failed GPU works again.
+        health, status = ("failed", "False") if has_failed else ("unknown", "Unknown")
+        stale = condition(node, names.HEALTH_CONDITION, status=status, reason=STALE_REASON, message=STALE_PREFIX + why)
+        name, version = node["metadata"]["name"], node["metadata"]["resourceVersion"]
+        patch = {
+            # The version keeps this from overwriting an agent that has just come back.
+            "metadata": {"resourceVersion": version, "labels": {names.HEALTH_LABEL: health}},
+            "status": {"conditions": [stale]},
+        }
+        self._nodes.informer.offer(await self._api.patch(f"/api/v1/nodes/{name}/status", patch, strategic=True))
+        log.warning("stale node", node=name, why=why)

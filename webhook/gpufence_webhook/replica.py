@@ -1,0 +1,72 @@
+"""One replica's caches, ledger writer and controllers, wired together. A new controller is started in `_lead`."""
+
+import asyncio
+from functools import partial
+from typing import Any
+
+from gpufence.kube.client import Api
+from gpufence.kube.eviction import Evictor
+from gpufence.kube.informer import Informer
+from gpufence.kube.lease import Election, Epoch
+from gpufence.settings import Settings
+from gpufence_webhook.cache.nodes import NodeCache
+from gpufence_webhook.cache.policies import PolicyCache
+from gpufence_webhook.controllers.accountant import Accountant
+from gpufence_webhook.controllers.config_status import ConfigStatuses
+from gpufence_webhook.controllers.node_health import NodeHealth
+from gpufence_webhook.controllers.watchdog import Watchdog
+from gpufence_webhook.ledger.writer import LedgerWriter
+from gpufence_webhook.metrics import Metrics
+
+LEASE_NAME = "gpufence-accountant"
+
+
+class Replica:
+    """All of the webhook that needs only the API server. Admission is served on top of it."""
+
+    def __init__(self, api: Api, settings: Settings, tasks: asyncio.TaskGroup, *, identity: str) -> None:
+        self._api = api
+        self._settings = settings
+        self._accountant: Accountant | None = None
+        self.metrics = Metrics()
+        self.policies = PolicyCache(api, settings)
+        self.nodes = NodeCache(api, settings)
+        self.election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=identity)
+        self.writer = LedgerWriter(api, self.policies, self.election, self.metrics, tasks)
+
+    @property
+    def informers(self) -> dict[str, Informer[Any]]:
+        informers = self.policies.informers | {"nodes": self.nodes.informer}
+        if self._accountant is not None:
+            informers["pods"] = self._accountant.pods.informer
+        return informers
+
+    async def run_caches(self) -> None:
+        with self.policies.subscription(self.writer.project_changed):
+            async with asyncio.TaskGroup() as group:
+                for informer in (*self.policies.informers.values(), self.nodes.informer):
+                    group.create_task(informer.run())
+
+    async def stand_for_election(self) -> None:
+        """Run the controllers whenever this replica holds the Lease. Cancelling this hands the Lease over."""
+        await self.election.run(self._lead)
+
+    async def wait_until_synced(self) -> None:
+        for informer in (*self.policies.informers.values(), self.nodes.informer):
+            await informer.synced.wait()
+        await self.election.settled.wait()
+
+    async def _lead(self, epoch: Epoch) -> None:
+        api, policies, nodes = self._api, self.policies, self.nodes
+        leads = partial(self.election.leads, epoch)
+        evictor = Evictor(api, per_minute=self._settings.evictions_per_minute, leads=leads)
+        accountant = self._accountant = Accountant(api, policies, nodes, self.writer, self.election, epoch)
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(accountant.run())
+                await accountant.counting.wait()
+                group.create_task(ConfigStatuses(api, policies).run())
+                group.create_task(NodeHealth(api, nodes, self._settings).run())
+                group.create_task(Watchdog(api, policies, nodes, evictor, self.metrics).run())
+        finally:
+            self._accountant = None
