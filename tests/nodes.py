@@ -2,9 +2,10 @@
 
 from datetime import UTC, datetime, timedelta
 
+from gpufence_agent.allocation import ContainerKey
 from gpufence_agent.monitor.snapshot import NodeFacts, take_snapshot
 from gpufence_agent.sources.gpus.readings import GpuReading, MemoryReading, ProcessReading, Sample
-from gpufence_agent.sources.kubelet.allocations import Allocations, ContainerKey
+from gpufence_agent.sources.kubelet.device_plugin import DeviceIds, allocations_from
 from gpufence_agent.sources.kubelet.pods import LocalContainer, LocalPod
 from gpufence_agent.sources.kubelet.processes import ProcessOwner
 
@@ -45,7 +46,8 @@ def snapshot(*gpus, pods=(), given=None, previous=None, seconds=0, **facts):
     pids = {each.pid for gpu in gpus for device in gpu.devices for each in device.processes or ()}
     owners = {pid: ProcessOwner(f"uid-{pid % 100}", f"c{pid % 100}") for pid in pids if pid % 100 in numbered}
     owners |= {MPS_SERVER: ProcessOwner(is_mps_server=True)} if MPS_SERVER in pids else {}
-    facts = {"labels": labels("mps"), "pods": pods, "allocations": Allocations(held, []), "owners": owners, **facts}
+    facts = {"labels": labels("mps"), "pods": pods, "allocations": DeviceIds(held, []), "owners": owners, **facts}
+    facts["allocations"] = facts["allocations"] and allocations_from(facts["allocations"], gpus)
     return take_snapshot(
         Sample(gpus=gpus), NodeFacts(**facts), previous=previous, now=START + timedelta(seconds=seconds)
     )

@@ -11,7 +11,7 @@ from gpufence_agent.exporters.node_patch import MAX_ANNOTATION_BYTES, encode_wit
 from gpufence_agent.exporters.pacing import Pacing
 from gpufence_agent.monitor import health
 from gpufence_agent.monitor.snapshot import fault_snapshot
-from gpufence_agent.sources.kubelet.allocations import Allocations
+from gpufence_agent.sources.kubelet.device_plugin import DeviceIds
 from gpufence_agent.sources.kubelet.processes import parse_cgroup
 from tests.nodes import GIB, START, labels, local_pod, process, reading, snapshot
 
@@ -54,10 +54,10 @@ def test_without_the_socket_containers_are_found_by_their_processes_and_it_says_
         ({"labels": labels("mps")}, {}, "mps", 20),
         ({"labels": labels("time-slicing")}, {}, "time-slicing", 80),
         ({"labels": GKE}, {}, "mps", 10),
-        ({"allocations": Allocations({}, ["GPU-a::0", "GPU-a::1"])}, {"exclusive_process_mode": True}, "mps", 40),
-        ({"allocations": Allocations({}, ["nvidia0/vgpu0", "nvidia0/vgpu1"])}, {"minor_number": 0}, "time-slicing", 80),
+        ({"allocations": DeviceIds({}, ["GPU-a::0", "GPU-a::1"])}, {"exclusive_process_mode": True}, "mps", 40),
+        ({"allocations": DeviceIds({}, ["nvidia0/vgpu0", "nvidia0/vgpu1"])}, {"minor_number": 0}, "time-slicing", 80),
         (
-            {"labels": labels("none", 1), "allocations": Allocations({}, ["GPU-a::0", "GPU-a::1"])},
+            {"labels": labels("none", 1), "allocations": DeviceIds({}, ["GPU-a::0", "GPU-a::1"])},
             {},
             "time-slicing",
             80,
@@ -68,8 +68,8 @@ def test_without_the_socket_containers_are_found_by_their_processes_and_it_says_
             "mps",
             20,
         ),
-        ({"labels": labels("mps", 4), "allocations": Allocations({}, ["GPU-a::0", "GPU-a::1"])}, {}, "mps", 40),
-        ({"labels": labels("mps", 4), "allocations": Allocations({}, ["GPU-a"])}, {}, "none", 80),
+        ({"labels": labels("mps", 4), "allocations": DeviceIds({}, ["GPU-a::0", "GPU-a::1"])}, {}, "mps", 40),
+        ({"labels": labels("mps", 4), "allocations": DeviceIds({}, ["GPU-a"])}, {}, "none", 80),
         ({"capacity": 1}, {}, "none", 80),
         ({}, {}, None, 80),
     ],

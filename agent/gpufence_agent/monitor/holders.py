@@ -1,13 +1,13 @@
 """Who is on each device: the kubelet's allocations joined with the processes that the driver reports."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpufence.inventory import Memory
-from gpufence_agent.monitor.sharing import NodeSharing, device_uuid
+from gpufence_agent.allocation import Allocations, ContainerKey
+from gpufence_agent.monitor.sharing import NodeSharing
 from gpufence_agent.sources.gpus.readings import GpuReading, MemoryReading, MigReading, ProcessReading
-from gpufence_agent.sources.kubelet.allocations import Allocations, ContainerKey
 from gpufence_agent.sources.kubelet.pods import LocalContainer, LocalPod
 from gpufence_agent.sources.kubelet.processes import ProcessOwner
 
@@ -35,7 +35,6 @@ class Join:
 
     def __init__(
         self,
-        gpus: Sequence[GpuReading],
         *,
         pods: Iterable[LocalPod],
         allocations: Allocations | None,
@@ -48,12 +47,14 @@ class Join:
         self._pods = {pod.uid: pod for pod in pods}
         self.given: dict[str, list[tuple[LocalPod, LocalContainer, int]]] = defaultdict(list)
         """By device UUID, including devices that are not there any more."""
-        held = allocations.held if allocations else {}
-        for pod in self._pods.values():
-            for container in pod.containers:
-                ids = held.get(ContainerKey(pod.namespace, pod.name, container.name), ())
-                for uuid, units in Counter(device_uuid(each, gpus) for each in ids).items():
-                    self.given[uuid].append((pod, container, units))
+        containers = {
+            ContainerKey(pod.namespace, pod.name, container.name): (pod, container)
+            for pod in self._pods.values()
+            for container in pod.containers
+        }
+        for allocation in allocations.held if allocations else ():
+            if found := containers.get(allocation.container):
+                self.given[allocation.device_uuid].append((*found, allocation.units))
 
     def holders(self, uuid: str, device: GpuReading | MigReading | None) -> list[Holder]:
         holders = {

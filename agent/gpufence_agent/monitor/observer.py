@@ -10,12 +10,13 @@ from gpufence.inventory import Inventory
 from gpufence.kube.objects import Json, labels_of
 from gpufence.quantities import parse_count
 from gpufence.settings import Settings
+from gpufence_agent.allocation import Allocations
 from gpufence_agent.monitor import health
 from gpufence_agent.monitor.findings import Findings
 from gpufence_agent.monitor.snapshot import NodeFacts, Snapshot, fault_snapshot, process_ids, take_snapshot
-from gpufence_agent.sources.gpus.readings import Gpus, GpusHungError, GpusUnavailableError
-from gpufence_agent.sources.kubelet.allocations import Allocations
-from gpufence_agent.sources.kubelet.pod_resources import KubeletUnavailableError, read_allocations
+from gpufence_agent.sources.gpus.readings import Gpus, GpusHungError, GpusUnavailableError, Sample
+from gpufence_agent.sources.kubelet.device_plugin import allocations_from
+from gpufence_agent.sources.kubelet.pod_resources import KubeletUnavailableError, read_device_ids
 from gpufence_agent.sources.kubelet.pods import LocalPod
 from gpufence_agent.sources.kubelet.processes import find_owners
 
@@ -49,15 +50,15 @@ class Observer:
             boot_id=boot_id,
             pods=pods,
             owners=find_owners(process_ids(sample)),
-            allocations=await self._allocations(),
+            allocations=await self._allocations(sample),
         )
         return take_snapshot(sample, facts, previous=previous, now=_now())
 
-    async def _allocations(self) -> Allocations | None:
+    async def _allocations(self, sample: Sample) -> Allocations | None:
         if self._kubelet_socket is None:
-            return Allocations({}, [])
+            return Allocations((), {})
         with suppress(KubeletUnavailableError):
-            return await read_allocations(self._kubelet_socket, self._settings)
+            return allocations_from(await read_device_ids(self._kubelet_socket, self._settings), sample.gpus)
         return None
 
 

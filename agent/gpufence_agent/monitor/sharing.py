@@ -17,7 +17,6 @@ _STRATEGIES: dict[str, Sharing] = {
     "time-slicing": "time-slicing",
     "time-sharing": "time-slicing",
 }
-_GKE_DEVICE = re.compile(r"nvidia(\d+)(?:/gi(\d+))?(?:/vgpu\d+)?")
 
 
 class NodeSharing(NamedTuple):
@@ -29,23 +28,17 @@ class NodeSharing(NamedTuple):
         return total_bytes // self.replicas.get(uuid, 1)
 
 
-def device_uuid(device_id: str, gpus: Iterable[GpuReading]) -> str:
-    """NVIDIA's plugin says <uuid> or <uuid>::<n>. GKE's says nvidia<minor>, perhaps with /gi<id> and /vgpu<n>."""
-    if match := _GKE_DEVICE.fullmatch(device_id):
-        for gpu in gpus:
-            if gpu.uuid and gpu.minor_number == int(match[1]):
-                if match[2] is None:
-                    return gpu.uuid
-                return next((mig.uuid for mig in gpu.mig_devices if mig.gpu_instance_id == int(match[2])), device_id)
-    return device_id.partition("::")[0]
-
-
 def detect_sharing(
-    gpus: Sequence[GpuReading], *, labels: Mapping[str, str], capacity: int, device_ids: Iterable[str], mps_seen: bool
+    gpus: Sequence[GpuReading],
+    *,
+    labels: Mapping[str, str],
+    capacity: int,
+    offered_units: Mapping[str, int],
+    mps_seen: bool,
 ) -> NodeSharing:
-    """`capacity` is the Node's count of shareable units, and `device_ids` all that the kubelet can hand out."""
+    """`capacity` is the Node's count of shareable units, and `offered_units` what the kubelet has of each GPU."""
     whole = [gpu for gpu in gpus if not gpu.mig_enabled]
-    replicas = Counter(device_uuid(device_id, gpus) for device_id in device_ids)
+    replicas = Counter(offered_units)
     if len(whole) < len(gpus) and all(gpu.fault for gpu in whole):
         return NodeSharing("mig", replicas)
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from gpufence.inventory import Container, Gpu, Health, Inventory, Memory, MigDevice
+from gpufence_agent.allocation import Allocations
 from gpufence_agent.monitor import health
 from gpufence_agent.monitor.holders import Holder, Join, device_memory
-from gpufence_agent.monitor.sharing import detect_sharing, device_uuid, most_per_unit, threads_per_unit
+from gpufence_agent.monitor.sharing import detect_sharing, most_per_unit, threads_per_unit
 from gpufence_agent.sources.gpus.readings import GpuReading, Sample
-from gpufence_agent.sources.kubelet.allocations import Allocations
 from gpufence_agent.sources.kubelet.pods import LocalPod
 from gpufence_agent.sources.kubelet.processes import ProcessOwner
 
@@ -52,17 +52,17 @@ def process_ids(sample: Sample) -> set[int]:
 
 def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None, now: datetime) -> Snapshot:
     known = {gpu.uuid: gpu for gpu in _remembered(previous, facts.boot_id) or _still_failed(previous, sample)}
-    offered = facts.allocations.allocatable if facts.allocations else []
-    units = Counter(device_uuid(each, sample.gpus) for each in offered) if offered else None
+    offered = facts.allocations.offered_units if facts.allocations else {}
+    units = Counter(offered) if offered else None
     mps_servers = frozenset(pid for pid, owner in facts.owners.items() if owner.is_mps_server)
     sharing = detect_sharing(
         sample.gpus,
         labels=facts.labels,
         capacity=facts.capacity,
-        device_ids=offered,
+        offered_units=offered,
         mps_seen=bool(mps_servers),
     )
-    join = Join(sample.gpus, pods=facts.pods, allocations=facts.allocations, owners=facts.owners, sharing=sharing)
+    join = Join(pods=facts.pods, allocations=facts.allocations, owners=facts.owners, sharing=sharing)
     holders: dict[str, Sequence[Holder]] = {uuid: join.holders(uuid, None) for uuid in join.given}
 
     gpus = []
@@ -82,8 +82,11 @@ def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None
             gpus.append(_gpu(reading, reading.uuid, status, holders, units))
     gpus += _missing_gpus(sample, list(known.values()), holders)
 
-    pids = process_ids(sample)
-    notes = [_NO_SOCKET] * (facts.allocations is None) + [_HIDDEN_PROCESSES] * (len(pids) > 1 and not facts.owners)
+    notes = []
+    if facts.allocations is None:
+        notes.append(_NO_SOCKET)
+    if len(process_ids(sample)) > 1 and not facts.owners:
+        notes.append(_HIDDEN_PROCESSES)
     inventory = Inventory(
         observed_at=now,
         simulated=sample.simulated or None,

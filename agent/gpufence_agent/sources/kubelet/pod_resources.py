@@ -7,8 +7,9 @@ from pathlib import Path
 import grpc
 
 from gpufence.settings import Settings
+from gpufence_agent.allocation import ContainerKey
 from gpufence_agent.sources.kubelet import pod_resources_pb2 as messages
-from gpufence_agent.sources.kubelet.allocations import Allocations, ContainerKey
+from gpufence_agent.sources.kubelet.device_plugin import DeviceIds
 
 SERVICE = "v1.PodResourcesLister"
 _CALL_SECONDS = 3
@@ -19,7 +20,7 @@ class KubeletUnavailableError(Exception):
     pass
 
 
-async def read_allocations(socket: Path, settings: Settings) -> Allocations:
+async def read_device_ids(socket: Path, settings: Settings) -> DeviceIds:
     """A new connection each time, because a restarted kubelet makes a new socket."""
 
     def gpu_ids(devices: Iterable[messages.Devices]) -> list[str]:
@@ -49,4 +50,4 @@ async def read_allocations(socket: Path, settings: Settings) -> Allocations:
         for container in pod.containers:
             if ids := gpu_ids(container.devices):
                 held[ContainerKey(pod.namespace, pod.name, container.name)].extend(ids)
-    return Allocations(dict(held), gpu_ids(allocatable.devices))
+    return DeviceIds(dict(held), gpu_ids(allocatable.devices))
