@@ -18,7 +18,7 @@ from gpufence.kube.client import Api, connect
 from gpufence.kube.conditions import is_ready
 from gpufence.kube.errors import ApiError
 from gpufence.kube.informer import Informer
-from gpufence.kube.objects import Json, labels_of
+from gpufence.kube.objects import Node, labels_of
 from gpufence.observability import serve_probes
 from gpufence.settings import Settings
 from gpufence_agent.exporters.metrics import DeviceCollector, UsageCollector
@@ -117,14 +117,14 @@ class _Agent:
             await self._publish(inventory, node)
         return inventory
 
-    def _was_overwritten(self, node: Json) -> bool:
+    def _was_overwritten(self, node: Node) -> bool:
         """The webhook marks a Node that is not Ready as stale, and a re-created Node has no labels of ours."""
         published, labels = self._pacing.published, labels_of(node)
         if published is None or not is_ready(node):
             return False
         return bool(staleness(node)) or any(labels.get(key) != value for key, value in node_labels(published).items())
 
-    async def _publish(self, inventory: Inventory, node: Json) -> None:
+    async def _publish(self, inventory: Inventory, node: Node) -> None:
         path = f"/api/v1/nodes/{self._options.node_name}/status"
         try:
             self._nodes.offer(await self._api.patch(path, node_patch(inventory, node), strategic=True))
@@ -138,7 +138,7 @@ class _Agent:
         self._pacing.note_published(inventory, now=time.monotonic())
 
 
-def _slim_node(node: Json) -> Json:
+def _slim_node(node: Node) -> Node:
     node["metadata"].pop("managedFields", None)
     node.get("status", {}).pop("images", None)
     return node

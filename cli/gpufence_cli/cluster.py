@@ -10,7 +10,7 @@ from gpufence.api import names
 from gpufence.errors import UnhealthyError
 from gpufence.kube.client import Api, connect
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import Json, annotations_of
+from gpufence.kube.objects import Pod, annotations_of
 from gpufence.kube.pods import LIVE_PODS
 from gpufence.settings import Settings, load_settings
 from gpufence_cli.options import Target
@@ -44,7 +44,7 @@ async def require(request: Awaitable[Result], what: str) -> Result:
     return result
 
 
-async def live_pods(api: Api, path: str, *, keep: Callable[[Json], object]) -> list[Json]:
+async def live_pods(api: Api, path: str, *, keep: Callable[[Pod], object]) -> list[Pod]:
     """The others are dropped as they arrive, since anyone can make their pods large."""
     return [pod async for pod in api.each(path, LIVE_PODS) if keep(pod)]
 

@@ -10,12 +10,13 @@ from gpufence.admission.fleet import Fleet, KnownNode, Reach, constraints_of, kn
 from gpufence.admission.quota_view import ANSWER_PREFIX, QuotaView, query_pod, quota_view_in
 from gpufence.api import names
 from gpufence.api.specs import ConfigSpec
+from gpufence.api.statuses import project_status_of
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import is_ready
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import Json, labels_of
+from gpufence.kube.objects import Json, Node, Pod, labels_of
 from gpufence.quota.codec import decode_ledger
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.headroom import InUse
@@ -41,7 +42,7 @@ class ClusterState:
     """The projects as they are stored."""
     configs: dict[str, ConfigSpec] = field(default_factory=dict)
     labels: dict[str, dict[str, str]] = field(default_factory=dict)
-    node_bodies: list[Json] | None = None
+    node_bodies: list[Node] | None = None
     answers: dict[str, QuotaView | None] = field(default_factory=dict)
     """By namespace, from the webhook, for a user who may not read projects."""
     _ownership: Ownership | None = None
@@ -67,7 +68,7 @@ class ClusterState:
             self._policies[namespace] = policy_for(owner, self.configs.get(namespace)) if owner else None
         return Context(namespace, self._policies[namespace], self.settings, partial(self._reach_of, namespace))
 
-    def _reach_of(self, namespace: str, pod: Json) -> Reach | None:
+    def _reach_of(self, namespace: str, pod: Pod) -> Reach | None:
         if self.nodes is None:
             return self.ask_reach(namespace, constraints_of(pod)) if self.ask_reach else None
         self._fleet = self._fleet or Fleet(self.nodes)
@@ -76,7 +77,7 @@ class ClusterState:
     def in_use(self, context: Context) -> InUse:
         if answer := self.answers.get(context.namespace):
             return answer.in_use
-        status = self.bodies.get(context.project_name, {}).get("status") or {}
+        status = project_status_of(self.bodies.get(context.project_name))
         if ledger := decode_ledger(status.get("ledger", "")):
             return in_use(ledger, context.project, context.user)
         return InUse(Usage.from_json(status.get("used") or {}))
@@ -85,10 +86,10 @@ class ClusterState:
         for answer in self.answers.values():
             if answer and answer.project == project:
                 return answer.reserved
-        ledger = decode_ledger((self.bodies.get(project, {}).get("status") or {}).get("ledger", ""))
+        ledger = decode_ledger(project_status_of(self.bodies.get(project)).get("ledger", ""))
         return reserved_in(ledger, self.projects[project]) if ledger else []
 
-    def as_counted(self, pod: Json) -> Consumer | None:
+    def as_counted(self, pod: Pod) -> Consumer | None:
         """A GPU pod as the accountant counts it now. To someone who may not read Nodes, all are Ready."""
         if (record := pod_consumer(pod, self.settings)) is None:
             return None

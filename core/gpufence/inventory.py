@@ -14,7 +14,7 @@ from pydantic.alias_generators import to_camel
 
 from gpufence.api import names
 from gpufence.kube.conditions import find_condition, is_ready
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Body
 from gpufence.quantities import MIB, parse_memory_mib
 
 STALE_REASON = "Stale"
@@ -54,7 +54,7 @@ def worst(statuses: Iterable[Status]) -> Status:
     return max(statuses, key=SEVERITY.index, default="unknown")
 
 
-def staleness(node: Json) -> str | None:
+def staleness(node: Body) -> str | None:
     """Why a Node's inventory cannot be trusted, if so.
 
     Its date is no guide, since that comes from the node's own clock. The webhook times each agent's silence instead,
@@ -198,12 +198,12 @@ class Inventory(_Model):
     def encode(self) -> str:
         return self.model_dump_json(by_alias=True, exclude_none=True)
 
-    def staleness(self, node: Json) -> str | None:
+    def staleness(self, node: Body) -> str | None:
         """Why this inventory cannot be trusted, if so."""
         return staleness(node)
 
     @classmethod
-    def if_readable(cls, node: Json) -> "Inventory | None":
+    def if_readable(cls, node: Body) -> "Inventory | None":
         """Stale or not."""
         try:
             return cls.from_node(node, allow_stale=True)
@@ -211,7 +211,7 @@ class Inventory(_Model):
             return None
 
     @classmethod
-    def from_node(cls, node: Json, *, allow_stale: bool = False) -> "Inventory":
+    def from_node(cls, node: Body, *, allow_stale: bool = False) -> "Inventory":
         name = node["metadata"]["name"]
         text = (node["metadata"].get("annotations") or {}).get(names.INVENTORY_ANNOTATION)
         if text is None:

@@ -8,6 +8,7 @@ import timeit
 from collections import Counter
 from collections.abc import Iterator
 from statistics import median
+from typing import cast
 
 from devtools.bench.rig import Row, cpu_seconds, create_all, fresh_installation, gpu_pod, gpu_project
 from devtools.local.control_plane import ControlPlane
@@ -17,7 +18,7 @@ from devtools.waiting import wait_for
 from gpufence.admission.decision import Context, decide
 from gpufence.admission.patch import build_patch
 from gpufence.api import names
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Json, Pod
 from gpufence.quota.policy import Project, policy_for
 from gpufence.settings import Settings
 
@@ -59,7 +60,7 @@ def measure() -> Iterator[Row]:
 
 
 def _in_process() -> Row:
-    pod = gpu_pod("fenced")
+    pod = cast(Pod, gpu_pod("fenced"))
     pod["spec"]["containers"][0]["env"] = [{"name": f"SETTING_{n}", "value": "x" * 56} for n in range(42)]
     assert 4000 < len(json.dumps(pod)) < 4500
     context = Context(

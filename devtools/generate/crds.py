@@ -1,14 +1,16 @@
-"""The chart's CRDs. Specs come from the models that the code validates with; statuses are described here."""
+"""The chart's CRDs, from the types that the code itself reads and writes."""
 
 from typing import Any, NamedTuple
 
 import yaml
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from gpufence.api import names
 from gpufence.api.specs import ConfigSpec, ProjectSpec
+from gpufence.api.statuses import AMOUNTS_SCHEMA, ConfigStatus, ProjectStatus
 from gpufence.kube.objects import Json
-from gpufence_pipelines.resource import PipelineSpec
+from gpufence.quota.dimensions import RESOURCES
+from gpufence_pipelines.resource import PipelineSpec, PipelineStatus
 
 
 class Column(NamedTuple):
@@ -41,33 +43,43 @@ def _object(description: str, **properties: Json) -> Json:
     return _field("object", description, properties=properties)
 
 
-def _amounts(description: str) -> Json:
-    return _object(
-        description,
-        gpus=_field("integer", "GPU units."),
-        exclusiveGpus=_field("integer", "Whole GPUs."),
-        memory=_field("string", "GPU memory."),
-        threadPercentage=_field("integer", "Threads, where 100 is one GPU's worth."),
-        pods=_field("integer", "GPU pods."),
-    )
+def _schema_of(shape: type) -> Json:
+    schema = TypeAdapter[Any](shape).json_schema()
+    return _structural(schema, schema.get("$defs", {}))
 
 
-def _status(conditions: str, **properties: Json) -> Json:
-    condition = {
-        "type": "object",
-        "required": ["type", "status"],
-        "properties": {
-            **{name: {"type": "string"} for name in ("type", "status", "reason", "message")},
-            "lastTransitionTime": {"type": "string", "format": "date-time"},
-            "observedGeneration": {"type": "integer"},
-        },
+def _amounts() -> Json:
+    fields = {
+        name: _field("string" if each.is_memory else "integer", each.description) for name, each in RESOURCES.items()
     }
-    return _object(
-        "Written by gpufence.",
-        observedGeneration=_field("integer", "The generation of the spec that this status is about."),
-        conditions=_field("array", conditions, items=condition),
-        **properties,
-    )
+    return {"type": "object", "properties": fields}
+
+
+def _structural(schema: Json, definitions: Json) -> Json:
+    """Kubernetes takes no references, titles or null alternatives."""
+    schema = dict(schema)
+    if AMOUNTS_SCHEMA.items() <= schema.items():
+        return _amounts() | {"description": schema["description"]}
+    if options := schema.pop("anyOf", None):
+        schema = next(option for option in options if option.get("type") != "null") | schema
+    if reference := schema.pop("$ref", None):
+        schema = definitions[reference.rpartition("/")[2]] | schema
+    schema = {key: value for key, value in schema.items() if key not in ("title", "$defs")}
+    # Any other default would be written into every stored object.
+    if "enum" not in schema:
+        schema.pop("default", None)
+    if "exclusiveMinimum" in schema:
+        schema["minimum"] = schema.pop("exclusiveMinimum") + 1
+    if "description" in schema:
+        schema["description"] = " ".join(schema["description"].split())
+    if schema.get("additionalProperties") is False:
+        del schema["additionalProperties"]
+    for key in ("items", "additionalProperties"):
+        if key in schema:
+            schema[key] = _structural(schema[key], definitions)
+    if "properties" in schema:
+        schema["properties"] = {name: _structural(each, definitions) for name, each in schema["properties"].items()}
+    return schema
 
 
 # A project's status is written at every admission. As one value, it spares the API server tracking each field's owner.
@@ -81,27 +93,7 @@ KINDS = [
         "gpuproj",
         "Cluster",
         ProjectSpec,
-        _status(
-            "Ready; and NamespaceConflict, OverQuota or UnknownFields while they hold.",
-            mode=_field("string", "The mode in force: Audit if either the project or the chart says so."),
-            namespaces=_field("array", "The namespaces that belong to this project.", items={"type": "string"}),
-            used=_amounts("The sums over the project's live pods."),
-            uncappedPods=_field(
-                "integer", "Live GPU pods that lack a limit: older than gpufence or the limit, or from Audit."
-            ),
-            holds=_field(
-                "array",
-                "Quota that holdAfterStop keeps for users whose pods have ended. It is not part of used.",
-                items=_object(
-                    "One user's holds.",
-                    user=_field("string", "Whose next pods can use it."),
-                    held=_amounts("How much."),
-                    until=_field("string", "When the last of it expires.", format="date-time"),
-                ),
-            ),
-            ledger=_field("string", "gpufence's own record of sums and reservations. Its format may change."),
-        )
-        | _ATOMIC,
+        _schema_of(ProjectStatus) | _ATOMIC,
         [
             _READY,
             Column("Mode", ".status.mode"),
@@ -121,15 +113,7 @@ KINDS = [
         "mps",
         "Namespaced",
         ConfigSpec,
-        _status(
-            "Ready. Its reason is Clamped where a tighter ceiling overrides this config.",
-            project=_field("string", "The project of this namespace."),
-            mode=_field("string", "The mode in force."),
-            defaults=_amounts("The defaults in force."),
-            max=_amounts("The ceilings in force."),
-            quota=_amounts("The project's quota."),
-            used=_amounts("The sums over the project's live pods. Only in a project of up to five namespaces."),
-        ),
+        _schema_of(ConfigStatus),
         [
             _READY,
             Column("Project", ".status.project"),
@@ -151,32 +135,7 @@ KINDS = [
         "gpupipe",
         "Namespaced",
         PipelineSpec,
-        _status(
-            "Ready, while the wanted phase's services are. Otherwise its reason is Preparing, or names the failure.",
-            phase=_field("string", "The phase that was reached last."),
-            memoryUsed=_field("string", "What the running services take of the budget."),
-            observedRequest=_field(
-                "string", "The last value of the annotation gpufence.dev/prepare that was acted on."
-            ),
-            transition=_object(
-                "The transition under way, which a restarted controller finishes.",
-                phase=_field("string", "The phase that it prepares."),
-                service=_field("string", "Or the one service that it ensures."),
-                force=_field("boolean", "Whether it may stop held services."),
-            ),
-            services=_field(
-                "array",
-                "Each service as it is now.",
-                items=_object(
-                    "One service.",
-                    name=_field("string", "Its name."),
-                    state=_field("string", "Missing, Stopped, Starting, WarmingUp, Ready or Stopping."),
-                    readyReplicas=_field("integer", "Its ready pods."),
-                    memory=_field("string", "What it takes of the budget when it runs."),
-                    heldBy=_field("array", "Who is using it.", items={"type": "string"}),
-                ),
-            ),
-        ),
+        _schema_of(PipelineStatus),
         [
             _READY,
             Column("Wanted", ".spec.phase"),
@@ -192,8 +151,7 @@ KINDS = [
 
 
 def template(kind: Kind) -> str:
-    model = kind.spec.model_json_schema()
-    spec = _structural(model, model.get("$defs", {}))
+    spec = _schema_of(kind.spec)
     schema = _object(spec["description"], spec=spec, status=kind.status)
     schema["properties"] = {
         "apiVersion": _field("string", "The version of this schema."),
@@ -244,28 +202,3 @@ metadata:
 class _WithoutAliases(yaml.SafeDumper):
     def ignore_aliases(self, data: object) -> bool:
         return True
-
-
-def _structural(schema: Json, definitions: Json) -> Json:
-    """Kubernetes takes no references, titles or null alternatives."""
-    schema = dict(schema)
-    if options := schema.pop("anyOf", None):
-        schema = next(option for option in options if option.get("type") != "null") | schema
-    if reference := schema.pop("$ref", None):
-        schema = definitions[reference.rpartition("/")[2]] | schema
-    schema = {key: value for key, value in schema.items() if key not in ("title", "$defs")}
-    # Any other default would be written into every stored object.
-    if "enum" not in schema:
-        schema.pop("default", None)
-    if "exclusiveMinimum" in schema:
-        schema["minimum"] = schema.pop("exclusiveMinimum") + 1
-    if "description" in schema:
-        schema["description"] = " ".join(schema["description"].split())
-    if schema.get("additionalProperties") is False:
-        del schema["additionalProperties"]
-    for key in ("items", "additionalProperties"):
-        if key in schema:
-            schema[key] = _structural(schema[key], definitions)
-    if "properties" in schema:
-        schema["properties"] = {name: _structural(each, definitions) for name, each in schema["properties"].items()}
-    return schema

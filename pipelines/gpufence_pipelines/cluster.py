@@ -7,10 +7,11 @@ from typing import NamedTuple
 from gpufence.admission.decision import Context
 from gpufence.admission.fleet import known_node
 from gpufence.api import names
+from gpufence.api.statuses import ProjectStatus, project_status_of
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.informer import Informer
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Json, Pod
 from gpufence.kube.pods import LIVE_PODS, grace_end_of, is_stuck
 from gpufence.kube.selectors import as_query
 from gpufence.quota.policy import Project, config_of, policy_for
@@ -113,22 +114,22 @@ class Cluster:
                     gpus.append(about | ({"health": "unknown"} if stale else readings) | {"holders": holders})
         return gpus
 
-    async def _context(self, namespace: str) -> tuple[Context, Json]:
+    async def _context(self, namespace: str) -> tuple[Context, ProjectStatus]:
         owner = next((name for name, project in self._projects.items() if namespace in project.namespaces), None)
         body = await self.api.find(f"{names.PROJECTS_PATH}/{owner}") if owner else None
         if body is None:
             return Context(namespace, None, self._settings), {}
         config = await self.api.find(names.config_path(namespace))
         policy = policy_for(Project.from_object(body), config_of(config))
-        return Context(namespace, policy, self._settings), body.get("status", {})
+        return Context(namespace, policy, self._settings), project_status_of(body)
 
-    async def _charge_of(self, pod: Json, context: Context) -> Usage:
+    async def _charge_of(self, pod: Pod, context: Context) -> Usage:
         holding = holding_of(pod, read_request(pod, self._settings))
         if (name := pod["spec"].get("nodeName")) and (node := await self.api.find(f"/api/v1/nodes/{name}")):
             holding = holding.on_node(known_node(node, self._settings).share)
         return holding.charge(context.project)
 
-    async def _pods_of(self, workload: Json) -> list[Json]:
+    async def _pods_of(self, workload: Json) -> list[Pod]:
         path = f"/api/v1/namespaces/{workload['metadata']['namespace']}/pods"
         now = self.api.clock.now()
         return [
@@ -140,12 +141,12 @@ class Cluster:
 
 
 def _project_record(body: Json) -> ProjectRecord:
-    metadata, status = body["metadata"], body.get("status", {})
+    metadata, status = body["metadata"], project_status_of(body)
     use = status.get("used"), status.get("holds")
     return ProjectRecord(metadata["uid"], metadata["generation"], status.get("namespaces", []), use)
 
 
-def _descends_from(pod: Json, workload: Json) -> bool:
+def _descends_from(pod: Pod, workload: Json) -> bool:
     """Another workload's pods may match the same selector."""
     metadata, name = pod["metadata"], workload["metadata"]["name"]
     template_hash = metadata.get("labels", {}).get("pod-template-hash")

@@ -8,8 +8,9 @@ from gpufence.admission.decision import Context, Decision, decide
 from gpufence.admission.sentences import describe
 from gpufence.admission.users import user_of_workload
 from gpufence.admission.workloads import template_of
+from gpufence.api.statuses import ProjectStatus
 from gpufence.kube.conditions import find_condition, is_ready
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Json, Pod
 from gpufence.quota.codec import decode_ledger
 from gpufence.quota.dimensions import MEMORY
 from gpufence.quota.usage import Usage
@@ -24,7 +25,7 @@ class ObservedService:
     spec: Service
     context: Context
     workload: Json | None
-    pods: Sequence[Json]
+    pods: Sequence[Pod]
     """The live ones, those that are terminating included."""
     holds: Sequence[Hold]
     charged: Usage
@@ -41,7 +42,7 @@ class ObservedService:
         return int(self.workload["spec"]["replicas"]) if self.workload else 0
 
     @cached_property
-    def ready_pods(self) -> list[Json]:
+    def ready_pods(self) -> list[Pod]:
         return [pod for pod in self.pods if is_ready(pod) and "deletionTimestamp" not in pod["metadata"]]
 
     @property
@@ -107,7 +108,7 @@ class ObservedService:
 class Observed:
     pipeline: Pipeline
     context: Context
-    project_status: Json
+    project_status: ProjectStatus
     services: dict[str, ObservedService]
 
     @property

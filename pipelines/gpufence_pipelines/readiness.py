@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from gpufence.kube.conditions import find_condition, is_ready
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Pod
 
 
 class _Seen(NamedTuple):
@@ -21,7 +21,7 @@ class Readiness:
     def __init__(self) -> None:
         self._seen: dict[str, dict[str, _Seen]] = {}
 
-    def seconds_ready(self, workload: str, pods: Iterable[Json], *, now: float) -> list[float]:
+    def seconds_ready(self, workload: str, pods: Iterable[Pod], *, now: float) -> list[float]:
         """For each of a workload's ready pods, the longest first."""
         before = self._seen.pop(workload, {})
         staying = (pod for pod in pods if "deletionTimestamp" not in pod["metadata"])
@@ -31,7 +31,7 @@ class Readiness:
         return sorted((now - each.at for each in seen.values() if each.ready_stamp), reverse=True)
 
 
-def _look(pod: Json, before: _Seen | None, now: float) -> _Seen:
+def _look(pod: Pod, before: _Seen | None, now: float) -> _Seen:
     if not is_ready(pod):
         return _Seen(None, now)
     stamp = find_condition(pod, "Ready")["lastTransitionTime"]

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, StringConstraints, WithJsonSchema
+from typing_extensions import TypedDict
 
 from gpufence.api import names
 from gpufence.api.specs import ListedMib, Model, NamespaceName, Seconds, TotalMib
+from gpufence.api.statuses import Conditions, described
 from gpufence.api.stored import read_spec
 from gpufence.kube.objects import Json, annotations_of
 from gpufence.text import quoted
@@ -82,6 +84,54 @@ class PipelineSpec(Model):
         return f"no service lists phase {quoted(phase)}. The phases are {', '.join(known) or 'none'}"
 
 
+@described
+class TransitionStatus(TypedDict, total=False):
+    """What a transition is for."""
+
+    phase: str
+    """The phase that it prepares."""
+    service: str
+    """Or the one service that it ensures."""
+    force: bool
+    """Whether it may stop held services."""
+
+
+@described
+class ServiceStatus(TypedDict, total=False):
+    """One service."""
+
+    name: str
+    """Its name."""
+    state: str
+    """Missing, Stopped, Starting, WarmingUp, Ready or Stopping."""
+    readyReplicas: int
+    """Its ready pods."""
+    memory: str
+    """What it takes of the budget when it runs."""
+    heldBy: list[str]
+    """Who is using it."""
+
+
+@described
+class PipelineStatus(TypedDict, total=False):
+    """Written by gpufence."""
+
+    observedGeneration: int
+    """The generation of the spec that this status is about."""
+    conditions: Conditions
+    """Ready, while the wanted phase's services are. Otherwise its reason is Preparing, or names the failure."""
+    phase: str
+    """The phase that was reached last."""
+    memoryUsed: str
+    """What the running services take of the budget."""
+    observedRequest: str
+    """The last value of the annotation gpufence.dev/prepare that was acted on."""
+    transition: TransitionStatus
+    """The transition under way, which a restarted controller finishes."""
+    services: list[ServiceStatus]
+    """Each service as it is now."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
     body: Json
@@ -104,8 +154,9 @@ class Pipeline:
         return f"{pipelines_path(self.namespace)}/{self.body['metadata']['name']}"
 
     @property
-    def status(self) -> Json:
-        return self.body.get("status") or {}
+    def status(self) -> PipelineStatus:
+        status: PipelineStatus = self.body.get("status") or {}
+        return status
 
     @property
     def request(self) -> str:

@@ -6,7 +6,7 @@ from gpufence.kube.objects import Json
 from gpufence.quantities import format_mib
 from gpufence_pipelines.errors import PipelineError
 from gpufence_pipelines.observed import Observed
-from gpufence_pipelines.resource import Pipeline
+from gpufence_pipelines.resource import Pipeline, PipelineStatus
 
 PREPARING = "Preparing"
 
@@ -16,7 +16,7 @@ def failure_of(pipeline: Pipeline) -> str | None:
     return reason if reason in {each.__name__ for each in PipelineError.__subclasses__()} else None
 
 
-def facts(observed: Observed) -> Json:
+def facts(observed: Observed) -> PipelineStatus:
     return {
         "memoryUsed": format_mib(observed.used_mib),
         "services": [

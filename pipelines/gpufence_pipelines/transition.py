@@ -127,4 +127,4 @@ class Transition:
         self.observed = await self._cluster.observe(self.pipeline)
 
     async def report(self, changes: Json) -> None:
-        await status.write_status(self._cluster.api, self.pipeline, status.facts(self.observed) | changes)
+        await status.write_status(self._cluster.api, self.pipeline, {**status.facts(self.observed), **changes})

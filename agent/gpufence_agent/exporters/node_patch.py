@@ -3,14 +3,14 @@
 from gpufence.api import names
 from gpufence.inventory import Inventory
 from gpufence.kube.conditions import condition, timestamp
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Json, Node
 from gpufence.quantities import MIB
 from gpufence_agent.monitor.snapshot import total_of
 
 MAX_ANNOTATION_BYTES = 64 * 1024
 
 
-def node_patch(inventory: Inventory, node: Json) -> Json:
+def node_patch(inventory: Inventory, node: Node) -> Json:
     """For a strategic merge into nodes/status. None removes a key whose value is not known any more."""
     usable = [gpu for gpu in inventory.gpus if gpu.health.status != "failed"]
     available = total_of([gpu.memory.available_bytes for gpu in usable])
@@ -64,7 +64,7 @@ def _mib(amount_bytes: int | None) -> str | None:
     return None if amount_bytes is None else str(amount_bytes // MIB)
 
 
-def _health_condition(inventory: Inventory, node: Json) -> Json:
+def _health_condition(inventory: Inventory, node: Node) -> Json:
     troubles = [
         f"GPU {gpu.index} is {gpu.health.status} ({', '.join(gpu.health.reasons)})"
         for gpu in inventory.gpus

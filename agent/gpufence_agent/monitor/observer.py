@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from gpufence.inventory import Inventory
-from gpufence.kube.objects import Json, labels_of
+from gpufence.kube.objects import Node, labels_of
 from gpufence.quantities import parse_count
 from gpufence.settings import Settings
 from gpufence_agent.allocation import Allocations
@@ -29,12 +29,12 @@ class Observer:
         self._findings = Findings()
         self.latest: Snapshot | None = None
 
-    async def observe(self, node: Json, pods: Sequence[LocalPod]) -> Snapshot:
+    async def observe(self, node: Node, pods: Sequence[LocalPod]) -> Snapshot:
         """`node` is empty without a cluster."""
         self.latest = self._findings.added_to(await self._snapshot(node, pods), now=time.monotonic())
         return self.latest
 
-    async def _snapshot(self, node: Json, pods: Sequence[LocalPod]) -> Snapshot:
+    async def _snapshot(self, node: Node, pods: Sequence[LocalPod]) -> Snapshot:
         previous = self.latest or _published_on(node)
         status = node.get("status") or {}
         boot_id = (status.get("nodeInfo") or {}).get("bootID") or None
@@ -66,7 +66,7 @@ def _now() -> datetime:
     return datetime.now(UTC).replace(microsecond=0)
 
 
-def _published_on(node: Json) -> Snapshot | None:
+def _published_on(node: Node) -> Snapshot | None:
     """The Node is the agent's only memory: it holds the GPUs that have vanished, and their fatal Xids."""
     inventory = Inventory.if_readable(node) if node else None
     return Snapshot(inventory=inventory) if inventory else None

@@ -9,14 +9,14 @@
 {{- end -}}
 
 {{- define "gpufence.cel.setsDevices" -}}
-c.?env.orValue([]).exists(e, e.?name.orValue('') == 'NVIDIA_VISIBLE_DEVICES'
-  && (has(e.valueFrom) || !(e.?value.orValue('') in ['', 'void', 'none'])))
+c.?env.orValue([]).exists(e, e.?name.orValue('') == '{{ include "gpufence.devicesVariable" $ }}'
+  && (has(e.valueFrom) || !(e.?value.orValue('') in {{ include "gpufence.noDevices" $ }})))
 {{- end -}}
 
 {{/* Takes the path of an object, in optional syntax. */}}
 {{- define "gpufence.cel.carriesOurKeys" -}}
 [{{ . }}.?metadata.?labels.orValue({}), {{ . }}.?metadata.?annotations.orValue({})].exists(keys,
-  keys.exists(k, k.contains('gpufence.dev/')))
+  keys.exists(k, k.contains('{{ include "gpufence.keyPrefix" $ }}')))
 {{- end -}}
 
 {{/* Takes (list $ path), the path of a pod or template. */}}
@@ -70,14 +70,4 @@ matchConditions:
     expression: >-
       oldObject == null || object.spec != oldObject.spec
       || object.metadata.?annotations.orValue({}) != oldObject.metadata.?annotations.orValue({})
-{{- end -}}
-
-{{- define "gpufence.workloadResources" -}}
-- apiGroups: [apps]
-  apiVersions: [v1]
-  resources: [deployments, statefulsets, daemonsets, replicasets]
-  operations: [CREATE, UPDATE]
-  scope: Namespaced
-- {apiGroups: [""], apiVersions: [v1], resources: [replicationcontrollers], operations: [CREATE, UPDATE]}
-- {apiGroups: [batch], apiVersions: [v1], resources: [jobs, cronjobs], operations: [CREATE, UPDATE], scope: Namespaced}
 {{- end -}}

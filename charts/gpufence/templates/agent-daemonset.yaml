@@ -3,7 +3,7 @@ The agent holds NVML open, which blocks a driver upgrade, a MIG change and a res
 relabels the node to stop its own pods, and from 26.7 other clients too. The DaemonSet then takes the agent off it.
 */}}
 {{- define "gpufence.notPaused" -}}
-- {key: gpufence.dev/pause-agent, operator: DoesNotExist}
+- {key: {{ include "gpufence.pauseLabel" $ }}, operator: DoesNotExist}
 - {key: nvidia.com/gpu.deploy.client, operator: NotIn, values: [paused-for-driver-upgrade, paused-for-mig-change, "false"]}
 {{- range list "device-plugin" "gpu-feature-discovery" "dcgm-exporter" "operator-validator" }}
 - {key: nvidia.com/gpu.deploy.{{ . }}, operator: NotIn, values: [paused-for-driver-upgrade, paused-for-mig-change]}

@@ -163,21 +163,15 @@ spec:
             - services
             type: object
           status:
-            type: object
             description: Written by gpufence.
             properties:
               observedGeneration:
-                type: integer
                 description: The generation of the spec that this status is about.
+                type: integer
               conditions:
-                type: array
                 description: Ready, while the wanted phase's services are. Otherwise its reason is Preparing, or
                   names the failure.
                 items:
-                  type: object
-                  required:
-                  - type
-                  - status
                   properties:
                     type:
                       type: string
@@ -188,56 +182,62 @@ spec:
                     message:
                       type: string
                     lastTransitionTime:
-                      type: string
                       format: date-time
+                      type: string
                     observedGeneration:
                       type: integer
+                  required:
+                  - type
+                  - status
+                  type: object
+                type: array
               phase:
-                type: string
                 description: The phase that was reached last.
+                type: string
               memoryUsed:
-                type: string
                 description: What the running services take of the budget.
-              observedRequest:
                 type: string
+              observedRequest:
                 description: The last value of the annotation gpufence.dev/prepare that was acted on.
+                type: string
               transition:
-                type: object
                 description: The transition under way, which a restarted controller finishes.
                 properties:
                   phase:
-                    type: string
                     description: The phase that it prepares.
-                  service:
                     type: string
+                  service:
                     description: Or the one service that it ensures.
+                    type: string
                   force:
-                    type: boolean
                     description: Whether it may stop held services.
+                    type: boolean
+                type: object
               services:
-                type: array
                 description: Each service as it is now.
                 items:
-                  type: object
                   description: One service.
                   properties:
                     name:
-                      type: string
                       description: Its name.
+                      type: string
                     state:
-                      type: string
                       description: Missing, Stopped, Starting, WarmingUp, Ready or Stopping.
-                    readyReplicas:
-                      type: integer
-                      description: Its ready pods.
-                    memory:
                       type: string
+                    readyReplicas:
+                      description: Its ready pods.
+                      type: integer
+                    memory:
                       description: What it takes of the budget when it runs.
+                      type: string
                     heldBy:
-                      type: array
                       description: Who is using it.
                       items:
                         type: string
+                      type: array
+                  type: object
+                type: array
+            type: object
         required:
         - spec
 {{- end }}

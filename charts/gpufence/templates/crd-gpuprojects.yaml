@@ -263,20 +263,14 @@ spec:
             - quota
             type: object
           status:
-            type: object
             description: Written by gpufence.
             properties:
               observedGeneration:
-                type: integer
                 description: The generation of the spec that this status is about.
+                type: integer
               conditions:
-                type: array
                 description: Ready; and NamespaceConflict, OverQuota or UnknownFields while they hold.
                 items:
-                  type: object
-                  required:
-                  - type
-                  - status
                   properties:
                     type:
                       type: string
@@ -287,21 +281,25 @@ spec:
                     message:
                       type: string
                     lastTransitionTime:
-                      type: string
                       format: date-time
+                      type: string
                     observedGeneration:
                       type: integer
-              mode:
-                type: string
-                description: 'The mode in force: Audit if either the project or the chart says so.'
-              namespaces:
+                  required:
+                  - type
+                  - status
+                  type: object
                 type: array
+              mode:
+                description: 'The mode in force: Audit if either the project or the chart says so.'
+                type: string
+              namespaces:
                 description: The namespaces that belong to this project.
                 items:
                   type: string
+                type: array
               used:
                 type: object
-                description: The sums over the project's live pods.
                 properties:
                   gpus:
                     type: integer
@@ -318,22 +316,20 @@ spec:
                   pods:
                     type: integer
                     description: GPU pods.
+                description: The sums over the project's live pods.
               uncappedPods:
-                type: integer
                 description: 'Live GPU pods that lack a limit: older than gpufence or the limit, or from Audit.'
+                type: integer
               holds:
-                type: array
                 description: Quota that holdAfterStop keeps for users whose pods have ended. It is not part of used.
                 items:
-                  type: object
                   description: One user's holds.
                   properties:
                     user:
-                      type: string
                       description: Whose next pods can use it.
+                      type: string
                     held:
                       type: object
-                      description: How much.
                       properties:
                         gpus:
                           type: integer
@@ -350,13 +346,17 @@ spec:
                         pods:
                           type: integer
                           description: GPU pods.
+                      description: How much.
                     until:
-                      type: string
                       description: When the last of it expires.
                       format: date-time
+                      type: string
+                  type: object
+                type: array
               ledger:
-                type: string
                 description: gpufence's own record of sums and reservations. Its format may change.
+                type: string
+            type: object
             x-kubernetes-map-type: atomic
         required:
         - spec

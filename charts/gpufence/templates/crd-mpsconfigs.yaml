@@ -110,20 +110,14 @@ spec:
                 description: The most that one container may ask for. It can only tighten the project's perContainer.
             type: object
           status:
-            type: object
             description: Written by gpufence.
             properties:
               observedGeneration:
-                type: integer
                 description: The generation of the spec that this status is about.
+                type: integer
               conditions:
-                type: array
                 description: Ready. Its reason is Clamped where a tighter ceiling overrides this config.
                 items:
-                  type: object
-                  required:
-                  - type
-                  - status
                   properties:
                     type:
                       type: string
@@ -134,19 +128,23 @@ spec:
                     message:
                       type: string
                     lastTransitionTime:
-                      type: string
                       format: date-time
+                      type: string
                     observedGeneration:
                       type: integer
+                  required:
+                  - type
+                  - status
+                  type: object
+                type: array
               project:
-                type: string
                 description: The project of this namespace.
-              mode:
                 type: string
+              mode:
                 description: The mode in force.
+                type: string
               defaults:
                 type: object
-                description: The defaults in force.
                 properties:
                   gpus:
                     type: integer
@@ -163,9 +161,9 @@ spec:
                   pods:
                     type: integer
                     description: GPU pods.
+                description: The defaults in force.
               max:
                 type: object
-                description: The ceilings in force.
                 properties:
                   gpus:
                     type: integer
@@ -182,9 +180,9 @@ spec:
                   pods:
                     type: integer
                     description: GPU pods.
+                description: The ceilings in force.
               quota:
                 type: object
-                description: The project's quota.
                 properties:
                   gpus:
                     type: integer
@@ -201,9 +199,9 @@ spec:
                   pods:
                     type: integer
                     description: GPU pods.
+                description: The project's quota.
               used:
                 type: object
-                description: The sums over the project's live pods. Only in a project of up to five namespaces.
                 properties:
                   gpus:
                     type: integer
@@ -220,6 +218,8 @@ spec:
                   pods:
                     type: integer
                     description: GPU pods.
+                description: The sums over the project's live pods. Only in a project of up to five namespaces.
+            type: object
         x-kubernetes-validations:
         - rule: self.metadata.name == 'default'
           message: a namespace has one MPSConfig, and it must be named "default"

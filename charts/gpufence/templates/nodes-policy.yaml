@@ -27,7 +27,7 @@ spec:
     {{- range list "labels" "annotations" }}
     - expression: >-
         [[object.metadata.?{{ . }}.orValue({}), oldObject.metadata.?{{ . }}.orValue({})]].all(pair,
-          pair.all(side, side.all(k, k.startsWith('gpufence.dev/') || pair[0][?k] == pair[1][?k])))
+          pair.all(side, side.all(k, k.startsWith('{{ include "gpufence.keyPrefix" $ }}') || pair[0][?k] == pair[1][?k])))
       message: gpufence may change only {{ . }} that begin with gpufence.dev/
       reason: Forbidden
     {{- end }}
@@ -38,8 +38,8 @@ spec:
             || variables.before.metadata[?k] == variables.after.metadata[?k])
           && node.status.all(k, k == 'conditions' || variables.before.status[?k] == variables.after.status[?k]))
         && variables.before.?spec == variables.after.?spec
-        && [variables.before.status.?conditions.orValue([]).filter(c, c.type != 'GPUHealthy')].all(theirs,
-          variables.after.status.?conditions.orValue([]).filter(c, c.type != 'GPUHealthy') == theirs)
+        && [variables.before.status.?conditions.orValue([]).filter(c, c.type != '{{ include "gpufence.healthCondition" $ }}')].all(theirs,
+          variables.after.status.?conditions.orValue([]).filter(c, c.type != '{{ include "gpufence.healthCondition" $ }}') == theirs)
       message: gpufence may change only its own keys and the GPUHealthy condition
       reason: Forbidden
 ---

@@ -1,5 +1,6 @@
 {{- if .Values.pipelines.enabled -}}
 {{- $labels := include "gpufence.labels" (list . "pipelines") -}}
+{{- $prepare := include "gpufence.prepareAnnotation" . -}}
 {{- $rule := "{apiGroups: [gpufence.dev], apiVersions: [v1alpha1], resources: [gpupipelines], operations: [CREATE, UPDATE]}" -}}
 # The controller may scale any workload, so whoever directs it must be able to scale each target too.
 apiVersion: admissionregistration.k8s.io/v1
@@ -16,7 +17,7 @@ spec:
     - name: directs-the-controller
       expression: >-
         oldObject == null || object.spec != oldObject.spec
-        || object.metadata.?annotations[?'gpufence.dev/prepare'] != oldObject.metadata.?annotations[?'gpufence.dev/prepare']
+        || object.metadata.?annotations[?'{{ $prepare }}'] != oldObject.metadata.?annotations[?'{{ $prepare }}']
   validations:
     # One each, since a single expression may cost only two such checks.
     {{- range until 20 }}

@@ -1,3 +1,4 @@
+{{- $project := include "gpufence.projectLabel" . -}}
 # A policy and not a webhook, so that pod updates never depend on gpufence being up.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -20,11 +21,11 @@ spec:
       expression: >-
         (variables.before.filter(k, variables.after[?k] != variables.before[?k])
           + variables.after.filter(k, !(k in variables.before))).filter(k, k.matches(
-          '^(gpufence[.]dev/(user|exclusive|memory|thread-percentage)$|(memory|thread-percentage)[.]gpufence[.]dev/)'))
+          '{{ include "gpufence.immutableAnnotations" $ }}'))
   validations:
     - expression: >-
-        object.metadata.?labels[?'gpufence.dev/project'] == oldObject.metadata.?labels[?'gpufence.dev/project']
-      message: the label gpufence.dev/project follows from the namespace, and cannot be changed
+        object.metadata.?labels[?'{{ $project }}'] == oldObject.metadata.?labels[?'{{ $project }}']
+      message: the label {{ $project }} follows from the namespace, and cannot be changed
       reason: Forbidden
     - expression: size(variables.changed) == 0
       messageExpression: >-

@@ -15,7 +15,7 @@ webhooks:
     sideEffects: NoneOnDryRun
     # Mutation has labelled nearly every pod that matters, and a label is far cheaper to test than an expression.
     objectSelector:
-      matchExpressions: [{key: gpufence.dev/project, operator: Exists}]
+      matchExpressions: [{key: {{ include "gpufence.projectLabel" $ }}, operator: Exists}]
 
   - name: unlabelled-pods.gpufence.dev
     {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
@@ -23,7 +23,7 @@ webhooks:
     {{- include "gpufence.podConditions" . | nindent 4 }}
     sideEffects: NoneOnDryRun
     objectSelector:
-      matchExpressions: [{key: gpufence.dev/project, operator: DoesNotExist}]
+      matchExpressions: [{key: {{ include "gpufence.projectLabel" $ }}, operator: DoesNotExist}]
 
   - name: ephemeral-containers.gpufence.dev
     {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
@@ -78,7 +78,7 @@ webhooks:
     matchConditions:
       - name: nvidia-class
         expression: >-
-          [object.spec.?spec.orValue(object.spec)].exists(claim, ['gpu.nvidia.com', 'mig.nvidia.com'].exists(class,
+          [object.spec.?spec.orValue(object.spec)].exists(claim, {{ include "gpufence.gpuClasses" $ }}.exists(class,
             claim.?resourceClassName.orValue('') == class
             || claim.?devices.?requests.orValue([]).exists(r,
               ([r, r.?exactly.orValue({})] + r.?firstAvailable.orValue([])).exists(option,

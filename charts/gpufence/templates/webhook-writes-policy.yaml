@@ -56,9 +56,9 @@ spec:
         && [variables.before, variables.after].all(side,
           side.metadata.all(k, k in ['annotations', 'generation', 'managedFields']
             || variables.before.metadata[?k] == variables.after.metadata[?k])
-          && side.metadata.?annotations.orValue({}).all(k, k == 'gpufence.dev/creator'
+          && side.metadata.?annotations.orValue({}).all(k, k == '{{ include "gpufence.creatorAnnotation" $ }}'
             || variables.before.metadata.?annotations[?k] == variables.after.metadata.?annotations[?k]))
-      message: gpufence may change only the annotation gpufence.dev/creator of a workload
+      message: gpufence may change only the annotation {{ include "gpufence.creatorAnnotation" $ }} of a workload
       reason: Forbidden
 {{- range list "gpufence-own-paths" "gpufence-own-workload-keys" }}
 ---

@@ -1,4 +1,4 @@
-{{- $creator := "gpufence.dev/creator" -}}
+{{- $creator := include "gpufence.creatorAnnotation" . -}}
 # The webhook records each GPU workload's creator, but fails open. This keeps the record honest while it is down.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -33,7 +33,7 @@ spec:
         [variables.before, variables.after].map(w,
           [w, w.?spec.?template.orValue({}), w.?spec.?jobTemplate.orValue({}),
             w.?spec.?jobTemplate.?spec.?template.orValue({})]
-          .map(part, part.?metadata.?annotations[?'gpufence.dev/user'].orValue('')))
+          .map(part, part.?metadata.?annotations[?'{{ include "gpufence.userAnnotation" $ }}'].orValue('')))
     - name: work
       expression: >-
         [variables.before, variables.after].map(w, w.?spec.?jobTemplate.orValue(w).?spec.?template.?spec.orValue({}))

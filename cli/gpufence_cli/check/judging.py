@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, cast
 
 from gpufence.admission import claims, policies, workloads
 from gpufence.admission.decision import Context, Decision, decide, quota_refusal
@@ -10,7 +10,7 @@ from gpufence.admission.patch import wanted_variables
 from gpufence.admission.sentences import describe
 from gpufence.admission.verdict import Verdict
 from gpufence.documents import FieldPath, format_path
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Json, Pod
 from gpufence.quota.headroom import excesses, headroom
 from gpufence.text import quoted
 from gpufence_cli.check import shapes
@@ -66,7 +66,7 @@ def judge(manifest: Manifest, state: ClusterState, *, user: str) -> list[Result]
     elif manifest.kind in workloads.TEMPLATE_PATHS:
         results = [_workload(manifest, blank, context, state)]
     elif manifest.kind == ("", "Pod"):
-        results = [_pod(manifest, Template((), ("spec",), body), blank, context, state)]
+        results = [_pod(manifest, Template((), ("spec",), cast(Pod, body)), blank, context, state)]
     else:
         results = list(_custom(manifest, blank, context, state)) or [blank]
     if context.namespace in state.settings.exempt:
@@ -124,7 +124,7 @@ def _with_verdict(result: Result, verdict: Verdict, *, audit: bool = False) -> R
     return replace(result, verdict="refused" if refusals else "admitted", refusals=refusals, warnings=warnings)
 
 
-def _with_decision(result: Result, pod: Json, decision: Decision, context: Context) -> Result:
+def _with_decision(result: Result, pod: Pod, decision: Decision, context: Context) -> Result:
     grant, verdict = decision
     notes = list(unmetered_notes(pod, context.settings))
     result = replace(_with_verdict(result, verdict, audit=context.audit), notes=notes)

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpufence.documents import FieldPath
-from gpufence.kube.objects import Json, annotations_of, containers_of
+from gpufence.kube.objects import Json, Pod, annotations_of, containers_of
 from gpufence.settings import LOOKS_LIKE_A_GPU, Settings
 from gpufence.text import quoted
 
@@ -16,7 +16,7 @@ _NAMED_IN_TEXT = re.compile(r"nvidia\.com/[\w.-]+")
 class Template(NamedTuple):
     path: FieldPath
     spec_path: FieldPath
-    pod: Json
+    pod: Pod
 
 
 class Unjudged(NamedTuple):
@@ -33,12 +33,12 @@ def search(value: object, settings: Settings, path: FieldPath = ()) -> Iterator[
             yield from search(item, settings, (*path, index))
     elif isinstance(value, dict):
         if _is_pod_spec(value.get("spec")):
-            yield Template(path, (*path, "spec"), {"metadata": value.get("metadata"), "spec": value["spec"]})
+            yield Template(path, (*path, "spec"), _unchecked_pod(value.get("metadata"), value["spec"]))
             yield from _beside_containers(value["spec"], settings, (*path, "spec"))
         elif _is_pod_spec(value):
             # KServe and others put a pod's annotations beside its containers.
             metadata = value.get("metadata") or {"annotations": value.get("annotations")}
-            yield Template(path, path, {"metadata": metadata, "spec": value})
+            yield Template(path, path, _unchecked_pod(metadata, value))
             yield from _beside_containers(value, settings, path)
         else:
             for key, child in value.items():
@@ -50,7 +50,7 @@ def search(value: object, settings: Settings, path: FieldPath = ()) -> Iterator[
                     yield from search(child, settings, (*path, key))
 
 
-def unmetered_notes(pod: Json, settings: Settings) -> Iterator[str]:
+def unmetered_notes(pod: Pod, settings: Settings) -> Iterator[str]:
     for _, _, container in containers_of(pod):
         resources = container.get("resources") or {}
         for resource, count in {**(resources.get("requests") or {}), **(resources.get("limits") or {})}.items():
@@ -63,6 +63,11 @@ def unmetered_notes(pod: Json, settings: Settings) -> Iterator[str]:
         yield f"annotation {quoted(key)} asks another scheduler for a GPU, which gpufence does not meter."
     if pod["spec"].get("resourceClaims"):
         yield "the pod uses resource claims. A claim for a GPU is judged by itself, when it is created."
+
+
+def _unchecked_pod(metadata: Any, spec: Any) -> Pod:
+    """Its shape is checked before it is judged."""
+    return {"metadata": metadata, "spec": spec}
 
 
 def _beside_containers(spec: Json, settings: Settings, path: FieldPath) -> Iterator[Template | Unjudged]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from gpufence.documents import Document, FieldPath
-from gpufence.kube.objects import Json, containers_of
+from gpufence.kube.objects import Body, Pod, containers_of
 from gpufence.quantities import QuantityError, parse_count
 from gpufence.settings import Settings
 
@@ -130,7 +130,7 @@ class Claim(_Shape):
     spec: _ClaimSpec
 
 
-def check_pod(document: Document, pod: Json, *, path: FieldPath, spec_path: FieldPath, settings: Settings) -> None:
+def check_pod(document: Document, pod: Pod, *, path: FieldPath, spec_path: FieldPath, settings: Settings) -> None:
     """A custom resource may hold a pod's spec under any name, hence the two paths."""
     document.validate(_Metadata, pod.get("metadata") or {}, (*path, "metadata"))
     if pod.get("spec") is None:
@@ -142,7 +142,7 @@ def check_pod(document: Document, pod: Json, *, path: FieldPath, spec_path: Fiel
         check_counts(document, container.get("resources") or {}, (*spec_path, field, index, "resources"), settings)
 
 
-def check_counts(document: Document, resources: Json, path: FieldPath, settings: Settings) -> None:
+def check_counts(document: Document, resources: Body, path: FieldPath, settings: Settings) -> None:
     counts: dict[str, int] = {}
     for section in ("limits", "requests"):
         for resource, text in (resources.get(section) or {}).items():

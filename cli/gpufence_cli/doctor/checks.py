@@ -12,8 +12,9 @@ from gpufence.admission.node_advice import why_nowhere
 from gpufence.admission.placement import candidates, capped_placement, suits
 from gpufence.admission.sentences import describe
 from gpufence.api import names
+from gpufence.api.statuses import project_status_of
 from gpufence.inventory import Inventory
-from gpufence.kube.objects import Json, annotations_of, containers_of, labels_of
+from gpufence.kube.objects import Container, Pod, annotations_of, containers_of, labels_of
 from gpufence.quantities import format_mib
 from gpufence.quota.codec import decode_ledger, is_of_later_format
 from gpufence.quota.consumers import ConsumerIndex
@@ -39,7 +40,7 @@ class Outcome(NamedTuple):
 @dataclass(frozen=True)
 class Facts:
     state: ClusterState
-    pods: list[Json]
+    pods: list[Pod]
     """The live ones outside exempt namespaces that ask for a GPU, or would be refused."""
 
     @cached_property
@@ -51,7 +52,7 @@ class Facts:
         return {node.name for node in self.nodes if node.labels.get(names.SHARING_LABEL) == "mps"}
 
     @cached_property
-    def verdicts(self) -> list[tuple[Json, Context, Decision]]:
+    def verdicts(self) -> list[tuple[Pod, Context, Decision]]:
         """On each pod, if its controller were to create it again."""
         judged = []
         for pod in map(as_created_again, self.pods):
@@ -60,7 +61,7 @@ class Facts:
             judged.append((pod, context, decide(pod, context)))
         return judged
 
-    def gpu_containers_on_mps(self) -> Iterator[tuple[Json, Json]]:
+    def gpu_containers_on_mps(self) -> Iterator[tuple[Pod, Container]]:
         for pod in self.pods:
             if pod["spec"].get("nodeName") in self.mps_nodes:
                 asking = {each.name for each in read_request(pod, self.state.settings).containers}
@@ -78,7 +79,7 @@ class Check(NamedTuple):
         return Outcome(self.title, self.severity, problems, self.fix) if problems else Outcome(self.title, "ok", [])
 
 
-def _name(pod: Json) -> str:
+def _name(pod: Pod) -> str:
     return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
 
 
@@ -142,7 +143,7 @@ def _would_be_refused(facts: Facts) -> Iterator[str]:
             if refusal.reason != "NoProject":
                 yield f"{_name(pod)}: {describe(refusal).splitlines()[0]}"
     for name, body in facts.state.bodies.items():
-        project, status = facts.state.projects[name], body.get("status", {})
+        project, status = facts.state.projects[name], project_status_of(body)
         if over := overdrawn(headroom(project, None, InUse(Usage.from_json(status.get("used", {}))))):
             yield f"project {name} is over its quota of {', '.join(over)}"
         ledger = decode_ledger(status.get("ledger", ""))
@@ -193,14 +194,14 @@ def _ledger_drift(facts: Facts) -> Iterator[str]:
         owned[state.context(namespace).project_name].append(namespace)
     for name, body in state.bodies.items():
         counted_now = consumers.tally(owned[name], state.projects[name]).used.to_json()
-        if (stated := body.get("status", {}).get("used", {})) != counted_now:
+        if (stated := project_status_of(body).get("used", {})) != counted_now:
             shown, actual = (format_amounts(each) or "nothing" for each in (stated, counted_now))
             yield f"project {name} shows {shown}, and its pods add up to {actual}"
 
 
 def _later_ledgers(facts: Facts) -> Iterator[str]:
     for name, body in facts.state.bodies.items():
-        if is_of_later_format(body.get("status", {}).get("ledger", "")):
+        if is_of_later_format(project_status_of(body).get("ledger", "")):
             yield f"project {name} admits nothing: its ledger was written by a later release"
 
 

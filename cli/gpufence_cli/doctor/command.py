@@ -5,7 +5,7 @@ import asyncio
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Pod
 from gpufence.requests.pods import read_request
 from gpufence_cli.cluster import VIEWER_HINT, live_pods, require
 from gpufence_cli.cluster_state import read_cluster_state
@@ -63,7 +63,7 @@ async def _gather(api: Api) -> Facts:
     if state.answers or state.node_bodies is None:
         raise UnhealthyError(f"you may not list GPUProjects and Nodes. {VIEWER_HINT}")
 
-    def concerns_us(pod: Json) -> bool:
+    def concerns_us(pod: Pod) -> bool:
         request = read_request(pod, state.settings)
         return (
             bool(request.containers or request.problems) and pod["metadata"]["namespace"] not in state.settings.exempt

@@ -7,13 +7,14 @@ node that has none.
 import asyncio
 import secrets
 from contextlib import suppress
+from typing import cast
 
 from gpufence.admission.fleet import KnownNode
 from gpufence.api import names
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Json, Pod
 from gpufence.kube.pods import has_ended
 from gpufence.kube.selectors import REQUIRED
 from gpufence.requests.pods import read_request
@@ -88,11 +89,11 @@ def _pod(node: str, agent: Json, *, host_ipc: bool) -> Json:
     return pod
 
 
-async def _probe(api: Api, node: str, pod: Json) -> Outcome:
+async def _probe(api: Api, node: str, manifest: Json) -> Outcome:
     title, pods = f"Probe on {node}", f"/api/v1/namespaces/{api.namespace}/pods"
-    path = f"{pods}/{pod['metadata']['name']}"
+    path = f"{pods}/{manifest['metadata']['name']}"
     try:
-        pod = await api.request("POST", pods, pod)
+        pod = cast(Pod, await api.request("POST", pods, manifest))
         async with asyncio.timeout(_SECONDS):
             while not has_ended(pod):
                 await asyncio.sleep(1)

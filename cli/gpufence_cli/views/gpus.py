@@ -4,6 +4,7 @@ import asyncio
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import typer
 
@@ -13,7 +14,7 @@ from gpufence.inventory import Device, Gpu, Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import timestamp
 from gpufence.kube.informer import Informer
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Json, Node, Pod
 from gpufence.quantities import MIB, QuantityError, parse_memory_mib
 from gpufence.settings import Settings
 from gpufence_cli.cluster import if_allowed, installed_settings, require
@@ -42,7 +43,7 @@ async def show_gpus(api: Api, *, fits: str | None, watch: bool, output: Format) 
         return REFUSED if not show(nodes, pods or {}) and wanted is not None else 0
 
     changed = asyncio.Event()
-    watched_nodes = Informer(api, "/api/v1/nodes", convert=dict, on_change=lambda *_: changed.set())
+    watched_nodes: Informer[Any] = Informer(api, "/api/v1/nodes", convert=dict, on_change=lambda *_: changed.set())
     watched_pods = Informer(api, "/api/v1/pods", convert=_pod_name, params=_BOUND)
     async with asyncio.TaskGroup() as tasks:
         for informer in (watched_nodes, watched_pods)[: 1 if pods is None else 2]:
@@ -65,13 +66,13 @@ async def _pod_names(api: Api) -> dict[str, str]:
     return dict([_pod_name(pod) async for pod in api.each("/api/v1/pods", _BOUND)])
 
 
-def _pod_name(pod: Json) -> tuple[str, str]:
+def _pod_name(pod: Pod) -> tuple[str, str]:
     metadata = pod["metadata"]
     return metadata["uid"], f"{metadata['namespace']}/{metadata['name']}"
 
 
 def _show(
-    nodes: Iterable[Json], pod_names: Mapping[str, str], *, settings: Settings, wanted: int | None, output: Format
+    nodes: Iterable[Node], pod_names: Mapping[str, str], *, settings: Settings, wanted: int | None, output: Format
 ) -> bool:
     entries = [
         entry
@@ -89,7 +90,7 @@ def _show(
     return bool(entries)
 
 
-def _entries(node: Json, pod_names: Mapping[str, str], settings: Settings) -> Iterator[Json]:
+def _entries(node: Node, pod_names: Mapping[str, str], settings: Settings) -> Iterator[Json]:
     name, inventory = node["metadata"]["name"], Inventory.if_readable(node)
     if inventory is None:
         if known_node(node, settings).units:

@@ -8,7 +8,6 @@ from gpufence.errors import InputError, UnhealthyError
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import find_condition
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import Json
 from gpufence.quantities import format_mib, parse_memory_mib
 from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format
@@ -61,7 +60,7 @@ def _print(pipeline: Pipeline) -> None:
     message = ready.get("message", "The controller has not seen it yet.")
     say(f"{pipeline.namespace}/{pipeline.body['metadata']['name']}: {message}")
     say(f"Budget: {bar(used, budget)} {format_mib(used)}/{format_mib(budget)}")
-    states: dict[str, Json] = {each["name"]: each for each in pipeline.status.get("services", ())}
+    states = {each["name"]: each for each in pipeline.status.get("services", ())}
     rows: list[list[Cell]] = []
     for service in pipeline.spec.services:
         seen = states.get(service.name, {})

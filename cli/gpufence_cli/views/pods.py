@@ -10,7 +10,7 @@ from gpufence.api import names
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
-from gpufence.kube.objects import Json, annotations_of, labels_of
+from gpufence.kube.objects import Json, Node, Pod, annotations_of, labels_of
 from gpufence.quantities import MIB, format_duration
 from gpufence.quota.dimensions import MEMORY
 from gpufence.quota.usage import NOTHING
@@ -46,7 +46,7 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
     state = await read_cluster_state(api, namespaces=None if everywhere else [api.namespace])
     measured = await _from_events(api) if state.node_bodies is None else _from_nodes(state.node_bodies)
 
-    def uses_gpus(pod: Json) -> bool:
+    def uses_gpus(pod: Pod) -> bool:
         return pod["metadata"]["uid"] in measured or bool(read_request(pod, state.settings).containers)
 
     pods = await if_allowed(live_pods(api, "/api/v1/pods", keep=uses_gpus)) if everywhere else None
@@ -90,7 +90,7 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
         complain(f"{'; '.join(hidden)}. The ClusterRole gpufence-viewer shows them.", prefix="hidden")
 
 
-async def _stranded(api: Api, pods: list[Json], state: ClusterState) -> dict[str, str | None]:
+async def _stranded(api: Api, pods: list[Pod], state: ClusterState) -> dict[str, str | None]:
     """Why no node can take each Pending pod, by its UID."""
     asked: dict[str, Reach | None] = {}
     reasons = {}
@@ -106,7 +106,7 @@ async def _stranded(api: Api, pods: list[Json], state: ClusterState) -> dict[str
     return reasons
 
 
-def _from_nodes(nodes: Iterable[Json]) -> dict[str, _Measured]:
+def _from_nodes(nodes: Iterable[Node]) -> dict[str, _Measured]:
     measured: defaultdict[str, _Measured] = defaultdict(_Measured)
     for node in nodes:
         if (inventory := Inventory.if_readable(node)) is None:
@@ -140,7 +140,7 @@ async def _from_events(api: Api) -> dict[str, _Measured]:
     return measured
 
 
-def _entry(pod: Json, measured: _Measured | None, state: ClusterState) -> Json | None:
+def _entry(pod: Pod, measured: _Measured | None, state: ClusterState) -> Json | None:
     metadata = pod["metadata"]
     if metadata["namespace"] in state.settings.exempt:
         return None

@@ -1,6 +1,7 @@
 """`gpufence projects`: use against quota."""
 
 from gpufence.api import names
+from gpufence.api.statuses import project_status_of
 from gpufence.kube.client import Api
 from gpufence.kube.objects import Json
 from gpufence.quota.codec import decode_ledger
@@ -39,7 +40,7 @@ async def show_projects(api: Api, *, namespace: str | None, output: Format) -> N
 
 
 def _entry(body: Json, settings: Settings) -> Json:
-    project, status = Project.from_object(body), body.get("status", {})
+    project, status = Project.from_object(body), project_status_of(body)
     troubles = (
         each for each in status.get("conditions", ()) if (each["status"] == "True") != (each["type"] == "Ready")
     )

@@ -6,29 +6,27 @@ from collections.abc import Iterator
 from itertools import islice
 
 from gpufence.api import names
-from gpufence.kube.objects import Json, annotations_of, containers_of, labels_of, variable_of
+from gpufence.kube.objects import Body, Pod, annotations_of, containers_of, labels_of, variable_of
 from gpufence.quantities import format_mib
 from gpufence.refusals import MAX_MESSAGES
 from gpufence.requests.grants import ContainerGrant, Grant
 from gpufence.requests.pods import PLUGIN_VARIABLES
 from gpufence.text import quoted
 
-_POD_KEYS = (names.MEMORY_ANNOTATION, names.THREADS_ANNOTATION, names.EXCLUSIVE_ANNOTATION)
 _RECORDS = (names.USER_ANNOTATION, names.CREATOR_ANNOTATION)
-_CONTAINER_PREFIXES = (names.CONTAINER_MEMORY_PREFIX, names.CONTAINER_THREADS_PREFIX)
 _LOOKS_LIKE_OURS = re.compile(r"gpu[-_.]?fen", re.I)
 
 
 def is_request_key(key: str) -> bool:
-    return key in _POD_KEYS or key.startswith(_CONTAINER_PREFIXES)
+    return key in names.REQUEST_ANNOTATIONS or key.startswith(names.CONTAINER_PREFIXES)
 
 
-def spelling_warnings(body: Json) -> Iterator[str]:
+def spelling_warnings(body: Body) -> Iterator[str]:
     ours = filter(_LOOKS_LIKE_OURS.search, annotations_of(body))
     for key in islice((key for key in ours if not is_request_key(key) and key not in _RECORDS), MAX_MESSAGES):
-        known = [*_POD_KEYS, names.USER_ANNOTATION]
+        known = [*names.REQUEST_ANNOTATIONS, names.USER_ANNOTATION]
         if key.partition("/")[0].count(".") > 1:
-            known = [prefix + key.rpartition("/")[2][:63] for prefix in _CONTAINER_PREFIXES]
+            known = [prefix + key.rpartition("/")[2][:63] for prefix in names.CONTAINER_PREFIXES]
         nearest = difflib.get_close_matches(key[:320], known, n=1, cutoff=0)[0]
         yield f"annotation {quoted(key)} is unknown and has no effect. Did you mean {quoted(nearest)}?"
     for key in labels_of(body):
@@ -36,7 +34,7 @@ def spelling_warnings(body: Json) -> Iterator[str]:
             yield f"label {quoted(key)} has no effect: make it an annotation."
 
 
-def unused_key_warnings(pod: Json, grant: Grant) -> Iterator[str]:
+def unused_key_warnings(pod: Pod, grant: Grant) -> Iterator[str]:
     cappable = {container.request.name for container in grant.containers if container.request.shareable_gpus}
     for key in filter(is_request_key, annotations_of(pod)):
         if not grant.containers:
@@ -47,14 +45,14 @@ def unused_key_warnings(pod: Json, grant: Grant) -> Iterator[str]:
             why = "an exclusive pod gets whole GPUs"
         elif not cappable:
             why = "a MIG instance has the size of its profile"
-        elif key not in _POD_KEYS and key.partition("/")[2] not in cappable:
+        elif key not in names.REQUEST_ANNOTATIONS and key.partition("/")[2] not in cappable:
             why = "that container asks for no shareable GPU"
         else:
             continue
         yield f"annotation {quoted(key)} has no effect: {why}."
 
 
-def removed_variable_warnings(pod: Json, grant: Grant) -> Iterator[str]:
+def removed_variable_warnings(pod: Pod, grant: Grant) -> Iterator[str]:
     granted = {container.request.name: container for container in grant.containers}
     for _, _, container in containers_of(pod):
         if not container.get("env") or (own := granted.get(container.get("name", ""))) is None:

@@ -9,7 +9,7 @@ a copy of a pod can have them replaced.
 from collections.abc import Iterator
 
 from gpufence.api import names
-from gpufence.kube.objects import Json, containers_of, variable_of
+from gpufence.kube.objects import Json, Pod, containers_of, variable_of
 from gpufence.kube.selectors import PREFERRED, REQUIRED
 from gpufence.requests.placement import Placement
 
@@ -38,11 +38,11 @@ _OUR_PREFERENCES = (
 _SIZE_UNKNOWN = {"key": names.SHARE_MEMORY_LABEL, "operator": "DoesNotExist"}
 
 
-def node_affinity_of(pod: Json) -> Json:
+def node_affinity_of(pod: Pod) -> Json:
     return ((pod.get("spec") or {}).get("affinity") or {}).get("nodeAffinity") or {}
 
 
-def own_node_affinity(pod: Json) -> Json:
+def own_node_affinity(pod: Pod) -> Json:
     """Without what gpufence added, if this pod has been through mutation or is a copy of one that has."""
     affinity = node_affinity_of(pod)
     if not affinity or not any(variable_of(each, names.QUOTA_VARIABLE) for _, _, each in containers_of(pod)):
@@ -73,7 +73,7 @@ def _own_terms(required: Json) -> list[Json] | None:
     return terms
 
 
-def affinity_operations(pod: Json, placement: Placement | None) -> Iterator[Json]:
+def affinity_operations(pod: Pod, placement: Placement | None) -> Iterator[Json]:
     """Without a placement, or with a nodeName, the pod is left with its own affinity."""
     wanted = own_node_affinity(pod)
     if placement is not None and not pod["spec"].get("nodeName"):

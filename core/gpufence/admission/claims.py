@@ -2,7 +2,7 @@
 
 from gpufence.admission.decision import Context
 from gpufence.admission.verdict import Verdict
-from gpufence.kube.objects import Json, containers_of
+from gpufence.kube.objects import Json, Pod, containers_of
 from gpufence.refusals import UnmeteredClaim
 from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
@@ -19,7 +19,7 @@ def decide_claim(claim: Json, context: Context) -> Verdict:
     return Verdict((UnmeteredClaim(project=context.project_name, kind=claim["kind"], device_class=classes[0]),))
 
 
-def asks_only_for_metered_gpus(pod: Json, settings: Settings) -> bool:
+def asks_only_for_metered_gpus(pod: Pod, settings: Settings) -> bool:
     """Whether a claim that the scheduler makes for this pod's extended resources has been charged."""
     by_class = any(
         _CLASS_AS_RESOURCE.intersection((container.get("resources") or {}).get("limits") or ())

@@ -10,7 +10,7 @@ from gpufence.admission.ceilings import ceiling_refusals
 from gpufence.admission.fleet import Reach, ReachOf
 from gpufence.admission.placement import fitted_to_nodes, placement_of
 from gpufence.admission.verdict import Verdict
-from gpufence.kube.objects import Json, annotations_of
+from gpufence.kube.objects import Pod, annotations_of
 from gpufence.quota.dimensions import GPUS
 from gpufence.quota.headroom import Excess, InUse, excesses, headroom
 from gpufence.quota.policy import NO_LIMITS, Limits, Policy, Project
@@ -52,7 +52,7 @@ class Decision(NamedTuple):
     verdict: Verdict
 
 
-def decide(pod: Json, context: Context, *, mutated: bool = False) -> Decision:
+def decide(pod: Pod, context: Context, *, mutated: bool = False) -> Decision:
     """Judge a pod or template by everything except what the project has in use now.
 
     A mutated pod already carries all that depends on the nodes, and is not placed again.
@@ -92,7 +92,7 @@ def quota_refusal(project: Project, grant: Grant, found: Sequence[Excess], *, co
     )
 
 
-def _place(pod: Json, grant: Grant, project: Project, reach: Reach | None, settings: Settings) -> Grant:
+def _place(pod: Pod, grant: Grant, project: Project, reach: Reach | None, settings: Settings) -> Grant:
     grant = grant._replace(placement=placement_of(pod, grant, project, settings))
     if whole_gpus.may_be_made_whole(pod) and (why := whole_gpus.why_whole(pod, grant, project, reach)):
         # Read again as it will be stored, so that every later reading agrees with this one.
@@ -106,7 +106,7 @@ def _place(pod: Json, grant: Grant, project: Project, reach: Reach | None, setti
 
 
 def _policy_refusals(
-    pod: Json, grant: Grant, policy: Policy, reach: Reach | None, settings: Settings
+    pod: Pod, grant: Grant, policy: Policy, reach: Reach | None, settings: Settings
 ) -> Iterator[Refusal]:
     yield from ceiling_refusals(grant, policy)
     yield from node_advice.several_units_refusals(pod, grant, policy.project, reach, settings)
@@ -115,7 +115,7 @@ def _policy_refusals(
         yield ExclusiveDeclined(project=policy.project.name, why_whole=why)
 
 
-def _warnings(pod: Json, grant: Grant, context: Context, reach: Reach | None) -> Iterator[str]:
+def _warnings(pod: Pod, grant: Grant, context: Context, reach: Reach | None) -> Iterator[str]:
     yield from advice.spelling_warnings(pod)
     yield from advice.unused_key_warnings(pod, grant)
     if not context.audit:

@@ -2,7 +2,7 @@
 
 from gpufence.admission.workloads import pods_at_once, surge_of, template_of
 from gpufence.api import names
-from gpufence.kube.objects import Json, annotations_of
+from gpufence.kube.objects import Body, Json, annotations_of
 from gpufence.quantities import MAX_CONTAINER_MIB
 from gpufence.quota.policy import NO_LIMITS, Limits
 from gpufence.quota.usage import NOTHING
@@ -50,7 +50,7 @@ def is_restart(old: Json, new: Json) -> bool:
     return _differ(annotations_of(template_of(old)), annotations_of(template_of(new)), (_RESTART_ANNOTATION,))
 
 
-def _differ(before: Json, after: Json, fields: tuple[str, ...]) -> bool:
+def _differ(before: Body, after: Body, fields: tuple[str, ...]) -> bool:
     return any(before.get(field) != after.get(field) for field in fields)
 
 
@@ -62,7 +62,7 @@ def _pod_counts(workload: Json) -> tuple[int, ...]:
     return pods_at_once(workload), resumed, surge_of(workload, 100), job.get("completions") or 0
 
 
-def _pod_spec(workload: Json) -> Json:
+def _pod_spec(workload: Json) -> Body:
     return template_of(workload).get("spec") or {}
 
 

@@ -10,7 +10,7 @@ import orjson
 from gpufence.admission.affinity import own_node_affinity
 from gpufence.api import names
 from gpufence.inventory import Inventory
-from gpufence.kube.objects import Json, labels_of
+from gpufence.kube.objects import Json, Node, Pod, labels_of
 from gpufence.kube.selectors import REQUIRED, Taint, selects, tolerates
 from gpufence.quantities import parse_count
 from gpufence.quota.holdings import NodeShare
@@ -85,7 +85,7 @@ class KnownNode(NamedTuple):
         return KnownNode("", {key: self.labels[key] for key in _KIND_LABELS if key in self.labels}, self.units, {})
 
 
-def known_node(node: Json, settings: Settings, inventory: Inventory | None = None) -> KnownNode:
+def known_node(node: Node, settings: Settings, inventory: Inventory | None = None) -> KnownNode:
     allocatable = (node.get("status") or {}).get("allocatable") or {}
     units = {name: parse_count(text) for name, text in allocatable.items() if settings.unit_mib(name) is not None}
     free = Counter(units)
@@ -115,14 +115,16 @@ class Reach(NamedTuple):
     """With no taint that it does not tolerate."""
 
 
-ReachOf = Callable[[Json], Reach | None]
+ReachOf = Callable[[Pod], Reach | None]
 """Given a pod. None where that cannot be told."""
 
 
-def constraints_of(pod: Json) -> Json:
+def constraints_of(pod: Pod) -> Json:
     """The part of a pod's spec by which its author limits its nodes."""
     spec = pod.get("spec") or {}
-    constraints = {field: spec[field] for field in ("nodeName", "nodeSelector", "tolerations") if spec.get(field)}
+    constraints: Json = {
+        field: spec.get(field) for field in ("nodeName", "nodeSelector", "tolerations") if spec.get(field)
+    }
     if (required := own_node_affinity(pod).get(REQUIRED)) is not None:
         constraints["affinity"] = {"nodeAffinity": {REQUIRED: required}}
     return constraints
@@ -136,7 +138,7 @@ class Fleet:
         self._every = _distinct(kind for _, kind in self._nodes)
         self._reach = lru_cache(maxsize=256)(self._find_reach)
 
-    def reach_of(self, pod: Json) -> Reach | None:
+    def reach_of(self, pod: Pod) -> Reach | None:
         constraints = orjson.dumps(constraints_of(pod), default=str)
         if len(constraints) <= _MAX_CONSTRAINT_BYTES:
             return self._reach(constraints)

@@ -16,7 +16,7 @@ from gpufence.admission.placement import (
 )
 from gpufence.admission.whole_gpus import selector_name
 from gpufence.api import names
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Pod
 from gpufence.quantities import format_mib
 from gpufence.quota.policy import Project
 from gpufence.refusals import Refusal, SeveralUnits
@@ -30,7 +30,7 @@ _EXCLUSIVE = f'{names.EXCLUSIVE_ANNOTATION}: "true"'
 _ASK_FOR_WHOLE = f"Ask for a whole GPU ({_EXCLUSIVE})."
 
 
-def why_nowhere(pod: Json, grant: Grant, project: Project, reach: Reach | None) -> str | None:
+def why_nowhere(pod: Pod, grant: Grant, project: Project, reach: Reach | None) -> str | None:
     """Why no known node could take a placed pod, however much room it had."""
     if reach is None or grant.placement is None or pod["spec"].get("nodeName"):
         return None
@@ -42,7 +42,7 @@ def why_nowhere(pod: Json, grant: Grant, project: Project, reach: Reach | None) 
 class _Nowhere:
     """Narrows the nodes down, one condition after another, and explains the first that leaves none."""
 
-    def __init__(self, pod: Json, grant: Grant, placement: Placement, project: Project, reach: Reach) -> None:
+    def __init__(self, pod: Pod, grant: Grant, placement: Placement, project: Project, reach: Reach) -> None:
         self._pod, self._grant, self._placement, self._project = pod, grant, placement, project
         self._units = units_of(grant)
         self._offered = sorted({name for node in reach.every for name, count in node.units.items() if count})
@@ -115,7 +115,7 @@ class _Nowhere:
 
 
 def several_units_refusals(
-    pod: Json, grant: Grant, project: Project, reach: Reach | None, settings: Settings
+    pod: Pod, grant: Grant, project: Project, reach: Reach | None, settings: Settings
 ) -> Iterator[Refusal]:
     """Where affinity cannot keep such a pod away: it would fail on its node, and its controller would try for ever."""
     if grant.placement is None or not asks_for_several_units(grant):
@@ -129,7 +129,7 @@ def several_units_refusals(
         yield SeveralUnits(project=project.name, names_its_node=names_its_node)
 
 
-def node_warnings(pod: Json, grant: Grant, project: Project, reach: Reach | None) -> Iterator[str]:
+def node_warnings(pod: Pod, grant: Grant, project: Project, reach: Reach | None) -> Iterator[str]:
     if why := why_nowhere(pod, grant, project, reach):
         yield f"no known node can take this pod, so it may stay Pending: {why}"
     nodes = candidates(pod, grant, reach)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from gpufence.admission.affinity import affinity_operations
 from gpufence.admission.decision import Context
 from gpufence.api import names
-from gpufence.kube.objects import Json, annotations_of, containers_of, variable_of
+from gpufence.kube.objects import Body, Container, EnvVar, Json, Pod, annotations_of, containers_of, variable_of
 from gpufence.quantities import QuantityError, parse_mps_memory_mib, parse_percentage
 from gpufence.refusals import NotMutated, Refusal
 from gpufence.requests.grants import ContainerGrant, Grant
@@ -15,7 +15,7 @@ from gpufence.requests.pods import PLUGIN_VARIABLES
 _LIMIT_VARIABLES = (names.MEMORY_VARIABLE, names.THREADS_VARIABLE)
 
 
-def build_patch(pod: Json, grant: Grant, context: Context) -> list[Json]:
+def build_patch(pod: Pod, grant: Grant, context: Context) -> list[Json]:
     """For a pod that is admitted: one with no refusals, or any in Audit."""
     patch = list(_identity_operations(pod, grant, context))
     if context.audit:
@@ -38,7 +38,7 @@ def wanted_variables(container: ContainerGrant, grant: Grant, context: Context) 
     return wanted | dict.fromkeys(PLUGIN_VARIABLES)
 
 
-def tampering_refusals(pod: Json, grant: Grant, context: Context) -> Iterator[Refusal]:
+def tampering_refusals(pod: Pod, grant: Grant, context: Context) -> Iterator[Refusal]:
     """For the final pod: what mutation would still have to change, of the things that bound or charge it."""
     if context.audit:
         return
@@ -59,7 +59,7 @@ def tampering_refusals(pod: Json, grant: Grant, context: Context) -> Iterator[Re
         yield NotMutated(project=context.project_name, paths=tuple(paths), variables=tuple(variables))
 
 
-def _as_lowered_in(container: Json, granted: ContainerGrant) -> ContainerGrant:
+def _as_lowered_in(container: Container, granted: ContainerGrant) -> ContainerGrant:
     """Mutation may have fitted the variables to a node's share. Less than the grant harms nobody else."""
     memory, threads = ((variable_of(container, name) or {}).get("value") or "" for name in _LIMIT_VARIABLES)
     with suppress(QuantityError):
@@ -68,14 +68,14 @@ def _as_lowered_in(container: Json, granted: ContainerGrant) -> ContainerGrant:
     return granted
 
 
-def _gpu_containers(pod: Json, grant: Grant) -> Iterator[tuple[str, Json, ContainerGrant]]:
+def _gpu_containers(pod: Pod, grant: Grant) -> Iterator[tuple[str, Container, ContainerGrant]]:
     granted = {container.request.name: container for container in grant.containers}
     for field, index, container in containers_of(pod):
         if (own := granted.get(container.get("name", ""))) is not None:
             yield f"/spec/{field}/{index}", container, own
 
 
-def _identity_operations(pod: Json, grant: Grant, context: Context) -> Iterator[Json]:
+def _identity_operations(pod: Pod, grant: Grant, context: Context) -> Iterator[Json]:
     metered = bool(grant.containers) and context.policy is not None
     metadata, project = pod.get("metadata") or {}, context.project_name if metered else None
     yield from key_operations("/metadata/labels", metadata.get("labels"), names.PROJECT_LABEL, project)
@@ -85,7 +85,7 @@ def _identity_operations(pod: Json, grant: Grant, context: Context) -> Iterator[
     yield from annotation_operations(pod, wanted)
 
 
-def annotation_operations(body: Json, wanted: Mapping[str, str | None]) -> Iterator[Json]:
+def annotation_operations(body: Body, wanted: Mapping[str, str | None]) -> Iterator[Json]:
     annotations: Json = dict(annotations_of(body))
     for key, value in wanted.items():
         yield from key_operations("/metadata/annotations", annotations, key, value)
@@ -107,9 +107,11 @@ def key_operations(path: str, mapping: Json | None, key: str, value: str | None)
         yield {"op": "replace" if key in mapping else "add", "path": path, "value": value}
 
 
-def _env_operations(path: str, container: Json, wanted: dict[str, str | None]) -> Iterator[Json]:
+def _env_operations(path: str, container: Container, wanted: dict[str, str | None]) -> Iterator[Json]:
     env = container.get("env") or []
-    missing = {name: {"name": name, "value": value} for name, value in wanted.items() if value is not None}
+    missing: dict[str, EnvVar] = {
+        name: {"name": name, "value": value} for name, value in wanted.items() if value is not None
+    }
     if not env:
         if missing:
             yield {"op": "add", "path": f"{path}/env", "value": list(missing.values())}
@@ -129,7 +131,7 @@ def _env_operations(path: str, container: Json, wanted: dict[str, str | None]) -
         yield {"op": "add", "path": f"{path}/env/-", "value": entry}
 
 
-def _limit_operations(path: str, container: Json, granted: ContainerGrant) -> Iterator[Json]:
+def _limit_operations(path: str, container: Container, granted: ContainerGrant) -> Iterator[Json]:
     resources = container.get("resources") or {}
     limits = dict(resources.get("limits") or {})
     for units in granted.request.units:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gpufence.admission.affinity import rules_out_by_gib
 from gpufence.admission.fleet import KnownNode, Reach
 from gpufence.api import names
-from gpufence.kube.objects import Json, annotations_of, labels_of
+from gpufence.kube.objects import Pod, annotations_of, labels_of
 from gpufence.quota.dimensions import GPUS
 from gpufence.quota.policy import Project
 from gpufence.requests.grants import ContainerGrant, Grant, effective_request
@@ -33,7 +33,7 @@ def capped_placement(project: Project, memory_mib: int = 0) -> Placement:
     )
 
 
-def placement_of(pod: Json, grant: Grant, project: Project, settings: Settings) -> Placement:
+def placement_of(pod: Pod, grant: Grant, project: Project, settings: Settings) -> Placement:
     """By the pod and its project alone."""
     shareable = [each for each in grant.containers if each.request.shareable_gpus]
     if grant.exclusive:
@@ -54,7 +54,7 @@ def placement_of(pod: Json, grant: Grant, project: Project, settings: Settings) 
     return placement
 
 
-def fitted_to_nodes(pod: Json, grant: Grant, reach: Reach | None, settings: Settings) -> Grant:
+def fitted_to_nodes(pod: Pod, grant: Grant, reach: Reach | None, settings: Settings) -> Grant:
     """Add to a placed grant what depends on the nodes that are known."""
     placement, every = grant.placement, reach.every if reach else ()
     if placement is None:
@@ -76,7 +76,7 @@ def fitted_to_nodes(pod: Json, grant: Grant, reach: Reach | None, settings: Sett
     return grant._replace(containers=containers, placement=placement)
 
 
-def candidates(pod: Json, grant: Grant, reach: Reach | None) -> list[KnownNode]:
+def candidates(pod: Pod, grant: Grant, reach: Reach | None) -> list[KnownNode]:
     """The kinds of node that the pod can come to run on. Health is left out, since it passes."""
     if reach is None or grant.placement is None:
         return []
@@ -110,7 +110,7 @@ def modes_of_one_unit(settings: Settings) -> tuple[str, ...]:
     return tuple(mode for mode in _SHARED if mode not in settings.several_units_on)
 
 
-def containers_with_own_shm(pod: Json, grant: Grant) -> list[str]:
+def containers_with_own_shm(pod: Pod, grant: Grant) -> list[str]:
     """An MPS client must share /dev/shm with the daemon."""
     sharers = {each.request.name for each in grant.containers if each.request.shareable_gpus and not grant.exclusive}
     spec = pod.get("spec") or {}
@@ -128,7 +128,7 @@ def _annotated_mib(containers: Iterable[ContainerGrant]) -> int:
     return max((each.amount for each in stated if each and each.is_annotation), default=0)
 
 
-def _awaits_kueues_hash(pod: Json) -> bool:
+def _awaits_kueues_hash(pod: Pod) -> bool:
     """Kueue knows a pod group's replacements by a hash of their affinity, among other things. Until its webhook has
     taken that, ours must not depend on defaults or on the nodes. Its change to the pod then has us called again."""
     return _KUEUE_GROUP_LABEL in labels_of(pod) and _KUEUE_HASH_ANNOTATION not in annotations_of(pod)

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from gpufence.admission.decision import Context
 from gpufence.admission.fleet import KnownNode, Reach
 from gpufence.api import names
+from gpufence.api.statuses import HoldStatus, project_status_of
 from gpufence.kube.objects import Json
 from gpufence.quota.codec import EncodedUsage
 from gpufence.quota.headroom import InUse
@@ -44,7 +45,7 @@ class QuotaView(BaseModel):
     used: EncodedUsage = NOTHING
     """With what is held for other users."""
     used_by_user: EncodedUsage = NOTHING
-    holds: list[Json] = []
+    holds: list[HoldStatus] = []
     reserved: list[Reserved] = []
     """Part of `used`."""
     nodes: list[NodeKind] | None = None
@@ -91,7 +92,7 @@ def quota_view_in(
         limits=context.limits,
         used=in_use.project,
         used_by_user=in_use.user,
-        holds=(project or {}).get("status", {}).get("holds", []),
+        holds=project_status_of(project).get("holds", []),
         reserved=_named_only_in(context.namespace, reserved),
         nodes=None if nodes is None else _kinds_of(nodes),
     )

@@ -11,7 +11,7 @@ from gpufence.admission import edits
 from gpufence.admission.patch import annotation_operations
 from gpufence.admission.workloads import TEMPLATE_PATHS, group_and_kind, template_of
 from gpufence.api import names
-from gpufence.kube.objects import Json, annotations_of
+from gpufence.kube.objects import Json, Pod, annotations_of
 from gpufence.quota.consumers import bounded_name
 from gpufence.settings import Settings
 from gpufence.text import quoted
@@ -43,14 +43,14 @@ def controlling_workload(body: Json, *, requester: str) -> Json | None:
     return next((each for each in owners if each.get("controller") and group_and_kind(each) in TEMPLATE_PATHS), None)
 
 
-def user_of_pod(pod: Json, *, requester: str, workload: Json | None, settings: Settings) -> str | None:
+def user_of_pod(pod: Pod, *, requester: str, workload: Json | None, settings: Settings) -> str | None:
     """None where a trusted creator names nobody."""
     if requester in CONTROLLERS:
         return user_of_workload(workload or {}, pod, settings)
     return _named_user({}, pod) if requester in settings.trusted_creators else bounded_name(requester)
 
 
-def user_of_workload(workload: Json, template: Json, settings: Settings) -> str | None:
+def user_of_workload(workload: Json, template: Pod, settings: Settings) -> str | None:
     creator = annotations_of(workload).get(names.CREATOR_ANNOTATION, UNRECORDED)
     return _named_user(workload, template) if creator in settings.trusted_creators else bounded_name(creator)
 
@@ -112,6 +112,6 @@ def _creator(workload: Json, old: Json | None, requester: str, settings: Setting
     return requester if renamed and recorded in settings.trusted_creators and not trusted else recorded
 
 
-def _named_user(workload: Json, template: Json) -> str | None:
+def _named_user(workload: Json, template: Pod) -> str | None:
     name = annotations_of(template).get(names.USER_ANNOTATION) or annotations_of(workload).get(names.USER_ANNOTATION)
     return bounded_name(name) if name else None

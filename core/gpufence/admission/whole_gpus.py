@@ -9,7 +9,7 @@ from gpufence.admission.fleet import Reach
 from gpufence.admission.placement import candidates, exclusive_placement
 from gpufence.admission.sentences import describe_why_whole
 from gpufence.api import names
-from gpufence.kube.objects import Json, annotations_of
+from gpufence.kube.objects import Pod, annotations_of
 from gpufence.kube.selectors import REQUIRED
 from gpufence.quantities import format_mib
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS
@@ -21,7 +21,7 @@ from gpufence.text import counted
 _SHARING_LABELS = (names.NVIDIA_SHARING_LABEL, names.SHARING_LABEL)
 
 
-def why_whole(pod: Json, grant: Grant, project: Project, reach: Reach | None) -> WhyWhole | None:
+def why_whole(pod: Pod, grant: Grant, project: Project, reach: Reach | None) -> WhyWhole | None:
     """Why a placed pod that is not exclusive can get nothing but whole GPUs, if that is so."""
     if grant.exclusive or grant.placement is None or grant.placement.allows("none"):
         return None
@@ -44,7 +44,7 @@ def why_whole(pod: Json, grant: Grant, project: Project, reach: Reach | None) ->
     return WhyWhole()
 
 
-def may_be_made_whole(pod: Json) -> bool:
+def may_be_made_whole(pod: Pod) -> bool:
     return names.EXCLUSIVE_ANNOTATION not in annotations_of(pod)
 
 
@@ -58,7 +58,7 @@ def annotations_of_whole(grant: Grant) -> dict[str, str]:
     return annotations
 
 
-def selector_name(pod: Json) -> str:
+def selector_name(pod: Pod) -> str:
     return "nodeSelector" if pod["spec"].get("nodeSelector") else "affinity"
 
 
@@ -69,7 +69,7 @@ def made_whole_warning(grant: Grant, why: WhyWhole) -> str:
     )
 
 
-def _selects_only_unshared_nodes(pod: Json) -> bool:
+def _selects_only_unshared_nodes(pod: Pod) -> bool:
     """By the pod alone, so that it holds before an autoscaler has added any such node."""
     selector = pod["spec"].get("nodeSelector") or {}
     if any(selector.get(label) == "none" for label in _SHARING_LABELS):

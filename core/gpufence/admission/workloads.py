@@ -4,12 +4,13 @@ import math
 import re
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any, cast
 
 from gpufence.admission import advice
 from gpufence.admission.decision import Context, Decision, decide
 from gpufence.admission.sentences import describe_excesses, quota_owner
 from gpufence.admission.verdict import Verdict
-from gpufence.kube.objects import Json, annotations_of
+from gpufence.kube.objects import Body, Json, Pod, annotations_of
 from gpufence.quota.headroom import Headroom, InUse, excesses, headroom
 from gpufence.quota.policy import Policy
 from gpufence.quota.usage import NOTHING, Usage
@@ -30,16 +31,20 @@ TEMPLATE_PATHS: dict[tuple[str, str], tuple[str, ...]] = {
 }
 
 
-def group_and_kind(body: Json) -> tuple[str, str]:
+def group_and_kind(body: Body) -> tuple[str, str]:
     """Of an object or an owner reference."""
     return str(body.get("apiVersion", "")).rpartition("/")[0], str(body.get("kind", ""))
 
 
-def template_of(workload: Json) -> Json:
-    part = workload
+def resource_of(kind: str) -> str:
+    return f"{kind.lower()}s"
+
+
+def template_of(workload: Json) -> Pod:
+    part: Any = workload
     for key in TEMPLATE_PATHS[group_and_kind(workload)]:
         part = part.get(key) or {}
-    return part
+    return cast(Pod, part)
 
 
 def decide_workload(workload: Json, context: Context, *, in_use: InUse, old: Json | None = None) -> Decision:

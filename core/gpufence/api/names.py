@@ -22,6 +22,9 @@ MEMORY_ANNOTATION = f"{GROUP}/memory"
 THREADS_ANNOTATION = f"{GROUP}/thread-percentage"
 CONTAINER_MEMORY_PREFIX = f"memory.{GROUP}/"
 CONTAINER_THREADS_PREFIX = f"thread-percentage.{GROUP}/"
+REQUEST_ANNOTATIONS = (MEMORY_ANNOTATION, THREADS_ANNOTATION, EXCLUSIVE_ANNOTATION)
+CONTAINER_PREFIXES = (CONTAINER_MEMORY_PREFIX, CONTAINER_THREADS_PREFIX)
+"""These two lists decide a pod's charge, so the chart's policy keeps them from changing."""
 QUERY_ANNOTATION = f"{GROUP}/query"
 
 # On workloads.

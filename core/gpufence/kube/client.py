@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import orjson
@@ -64,10 +65,10 @@ class Api:
             verify=configuration.verify_ssl,
         )
 
-    async def get(self, path: str, params: Params | None = None) -> Json:
+    async def get(self, path: str, params: Params | None = None) -> Any:
         return await self.request("GET", path, params=params)
 
-    async def find(self, path: str) -> Json | None:
+    async def find(self, path: str) -> Any | None:
         try:
             return await self.get(path)
         except ApiError as error:
@@ -126,13 +127,13 @@ class Api:
                     return None, len(data)
             return parse_json(data), len(data)
 
-    async def each(self, path: str, params: Params | None = None) -> AsyncIterator[Json]:
+    async def each(self, path: str, params: Params | None = None) -> AsyncIterator[Any]:
         """For lists of what any user can make, such as pods: keep only what you need of each."""
         async for page in self.pages(path, params):
             for item in page["items"] or ():
                 yield item
 
-    async def items(self, path: str, params: Params | None = None) -> list[Json]:
+    async def items(self, path: str, params: Params | None = None) -> list[Any]:
         return [item async for item in self.each(path, params)]
 
     async def watch(self, path: str, params: Params, *, since: int) -> AsyncGenerator[Json, None]:

@@ -11,14 +11,14 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import structlog
 
 from gpufence.bugs import contained, report_bug
 from gpufence.kube.client import Api, Params
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Body, Json
 
 Record = TypeVar("Record")
 Listener = Callable[[Record | None, Record | None], None]
@@ -28,11 +28,11 @@ _MAX_BACKOFF_SECONDS = 2.0
 log = structlog.get_logger()
 
 
-def version_of(body: Json) -> int:
+def version_of(body: Body) -> int:
     return int(body["metadata"]["resourceVersion"])
 
 
-def _key(body: Json) -> str:
+def _key(body: Body) -> str:
     metadata = body["metadata"]
     return f"{metadata['namespace']}/{metadata['name']}" if "namespace" in metadata else str(metadata["name"])
 
@@ -48,7 +48,7 @@ class Informer(Generic[Record]):
         api: Api,
         path: str,
         *,
-        convert: Callable[[Json], Record | None],
+        convert: Callable[[Any], Record | None],
         on_change: Listener[Record] | None = None,
         params: Params | None = None,
     ) -> None:
@@ -88,7 +88,7 @@ class Informer(Generic[Record]):
             self._watching.reschedule(0)
         await waiter
 
-    def offer(self, body: Json) -> None:
+    def offer(self, body: Body) -> None:
         """Take a newer copy of a known object, from a write or a read, ahead of the watch."""
         key, version = _key(body), version_of(body)
         if key in self.records and version > max(self.version, self._ahead.get(key, 0)):
@@ -165,7 +165,7 @@ class Informer(Generic[Record]):
             self._ahead.pop(key, None)
             self._set(key, self._record_of(body))
 
-    def _record_of(self, body: Json) -> Record | None:
+    def _record_of(self, body: Body) -> Record | None:
         try:
             return self._convert(body)
         except Exception as error:

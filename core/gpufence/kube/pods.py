@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Pod
 
 LIVE_PODS = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 # A kubelet kills a pod when its grace period ends, and needs a moment to report that.
@@ -22,11 +22,11 @@ class PodReference(NamedTuple):
         return f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
 
 
-def has_ended(pod: Json) -> bool:
+def has_ended(pod: Pod) -> bool:
     return (pod.get("status") or {}).get("phase") in ("Succeeded", "Failed")
 
 
-def grace_end_of(pod: Json) -> float | None:
+def grace_end_of(pod: Pod) -> float | None:
     """When a deleted pod's grace period ends, in seconds since the epoch."""
     deadline = pod["metadata"].get("deletionTimestamp")
     # The API server rounds it down to a second.

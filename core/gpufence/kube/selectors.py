@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Json, PodSpec
 
 REQUIRED: Final = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED: Final = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -46,7 +46,7 @@ def as_query(selector: Json) -> str:
     return ",".join(terms)
 
 
-def selects(spec: Json, node_name: str, labels: Mapping[str, str]) -> bool:
+def selects(spec: PodSpec, node_name: str, labels: Mapping[str, str]) -> bool:
     """Whether a pod's nodeName, nodeSelector and required node affinity all allow a node."""
 
     def matches(term: Json) -> bool:
@@ -63,7 +63,7 @@ def selects(spec: Json, node_name: str, labels: Mapping[str, str]) -> bool:
     )
 
 
-def tolerates(spec: Json, taints: Iterable[Taint]) -> bool:
+def tolerates(spec: PodSpec, taints: Iterable[Taint]) -> bool:
     def is_tolerated(taint: Taint) -> bool:
         return any(
             each.get("effect") in (None, "", taint.effect)

@@ -3,7 +3,7 @@
 import sys
 
 from gpufence.api import names
-from gpufence.kube.objects import Json, annotations_of, containers_of, labels_of, variable_of
+from gpufence.kube.objects import Pod, annotations_of, containers_of, labels_of, variable_of
 from gpufence.kube.pods import grace_end_of, has_ended
 from gpufence.quota.consumers import Consumer, Shape, State, bounded_name, interned
 from gpufence.quota.dimensions import GPUS, MEMORY, THREADS
@@ -14,7 +14,7 @@ from gpufence.requests.pods import GpuRequest, read_request
 from gpufence.settings import Settings
 
 
-def pod_consumer(pod: Json, settings: Settings) -> Consumer | None:
+def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
     """Return None for a pod that no quota concerns."""
     metadata = pod["metadata"]
     if metadata["namespace"] in settings.exempt or not (request := read_request(pod, settings)).containers:
@@ -31,7 +31,7 @@ def pod_consumer(pod: Json, settings: Settings) -> Consumer | None:
     )
 
 
-def holding_of(pod: Json, request: GpuRequest) -> Holding:
+def holding_of(pod: Pod, request: GpuRequest) -> Holding:
     grant = resolve(request, NO_LIMITS)
     # Charging 1 for each amount that is missing counts those GPUs, by the same rule for init containers.
     missing = charge_of(
@@ -48,7 +48,7 @@ def holding_of(pod: Json, request: GpuRequest) -> Holding:
     return Holding(grant.charge, missing[GPUS], missing[MEMORY], missing[THREADS], _was_mutated(pod, request))
 
 
-def _was_mutated(pod: Json, request: GpuRequest) -> bool:
+def _was_mutated(pod: Pod, request: GpuRequest) -> bool:
     """False for a pod older than the installation or admitted in Audit."""
     gpu_containers = {container.name for container in request.containers}
     return names.PROJECT_LABEL in labels_of(pod) and all(

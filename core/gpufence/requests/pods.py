@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpufence import quantities
 from gpufence.api import names
-from gpufence.kube.objects import Json, annotations_of, containers_of, variable_of
+from gpufence.kube.objects import Container, Pod, annotations_of, containers_of, variable_of
 from gpufence.refusals import MAX_MESSAGES, DeviceVariable, IndirectLimit, Malformed, Refusal, UnknownContainer
 from gpufence.settings import Settings
 from gpufence.text import quoted
@@ -88,7 +88,7 @@ _THREADS = _Amount(
 )
 
 
-def read_request(pod: Json, settings: Settings) -> GpuRequest:
+def read_request(pod: Pod, settings: Settings) -> GpuRequest:
     annotations = annotations_of(pod)
     problems: list[Refusal] = []
     declared_exclusive = _declared_exclusive(annotations, problems)
@@ -115,7 +115,7 @@ def read_request(pod: Json, settings: Settings) -> GpuRequest:
     return GpuRequest(tuple(containers), exclusive, tuple(dict.fromkeys(problems))[:MAX_MESSAGES])
 
 
-def device_variable_problems(container: Json) -> list[Refusal]:
+def device_variable_problems(container: Container) -> list[Refusal]:
     """For a container that asks for no GPU."""
     entry = variable_of(container, names.DEVICES_VARIABLE)
     if entry is None or (not entry.get("valueFrom") and (entry.get("value") or "") in NO_DEVICES):
@@ -140,11 +140,11 @@ def _implies_exclusive(containers: list[ContainerRequest]) -> bool:
     return several_whole and not any(container.memory_mib or container.threads for container in containers)
 
 
-def _read_units(container: Json, settings: Settings, problems: list[Refusal]) -> tuple[Units, ...]:
+def _read_units(container: Container, settings: Settings, problems: list[Refusal]) -> tuple[Units, ...]:
     resources = container.get("resources") or {}
     counts: dict[str, Units] = {}
-    for section in ("requests", "limits"):
-        for resource, text in (resources.get(section) or {}).items():
+    for section, amounts in (("requests", resources.get("requests")), ("limits", resources.get("limits"))):
+        for resource, text in (amounts or {}).items():
             size_mib = settings.unit_mib(resource)
             if size_mib is None:
                 continue
@@ -160,7 +160,9 @@ def _read_units(container: Json, settings: Settings, problems: list[Refusal]) ->
     return tuple(sorted(counts.values()))
 
 
-def _read_stated(kind: _Amount, container: Json, annotations: dict[str, str], problems: list[Refusal]) -> Stated | None:
+def _read_stated(
+    kind: _Amount, container: Container, annotations: dict[str, str], problems: list[Refusal]
+) -> Stated | None:
     """An unusable value is a problem, and reads as an amount of 0."""
     name = container.get("name", "")
     entry = variable_of(container, kind.variable)
@@ -190,10 +192,8 @@ def _read_stated(kind: _Amount, container: Json, annotations: dict[str, str], pr
     return Stated(amount, source)
 
 
-def _unknown_container_problems(pod: Json, annotations: dict[str, str]) -> Iterator[Refusal]:
-    keys = [
-        key for key in annotations if key.startswith((names.CONTAINER_MEMORY_PREFIX, names.CONTAINER_THREADS_PREFIX))
-    ]
+def _unknown_container_problems(pod: Pod, annotations: dict[str, str]) -> Iterator[Refusal]:
+    keys = [key for key in annotations if key.startswith(names.CONTAINER_PREFIXES)]
     if not keys:
         return
     known = dict.fromkeys(container.get("name", "") for _, _, container in containers_of(pod))

@@ -1,7 +1,7 @@
 """The reads and writes behind a workload's creator. gpufence.admission.users has the rules."""
 
 from gpufence.admission import users
-from gpufence.admission.workloads import template_of
+from gpufence.admission.workloads import TEMPLATE_PATHS, resource_of, template_of
 from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.objects import Json, annotations_of
@@ -22,7 +22,7 @@ class Creators:
         """The workload that a controller made this object from. Only its UID, and the annotations that name people."""
         if (owner := users.controlling_workload(review.body, requester=review.username)) is None:
             return None
-        found = await self._read(_path(review.namespace, f"{owner['kind'].lower()}s", owner["name"]))
+        found = await self._read(_path(review.namespace, resource_of(owner["kind"]), owner["name"]))
         return found if found and found["metadata"]["uid"] == owner["uid"] else None
 
     async def record_scale(self, review: Review) -> list[str]:
@@ -55,5 +55,6 @@ class Creators:
 
 
 def _path(namespace: str, resource: str, name: str) -> str:
-    root = {"replicationcontrollers": "/api/v1", "jobs": "/apis/batch/v1", "cronjobs": "/apis/batch/v1"}
-    return f"{root.get(resource, '/apis/apps/v1')}/namespaces/{namespace}/{resource}/{name}"
+    group = next(group for group, kind in TEMPLATE_PATHS if resource_of(kind) == resource)
+    root = f"/apis/{group}/v1" if group else "/api/v1"
+    return f"{root}/namespaces/{namespace}/{resource}/{name}"

@@ -67,12 +67,12 @@ class Handlers:
         if review.dry_run and names.QUERY_ANNOTATION in annotations_of(review.body):
             return await self._quota_view(review, user)
         context, (grant, verdict) = await self._confirmed(
-            review, user, lambda context: decide(review.body, self._with_nodes(context))
+            review, user, lambda context: decide(review.pod, self._with_nodes(context))
         )
         if verdict.refusals and not context.audit:
             return _answer(verdict, context)
         # In Audit, validation reports the would-be refusals, so that each is counted once.
-        patch = build_patch(review.body, grant, context)
+        patch = build_patch(review.pod, grant, context)
         return Answer(Verdict(warnings=verdict.warnings), context.project_name, patch=patch)
 
     async def validate(self, review: Review) -> Answer:
@@ -130,7 +130,7 @@ class Handlers:
         return self._policies.context(review.namespace)
 
     async def _pod(self, review: Review) -> Answer:
-        pod, user = review.body, await self._user_of_pod(review)
+        pod, user = review.pod, await self._user_of_pod(review)
 
         def judge(context: Context) -> Decision:
             grant, verdict = decide(pod, self._with_nodes(context), mutated=not context.audit)
@@ -170,7 +170,7 @@ class Handlers:
         known = {each["name"] for each in (review.old_body or {}).get("spec", {}).get("ephemeralContainers") or ()}
         problems = [
             problem
-            for container in review.body["spec"].get("ephemeralContainers") or ()
+            for container in review.pod["spec"].get("ephemeralContainers") or ()
             if container["name"] not in known
             for problem in device_variable_problems(container)
         ]
@@ -180,7 +180,7 @@ class Handlers:
     async def _user_of_pod(self, review: Review) -> str | None:
         workload = await self._creators.workload_of(review)
         return users.user_of_pod(
-            review.body, requester=review.username, workload=workload, settings=self._policies.settings
+            review.pod, requester=review.username, workload=workload, settings=self._policies.settings
         )
 
     async def _record_creator(self, review: Review) -> Answer:
@@ -196,7 +196,7 @@ class Handlers:
         reserved = reserved_in(stored.ledger, stored.project) if stored else []
         body = stored.body if stored else None
         view = quota_view_in(context, body, in_use=self._in_use(context), reserved=reserved, nodes=self._nodes.known)
-        view.reach = self._nodes.reach_of(review.body)
+        view.reach = self._nodes.reach_of(review.pod)
         view.ca_expires_at = self._paths.ca_expires_at
         view.certificate_expires_at = self._certificate.expires_at
         return Answer(reply=ANSWER_PREFIX + view.model_dump_json())

@@ -2,13 +2,13 @@
 
 import base64
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import orjson
 
 from gpufence.admission.sentences import describe
 from gpufence.admission.verdict import Verdict
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Json, Pod
 from gpufence.kube.parsing import parse_json
 from gpufence.refusals import MAX_MESSAGES
 from gpufence.text import printable
@@ -31,6 +31,10 @@ class Review(NamedTuple):
     dry_run: bool
     body: Json
     old_body: Json | None
+
+    @property
+    def pod(self) -> Pod:
+        return cast(Pod, self.body)
 
     @property
     def object_name(self) -> str:

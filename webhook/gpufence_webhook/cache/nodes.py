@@ -10,7 +10,7 @@ from gpufence.inventory import STALE_REASON, Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import find_condition, is_ready
 from gpufence.kube.informer import Informer
-from gpufence.kube.objects import Json, annotations_of
+from gpufence.kube.objects import Node, Pod, annotations_of
 from gpufence.settings import Settings
 from gpufence_webhook.cache.evidence import Evidence, evidence_in
 
@@ -40,7 +40,7 @@ class NodeCache:
     def states(self) -> Mapping[str, NodeState]:
         return self.informer.records
 
-    def reach_of(self, pod: Json) -> Reach | None:
+    def reach_of(self, pod: Pod) -> Reach | None:
         self._fleet = self._fleet or Fleet(self.known)
         return self._fleet.reach_of(pod)
 
@@ -51,7 +51,7 @@ class NodeCache:
         """Return how long its agent may still say nothing before its inventory is stale."""
         return state.heard_at + self._settings.stale_after_seconds - time.monotonic()
 
-    def _state(self, node: Json) -> NodeState | None:
+    def _state(self, node: Node) -> NodeState | None:
         inventory = Inventory.if_readable(node)
         known = known_node(node, self._settings, inventory)
         if not known.units and names.HEALTH_LABEL not in known.labels:

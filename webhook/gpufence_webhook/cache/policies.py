@@ -16,6 +16,7 @@ import structlog
 from gpufence.admission.decision import Context
 from gpufence.api import names
 from gpufence.api.specs import ConfigSpec
+from gpufence.api.statuses import project_status_of
 from gpufence.bugs import contained
 from gpufence.errors import UnreadableError
 from gpufence.kube.client import Api
@@ -174,7 +175,7 @@ class PolicyCache:
             return None
         # A write without managedFields leaves them as they are.
         body["metadata"].pop("managedFields", None)
-        text = body.get("status", {}).get("ledger", "")
+        text = project_status_of(body).get("ledger", "")
         ledger = decode_ledger(text)
         is_later = ledger is None and is_of_later_format(text)
         return StoredProject(project=project, ledger=ledger, body=body, has_later_ledger=is_later)
@@ -183,7 +184,7 @@ class PolicyCache:
         if old:
             self._later_ledgers.pop(old.project.name, None)
         if new and new.has_later_ledger:
-            self._later_ledgers[new.project.name] = new.body["status"].get("namespaces", [])
+            self._later_ledgers[new.project.name] = project_status_of(new.body).get("namespaces", [])
         if old and old.ledger and (new is None or new.project.uid != old.project.uid):
             now = time.monotonic()
             self._orphans = [orphan for orphan in self._orphans if now < orphan[0]]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from gpufence.admission.policies import config_overruns
 from gpufence.admission.sentences import describe
 from gpufence.api import names
+from gpufence.api.statuses import ConfigStatus
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import condition
 from gpufence.kube.controller import Controller
@@ -19,18 +20,20 @@ _MAX_NAMESPACES_SHOWING_USE = 5
 _PAUSE_SECONDS = 0.5
 
 
-def config_status(config: StoredConfig, stored: StoredProject | None, settings: Settings, *, shows_use: bool) -> Json:
+def config_status(
+    config: StoredConfig, stored: StoredProject | None, settings: Settings, *, shows_use: bool
+) -> ConfigStatus:
     body = config.body
     generation = body["metadata"]["generation"]
 
-    def with_ready(fields: Json, status: str, reason: str, message: str) -> Json:
+    def with_ready(fields: ConfigStatus, status: str, reason: str, message: str) -> ConfigStatus:
         ready = condition(body, "Ready", status=status, reason=reason, message=message)
-        return fields | {"observedGeneration": generation, "conditions": [ready | {"observedGeneration": generation}]}
+        return {**fields, "observedGeneration": generation, "conditions": [ready | {"observedGeneration": generation}]}
 
     if stored is None:
         return with_ready({}, "False", "NoProject", "This namespace belongs to no GPUProject.")
     project, limits = policy_for(stored.project, config.spec)
-    fields = {
+    fields: ConfigStatus = {
         "project": project.name,
         "mode": settings.mode_of(project.spec.mode),
         "defaults": _set_amounts({MEMORY: limits.default_memory_mib, THREADS: limits.default_threads}),

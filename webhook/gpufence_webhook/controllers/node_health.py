@@ -7,7 +7,7 @@ from gpufence.inventory import STALE_PREFIX, STALE_REASON
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import condition
 from gpufence.kube.controller import Controller
-from gpufence.kube.objects import Json
+from gpufence.kube.objects import Node
 from gpufence.quantities import format_duration
 from gpufence.settings import Settings
 from gpufence_webhook.cache.nodes import NodeCache, NodeState
@@ -55,7 +55,7 @@ class NodeHealth:
             return f"its agent has been silent for over {format_duration(self._settings.stale_after_seconds)}"
         return None
 
-    async def _mark_stale(self, node: Json, why: str, *, has_failed: bool) -> None:
+    async def _mark_stale(self, node: Node, why: str, *, has_failed: bool) -> None:
         # Silence is no evidence that a failed GPU works again.
         health, status = ("failed", "False") if has_failed else ("unknown", "Unknown")
         stale = condition(node, names.HEALTH_CONDITION, status=status, reason=STALE_REASON, message=STALE_PREFIX + why)

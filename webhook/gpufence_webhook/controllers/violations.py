@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpufence.admission.decision import Context
-from gpufence.kube.objects import Json, containers_of
+from gpufence.kube.objects import Pod, containers_of
 from gpufence.kube.pods import PodReference, has_ended
 from gpufence.quantities import format_duration, format_mib
 from gpufence.text import quoted
@@ -44,7 +44,7 @@ class Case:
         return heard_at >= self.warned_at + grace_seconds and now - heard_at <= FRESH_SECONDS and now >= self.retry_at
 
 
-def bound_pod(pod: Json) -> BoundPod | None:
+def bound_pod(pod: Pod) -> BoundPod | None:
     """None for one that is ending anyway."""
     metadata = pod["metadata"]
     if "deletionTimestamp" in metadata or has_ended(pod):

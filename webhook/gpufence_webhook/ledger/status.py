@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
+from gpufence.api.statuses import HoldStatus, ProjectStatus
 from gpufence.kube.conditions import condition, timestamp
-from gpufence.kube.objects import Json
 from gpufence.quota.codec import encode_ledger
 from gpufence.quota.headroom import InUse, headroom, overdrawn
 from gpufence.quota.holds import held_by_user
@@ -16,7 +16,9 @@ from gpufence_webhook.cache.policies import StoredProject
 _MAX_NAMED = 10
 
 
-def project_status(stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, str], settings: Settings) -> Json:
+def project_status(
+    stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, str], settings: Settings
+) -> ProjectStatus:
     """`lost` maps each namespace that the project wants but does not have to the project that has it."""
     body = stored.body
     if ledger.namespaces:
@@ -36,7 +38,7 @@ def project_status(stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, 
     if ignored := stored.project.ignored_fields:
         message = f"This release of gpufence ignores {listed(ignored)}."
         conditions.append(condition(body, "UnknownFields", status="True", reason="UnknownFields", message=message))
-    return {
+    status: ProjectStatus = {
         "observedGeneration": ledger.generation,
         "mode": settings.mode_of(stored.project.spec.mode),
         "namespaces": sorted(ledger.namespaces),
@@ -44,10 +46,13 @@ def project_status(stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, 
         "uncappedPods": ledger.uncapped_pods,
         "conditions": [each | {"observedGeneration": ledger.generation} for each in conditions],
         "ledger": encode_ledger(ledger),
-    } | ({"holds": list(_holds(ledger, stored.project.spec.hold_after_stop))} if ledger.holds else {})
+    }
+    if ledger.holds:
+        status["holds"] = list(_holds(ledger, stored.project.spec.hold_after_stop))
+    return status
 
 
-def _holds(ledger: Ledger, seconds: int) -> Iterator[Json]:
+def _holds(ledger: Ledger, seconds: int) -> Iterator[HoldStatus]:
     latest = {hold.user: hold.since for hold in ledger.holds}
     for user, held in sorted(held_by_user(ledger.holds).items()):
         yield {

@@ -16,12 +16,12 @@ from dataclasses import dataclass, field
 import structlog
 
 from gpufence.api import names
+from gpufence.api.statuses import ProjectStatus, project_status_of
 from gpufence.bugs import report_bug
 from gpufence.errors import UnhealthyError
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.kube.lease import Election
-from gpufence.kube.objects import Json
 from gpufence.quota.codec import encode_ledger
 from gpufence.quota.headroom import Excess
 from gpufence.quota.ledger import Batch, Ledger, Reservation
@@ -165,7 +165,7 @@ class LedgerWriter:
                 self._policies.offer(await self._api.request("GET", path, seconds=_REQUEST_SECONDS))
             stored = self._policies.projects.get(project)
             status, answers = self._plan(stored, requests, confirmed_at=now)
-            if stored is not None and status != stored.body.get("status", {}):
+            if stored is not None and status != project_status_of(stored.body):
                 # The API server would only parse the spec to ignore it.
                 body = {key: stored.body[key] for key in ("apiVersion", "kind", "metadata")} | {"status": status}
                 self._policies.offer(await self._api.request("PUT", f"{path}/status", body, seconds=_REQUEST_SECONDS))
@@ -178,12 +178,12 @@ class LedgerWriter:
 
     def _plan(
         self, stored: StoredProject | None, requests: list[_Request], *, confirmed_at: float
-    ) -> tuple[Json, dict[_Request, list[Excess]]]:
+    ) -> tuple[ProjectStatus, dict[_Request, list[Excess]]]:
         """The status to write, and the answers that hold once it is written."""
         requests = [request for request in requests if self._still_applies(request, stored)]
         if stored is None:
             return {}, {}
-        status: Json = stored.body.get("status", {})
+        status = project_status_of(stored.body)
         if stored.has_later_ledger:
             for request in requests:
                 request.answer.set_exception(LaterFormatError(stored.project.name))
@@ -200,7 +200,9 @@ class LedgerWriter:
         if counted is not None:
             lost = assignments.lost_by(stored.project.name)
             return project_status(stored, ledger, lost=lost, settings=self._policies.settings), answers
-        return status if ledger is stored.ledger else {**status, "ledger": encode_ledger(ledger)}, answers
+        if ledger is not stored.ledger:
+            status = status | {"ledger": encode_ledger(ledger)}
+        return status, answers
 
     def _still_applies(self, request: _Request, stored: StoredProject | None) -> bool:
         if request.answer.done():

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from gpufence.api import names
-from gpufence.kube.objects import Json, annotations_of, containers_of, labels_of, variable_of
+from gpufence.kube.objects import Container, Pod, annotations_of, containers_of, labels_of, variable_of
 from gpufence.kube.pods import has_ended
 from gpufence.quantities import MIB
 from gpufence.quota.policy import NO_LIMITS
@@ -35,16 +35,17 @@ class LocalPod(NamedTuple):
     containers: tuple[LocalContainer, ...]
 
 
-def local_pod(pod: Json, settings: Settings) -> LocalPod | None:
+def local_pod(pod: Pod, settings: Settings) -> LocalPod | None:
     metadata, status = pod["metadata"], pod.get("status") or {}
     if has_ended(pod):
         return None
     grants = {each.request.name: each for each in resolve(read_request(pod, settings), NO_LIMITS).containers}
-    statuses = {
-        each["name"]: each
-        for field in ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
-        for each in status.get(field) or ()
-    }
+    lists = (
+        status.get("initContainerStatuses"),
+        status.get("containerStatuses"),
+        status.get("ephemeralContainerStatuses"),
+    )
+    statuses = {each["name"]: each for its_list in lists for each in its_list or ()}
     containers = []
     for spec in (*(container for _, _, container in containers_of(pod)), *pod["spec"].get("ephemeralContainers", ())):
         grant, state = grants.get(spec["name"]), statuses.get(spec["name"], {})
@@ -73,7 +74,7 @@ def local_pod(pod: Json, settings: Settings) -> LocalPod | None:
     )
 
 
-def _has_other_devices(container: Json, settings: Settings) -> bool:
+def _has_other_devices(container: Container, settings: Settings) -> bool:
     resources = container.get("resources") or {}
     unmetered = (name for name in resources.get("limits") or () if settings.unit_mib(name) is None)
     return bool(resources.get("claims")) or any(map(LOOKS_LIKE_A_GPU.search, unmetered))

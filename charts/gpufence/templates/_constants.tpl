@@ -1,0 +1,51 @@
+{{/* Written by `make generate` from devtools/generate/constants.py. */}}
+
+{{- define "gpufence.keyPrefix" -}}
+gpufence.dev/
+{{- end -}}
+
+{{- define "gpufence.projectLabel" -}}
+gpufence.dev/project
+{{- end -}}
+
+{{- define "gpufence.pauseLabel" -}}
+gpufence.dev/pause-agent
+{{- end -}}
+
+{{- define "gpufence.userAnnotation" -}}
+gpufence.dev/user
+{{- end -}}
+
+{{- define "gpufence.creatorAnnotation" -}}
+gpufence.dev/creator
+{{- end -}}
+
+{{- define "gpufence.prepareAnnotation" -}}
+gpufence.dev/prepare
+{{- end -}}
+
+{{- define "gpufence.immutableAnnotations" -}}
+^(gpufence[.]dev/user$|gpufence[.]dev/memory$|gpufence[.]dev/thread-percentage$|gpufence[.]dev/exclusive$|memory[.]gpufence[.]dev/|thread-percentage[.]gpufence[.]dev/)
+{{- end -}}
+
+{{- define "gpufence.healthCondition" -}}
+GPUHealthy
+{{- end -}}
+
+{{- define "gpufence.devicesVariable" -}}
+NVIDIA_VISIBLE_DEVICES
+{{- end -}}
+
+{{- define "gpufence.noDevices" -}}
+['', 'void', 'none']
+{{- end -}}
+
+{{- define "gpufence.gpuClasses" -}}
+['gpu.nvidia.com', 'mig.nvidia.com']
+{{- end -}}
+
+{{- define "gpufence.workloadResources" -}}
+- {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["replicationcontrollers"], "operations": ["CREATE", "UPDATE"], "scope": "Namespaced"}
+- {"apiGroups": ["apps"], "apiVersions": ["v1"], "resources": ["deployments", "statefulsets", "daemonsets", "replicasets"], "operations": ["CREATE", "UPDATE"], "scope": "Namespaced"}
+- {"apiGroups": ["batch"], "apiVersions": ["v1"], "resources": ["jobs", "cronjobs"], "operations": ["CREATE", "UPDATE"], "scope": "Namespaced"}
+{{- end -}}

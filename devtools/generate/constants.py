@@ -1,0 +1,54 @@
+"""The names and lists that the chart's CEL and rules must repeat, as Helm templates."""
+
+import json
+import re
+
+from gpufence.admission.claims import GPU_CLASSES
+from gpufence.admission.workloads import TEMPLATE_PATHS, resource_of
+from gpufence.api import names
+from gpufence.requests.pods import NO_DEVICES
+from gpufence_pipelines.resource import REQUEST_ANNOTATION
+
+
+def _cel_list(items: tuple[str, ...]) -> str:
+    return "[" + ", ".join(f"'{item}'" for item in items) + "]"
+
+
+def _immutable_annotations() -> str:
+    whole = [f"{key}$" for key in (names.USER_ANNOTATION, *names.REQUEST_ANNOTATIONS)]
+    # A backslash would need escaping again in CEL.
+    return re.sub("[.]", "[.]", f"^({'|'.join([*whole, *names.CONTAINER_PREFIXES])})")
+
+
+def _workload_rules() -> str:
+    rules = []
+    for group in dict.fromkeys(group for group, _ in TEMPLATE_PATHS):
+        rule = {
+            "apiGroups": [group],
+            "apiVersions": ["v1"],
+            "resources": [resource_of(kind) for its_group, kind in TEMPLATE_PATHS if its_group == group],
+            "operations": ["CREATE", "UPDATE"],
+            "scope": "Namespaced",
+        }
+        rules.append(f"- {json.dumps(rule)}")
+    return "\n".join(rules)
+
+
+def template() -> str:
+    constants = {
+        "keyPrefix": f"{names.GROUP}/",
+        "projectLabel": names.PROJECT_LABEL,
+        "pauseLabel": names.PAUSE_LABEL,
+        "userAnnotation": names.USER_ANNOTATION,
+        "creatorAnnotation": names.CREATOR_ANNOTATION,
+        "prepareAnnotation": REQUEST_ANNOTATION,
+        "immutableAnnotations": _immutable_annotations(),
+        "healthCondition": names.HEALTH_CONDITION,
+        "devicesVariable": names.DEVICES_VARIABLE,
+        "noDevices": _cel_list(NO_DEVICES),
+        "gpuClasses": _cel_list(GPU_CLASSES),
+        "workloadResources": _workload_rules(),
+    }
+    parts = ["{{/* Written by `make generate` from devtools/generate/constants.py. */}}"]
+    parts += (f'{{{{- define "gpufence.{name}" -}}}}\n{text}\n{{{{- end -}}}}' for name, text in constants.items())
+    return "\n\n".join(parts) + "\n"
