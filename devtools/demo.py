@@ -118,7 +118,9 @@ class _Tour:
     def _kubectl(self, *arguments: object, stdin: str = "", remark: str = "", expect: str | None = None) -> None:
         words = shlex.join(str(each).removeprefix(f"{ROOT}/") for each in arguments)
         shown = words if len(words) < 110 else words.partition(" -o ")[0] + " -o ..."
-        typer.secho(f"$ kubectl {shown}{f'    # {remark}' * bool(remark)}", fg="cyan")
+        if remark:
+            shown += f"    # {remark}"
+        typer.secho(f"$ kubectl {shown}", fg="cyan")
         finished = self._cluster.admin.kubectl(*arguments, stdin=stdin)
         printed = finished.stderr + finished.stdout
         typer.echo(textwrap.indent(printed.rstrip(), "  "))

@@ -35,6 +35,8 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True, kw_only=True)
 class AgentOptions:
+    """The agent's command-line options."""
+
     node_name: str
     host: str | None
     metrics_port: int

@@ -17,6 +17,8 @@ _MARGIN_MIB = 64
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """What the probe saw."""
+
     device: str
     mps: bool | None
     """None from a driver that cannot say."""

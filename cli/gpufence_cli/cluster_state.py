@@ -33,6 +33,8 @@ from gpufence_cli.cluster import if_allowed, installed_settings
 
 @dataclass(kw_only=True)
 class ClusterState:
+    """What a command has read of the cluster, or of the user's policy files."""
+
     settings: Settings
     default_namespace: str
     read_at: float = 0

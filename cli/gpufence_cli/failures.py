@@ -32,6 +32,8 @@ def _first(error: Exception) -> Exception:
 
 
 class ExplainingGroup(TyperGroup):
+    """Turns a command's known errors into a message and an exit code."""
+
     def invoke(self, ctx: Any) -> Any:
         try:
             try:

@@ -83,7 +83,7 @@ def _explain_kind(offer: Offer) -> str:
         "share": "A share of a GPU: capped memory and threads. For notebooks, inference and small jobs.",
         "whole": "Whole GPUs: no limits and no neighbours. For large training runs.",
     }.get(offer.kind, f"{offer.kind}: a slice of fixed size, isolated in hardware.")
-    return what + " None is free now, so the pod would wait." * (not offer.now.most)
+    return what if offer.now.most else f"{what} None is free now, so the pod would wait."
 
 
 def _explain_count(offer: Offer, count: int) -> str:
@@ -91,7 +91,9 @@ def _explain_count(offer: Offer, count: int) -> str:
     why = "(recommended): enough for most programs, and the soonest to start"
     if count > 1:
         why = "if your program is written for several" if offer.kind == "whole" else "for separate processes, one each"
-    return f"{units} {why}.{' Not free now, so the pod would wait.' * (count > offer.now.most)}"
+    if count > offer.now.most:
+        return f"{units} {why}. Not free now, so the pod would wait."
+    return f"{units} {why}."
 
 
 def _choose(question: str, choices: Sequence[str], *, default: int) -> int:

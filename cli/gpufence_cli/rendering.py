@@ -18,6 +18,8 @@ _BAR_WIDTH = 8
 
 
 class Coloured(NamedTuple):
+    """A table cell with a colour."""
+
     text: str
     colour: str | None
 

@@ -27,6 +27,8 @@ _FLAGS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """The pod that `gpufence run` is to create."""
+
     name: str
     image: str
     command: tuple[str, ...] = ()
@@ -62,7 +64,11 @@ class Request:
         }
         words = ["gpufence", "run", self.name, "-n", namespace, "--image", self.image]
         words += [word for flag, value in flags.items() if value is not None for word in (flag, value)]
-        return shlex.join([*words, *["--exclusive"] * self.exclusive, *(("--", *self.command) if self.command else ())])
+        if self.exclusive:
+            words.append("--exclusive")
+        if self.command:
+            words += ["--", *self.command]
+        return shlex.join(words)
 
     @property
     def is_a_share(self) -> bool:
@@ -133,7 +139,7 @@ async def create_pod(api: Api, request: Request, *, dry_run: bool, output: Forma
     if output != "table":
         print_document(pod | {"metadata": {k: v for k, v in pod["metadata"].items() if k != "managedFields"}}, output)
         return
-    say(f"pod/{request.name} {'would be ' * dry_run}created in namespace {api.namespace}")
+    say(f"pod/{request.name} {'would be created' if dry_run else 'created'} in namespace {api.namespace}")
     for name in (names.MEMORY_VARIABLE, names.THREADS_VARIABLE):
         if entry := variable_of(pod["spec"]["containers"][0], name):
             say(f"  {name}={entry['value']}")

@@ -41,6 +41,8 @@ for _tag in ("timestamp", "value"):
 
 @dataclass(frozen=True)
 class Document:
+    """One parsed YAML or JSON document, which can say where each of its values is in the file."""
+
     source: str
     value: Any
     origin: yaml.Node | bytes

@@ -28,6 +28,8 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
+    """The command-line options of a process that serves HTTPS."""
+
     host: str | None
     port: int
     tls_cert: Path

@@ -72,6 +72,8 @@ class _Model(BaseModel):
 
 
 class Memory(_Model):
+    """A device's memory, and how much of it is promised."""
+
     total_bytes: int | None = None
     used_bytes: int | None = None
     free_bytes: int | None = None
@@ -80,11 +82,15 @@ class Memory(_Model):
 
 
 class EccErrors(_Model):
+    """Memory errors since the driver was loaded."""
+
     corrected: int | None = None
     uncorrected: int | None = None
 
 
 class RowRemapping(_Model):
+    """The memory rows that a GPU has replaced with spares."""
+
     correctable: int
     uncorrectable: int
     pending: bool
@@ -92,6 +98,8 @@ class RowRemapping(_Model):
 
 
 class Health(_Model):
+    """A GPU's status, the reasons for it, and the readings behind them."""
+
     status: Status
     reasons: tuple[str, ...] = ()
     temperature_celsius: int | None = None
@@ -106,6 +114,8 @@ class Health(_Model):
 
 
 class Container(_Model):
+    """One container's use of one GPU."""
+
     pod_uid: str
     name: str
     granted_bytes: int | None = None
@@ -130,6 +140,8 @@ class Finding(_Model):
 
 
 class Device(_Model):
+    """A GPU or a MIG device."""
+
     uuid: str
     index: int | None = None
     memory: Memory = Memory()
@@ -144,10 +156,14 @@ class Device(_Model):
 
 
 class MigDevice(Device):
+    """A slice of a GPU that is isolated in hardware."""
+
     profile: str | None = None
 
 
 class Gpu(Device):
+    """One physical GPU."""
+
     model: str | None = None
     compute_capability: str | None = None
     pci_bus_id: str | None = None
@@ -166,6 +182,8 @@ class Gpu(Device):
 
 
 class Inventory(_Model):
+    """A node's GPUs, as its agent last published them."""
+
     version: Literal[1] = 1
     observed_at: AwareDatetime
     simulated: bool | None = None

@@ -17,6 +17,8 @@ LOOKS_LIKE_A_GPU = re.compile(r"^nvidia\.com/|/.*gpu|^gpu\.", re.I)
 
 
 class Settings(BaseSettings):
+    """The chart's values that the processes need."""
+
     model_config = SettingsConfigDict(env_prefix="GPUFENCE_", frozen=True, extra="ignore")
 
     namespace: str = names.DEFAULT_NAMESPACE

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Sequence
 
-_LONGEST_QUOTE = 80
+_MAX_QUOTE_LENGTH = 80
 _MAX_LISTED = 10
 
 
 def quoted(value: object) -> str:
     text = str(value)
-    return json.dumps(text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "...")
+    return json.dumps(text if len(text) <= _MAX_QUOTE_LENGTH else text[:_MAX_QUOTE_LENGTH] + "...")
 
 
 def printable(text: str) -> str:

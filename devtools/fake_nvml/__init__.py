@@ -41,7 +41,9 @@ class FakeNvml:
     def __init__(self, folder: Path, *, old_driver: bool = False) -> None:
         self.file = folder / "nvml.txt"
         self.env = {"LD_LIBRARY_PATH": str(folder), "FAKE_NVML": str(self.file)}
-        flags = ["-shared", "-fPIC", "-O1", "-Wl,-soname,libnvidia-ml.so.1", *["-DOLD_DRIVER"] * old_driver]
+        flags = ["-shared", "-fPIC", "-O1", "-Wl,-soname,libnvidia-ml.so.1"]
+        if old_driver:
+            flags.append("-DOLD_DRIVER")
         subprocess.run(
             ["cc", *flags, "-o", folder / "libnvidia-ml.so.1", Path(__file__).with_name("nvml.c")], check=True
         )

@@ -26,7 +26,7 @@ def _table(metrics: Iterable[Any]) -> Iterator[str]:
     yield "| Metric | Type | Labels | Meaning |\n| --- | --- | --- | --- |"
     for metric in metrics:
         (family,) = metric.describe() if hasattr(metric, "describe") else (metric,)
-        name = family.name + "_total" * (family.type == "counter")
+        name = f"{family.name}_total" if family.type == "counter" else family.name
         yield f"| `{name}` | {family.type} | {', '.join(metric._labelnames)} | {family.documentation} |"
 
 

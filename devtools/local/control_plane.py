@@ -104,7 +104,7 @@ class ControlPlane:
                 f"--root-ca-file={folder / 'ca.crt'}",
                 f"--flex-volume-plugin-dir={folder / 'volume-plugins'}",
                 "--use-service-account-credentials",
-                "--controllers=*" + ",-node-lifecycle-controller" * self._hollow,
+                "--controllers=*,-node-lifecycle-controller" if self._hollow else "--controllers=*",
                 *shared,
             ],
         )

@@ -78,10 +78,10 @@ class Rest:
         return list(self.get(path)["items"])
 
     def create(self, body: Json, *, dry_run: bool = False) -> Response:
-        return self.request("POST", collection_of(body) + "?dryRun=All" * dry_run, body)
+        return self.request("POST", collection_of(body) + ("?dryRun=All" if dry_run else ""), body)
 
     def apply(self, body: Json, *, dry_run: bool = False) -> Response:
-        query = "?fieldManager=devtools&force=true" + "&dryRun=All" * dry_run
+        query = "?fieldManager=devtools&force=true" + ("&dryRun=All" if dry_run else "")
         return self.request("PATCH", path_of(body) + query, body, kind="apply-patch+yaml")
 
     def patch(self, path: str, body: Json) -> Response:

@@ -26,6 +26,8 @@ _CONNECT_SECONDS = 10
 
 @dataclass(frozen=True)
 class ReadyService:
+    """A service that is running, and is held for the caller."""
+
     name: str
     lost: asyncio.Event = field(default_factory=asyncio.Event)
     """Set if the hold ends early: it could not be renewed, or the service was stopped by force."""

@@ -27,6 +27,8 @@ from gpufence_pipelines.resource import Pipeline, Service, Target, pipelines_pat
 
 
 class ProjectRecord(NamedTuple):
+    """Enough of a GPUProject to tell which pipelines a change concerns."""
+
     uid: str
     generation: int
     namespaces: list[str]
@@ -35,6 +37,8 @@ class ProjectRecord(NamedTuple):
 
 
 class Cluster:
+    """The API server, as the pipelines' controller uses it."""
+
     def __init__(self, api: Api, settings: Settings) -> None:
         self.api = api
         self._settings = settings

@@ -6,6 +6,8 @@ from gpufence.kube.objects import Json
 
 
 class PipelineError(Exception):
+    """A request that could not be carried out."""
+
     http_status = 500
     retryable = True
 
@@ -34,26 +36,38 @@ class PipelineError(Exception):
 
 
 class InsufficientVRAM(PipelineError):
+    """The wanted services do not fit the budget or the quota."""
+
     http_status = 409
 
 
 class ServiceStartTimeout(PipelineError):
+    """A service was not ready in time."""
+
     http_status = 504
 
 
 class HealthCheckFailed(PipelineError):
+    """A service keeps crashing, or losing its readiness."""
+
     http_status = 502
 
 
 class TargetNotFound(PipelineError):
+    """A service's workload does not exist."""
+
     http_status = 424
 
 
 class LockTimeout(PipelineError):
+    """Another transition did not end in time."""
+
     http_status = 423
 
 
 class ServiceInUse(PipelineError):
+    """Someone holds the service."""
+
     http_status = 409
 
 
@@ -76,12 +90,18 @@ class NotFound(PipelineError):
 
 
 class BadRequest(PipelineError):
+    """The request cannot be read."""
+
     http_status, retryable = 400, False
 
 
 class Unauthorized(PipelineError):
+    """The caller has no valid token."""
+
     http_status, retryable = 401, False
 
 
 class Forbidden(PipelineError):
+    """The caller may not do this to the pipeline."""
+
     http_status, retryable = 403, False

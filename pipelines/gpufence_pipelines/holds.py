@@ -25,6 +25,8 @@ _SERVICE_LABEL = f"{names.GROUP}/service"
 
 
 class Hold(NamedTuple):
+    """One caller's use of one service."""
+
     lease: Json
 
     @property
@@ -56,6 +58,8 @@ class Hold(NamedTuple):
 
 
 class Holds:
+    """The Leases of all holds."""
+
     def __init__(self, api: Api, *, namespace: str) -> None:
         self._api = api
         self._path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"

@@ -22,6 +22,8 @@ from gpufence_pipelines.resource import Pipeline, Service
 
 @dataclass(frozen=True, kw_only=True)
 class ObservedService:
+    """One service, with its workload and pods."""
+
     spec: Service
     context: Context
     workload: Json | None
@@ -106,6 +108,8 @@ class ObservedService:
 
 @dataclass(frozen=True, kw_only=True)
 class Observed:
+    """One pipeline, with its services and its project."""
+
     pipeline: Pipeline
     context: Context
     project_status: ProjectStatus

@@ -13,6 +13,8 @@ from gpufence_pipelines.errors import InsufficientVRAM
 
 
 class Footprint(NamedTuple):
+    """What a service's pods take."""
+
     memory_mib: int = 0
     """Of the budget."""
     charge: Usage = NOTHING
@@ -23,6 +25,8 @@ class Footprint(NamedTuple):
 
 
 class Candidate(NamedTuple):
+    """A service, as the planner sees it."""
+
     name: str
     priority: int
     started: Footprint
@@ -42,6 +46,8 @@ class Candidate(NamedTuple):
 
 
 class Room(NamedTuple):
+    """The limits that a plan must keep to."""
+
     budget_mib: int
     project: Project | None = None
     """None where no quota is enforced."""
@@ -52,6 +58,8 @@ class Room(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The services to stop, and then those to start, in order."""
+
     stop: tuple[str, ...]
     start: tuple[str, ...]
 

@@ -30,6 +30,8 @@ _UNIQUE_TARGETS = {
 
 
 class Target(Model):
+    """The workload that runs a service."""
+
     kind: Literal["Deployment", "StatefulSet"]
     """What to scale."""
     name: Annotated[str, StringConstraints(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=253)]
@@ -37,6 +39,8 @@ class Target(Model):
 
 
 class Service(Model):
+    """One workload that takes turns with the others."""
+
     name: NamespaceName
     """What callers know this service as."""
     target: Target
@@ -134,6 +138,8 @@ class PipelineStatus(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
+    """A stored GPUPipeline."""
+
     body: Json
     spec: PipelineSpec
 

@@ -25,6 +25,8 @@ _PARAMETERS = ("force", "lockTimeout", "ttl")
 
 
 class Runner(Protocol):
+    """Runs a piece of work in its pipeline's turn."""
+
     async def __call__(self, pipeline: Pipeline, work: Work[Result], *, wait_seconds: float) -> Result:
         """Runs the work in the pipeline's turn, to its end even if the caller goes away."""
 

@@ -15,6 +15,8 @@ _LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 
 
 
 class Metrics:
+    """Those that are counted as things happen."""
+
     def __init__(self) -> None:
         registry = self.registry = CollectorRegistry()
         self.decisions = Counter(

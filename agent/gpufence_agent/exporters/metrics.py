@@ -31,6 +31,8 @@ _READINGS: dict[str, tuple[str, Callable[[Gpu], float | None]]] = {
 
 
 class DeviceCollector(Collector):
+    """Each GPU's readings, from the latest snapshot."""
+
     def __init__(self, latest: Callable[[], Snapshot | None]) -> None:
         self._latest = latest
 

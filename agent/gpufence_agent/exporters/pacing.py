@@ -8,7 +8,7 @@ from gpufence_agent.monitor.health import PASSING_REASONS
 
 _DRIFT_SECONDS = 60
 _HEARTBEAT_SECONDS = (75, 105)
-_LONGEST_SILENCE_SECONDS = 120
+_MAX_SILENCE_SECONDS = 120
 # A GPU that is published as cooler twice within this time is hovering at a threshold.
 _HOVERING_SECONDS = 600
 # An eviction needs a new finding to be confirmed, so for this long it is published more often.
@@ -49,7 +49,7 @@ class Pacing:
         self._drift_allowed_at = now + _DRIFT_SECONDS * random.uniform(1, 1.2)
         self._heartbeat_at = now + random.uniform(*_HEARTBEAT_SECONDS)
         # Just before the last sample that falls within the longest silence.
-        self._deadline = now + (_LONGEST_SILENCE_SECONDS // self._interval_seconds - 0.5) * self._interval_seconds
+        self._deadline = now + (_MAX_SILENCE_SECONDS // self._interval_seconds - 0.5) * self._interval_seconds
         if inventory.findings and now < self._confirming_until:
             self._deadline = min(self._deadline, now + 3 * self._interval_seconds)
 

@@ -1,4 +1,8 @@
-"""Who is on each device: the kubelet's allocations joined with the processes that the driver reports."""
+"""Who is on each device: the allocations joined with the processes that the driver reports.
+
+Either side can be missing, and a process can belong to nobody that we see. So a container's use is stated only when
+nothing unexplained could be its own: an unknown figure must never read as 0, which would count as idle or as free.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence

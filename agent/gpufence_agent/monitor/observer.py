@@ -22,6 +22,8 @@ from gpufence_agent.sources.kubelet.processes import find_owners
 
 
 class Observer:
+    """Reads every source, and keeps the latest snapshot."""
+
     def __init__(self, gpus: Gpus, settings: Settings, *, kubelet_socket: Path | None) -> None:
         self._gpus = gpus
         self._settings = settings

@@ -20,6 +20,8 @@ _STRATEGIES: dict[str, Sharing] = {
 
 
 class NodeSharing(NamedTuple):
+    """A node's way of sharing its GPUs. `mode` is None where that cannot be told."""
+
     mode: Sharing | None
     replicas: Mapping[str, int]
     """Units per GPU or MIG device, where known."""

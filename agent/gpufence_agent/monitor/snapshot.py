@@ -23,6 +23,8 @@ _HIDDEN_PROCESSES = "No GPU process can be seen from here (the agent needs hostP
 
 @dataclass(frozen=True, kw_only=True)
 class NodeFacts:
+    """All that a snapshot needs besides the driver's sample."""
+
     labels: Mapping[str, str] = field(default_factory=dict)
     capacity: int = 0
     boot_id: str | None = None
@@ -33,6 +35,8 @@ class NodeFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
+    """A node at one moment: its inventory, and the detail behind it."""
+
     inventory: Inventory
     sample: Sample = field(default_factory=Sample)
     holders: Mapping[str, Sequence[Holder]] = field(default_factory=dict)

@@ -82,6 +82,7 @@ spec:
               services:
                 description: What it starts and stops.
                 items:
+                  description: One workload that takes turns with the others.
                   properties:
                     name:
                       description: What callers know this service as.
@@ -89,6 +90,7 @@ spec:
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                       type: string
                     target:
+                      description: The workload that runs it. No other pipeline may have the same.
                       properties:
                         kind:
                           description: What to scale.
@@ -105,7 +107,6 @@ spec:
                       - kind
                       - name
                       type: object
-                      description: The workload that runs it. No other pipeline may have the same.
                     memory:
                       description: What all its replicas take of the budget. By default, what its pods would be
                         granted.

@@ -91,6 +91,7 @@ spec:
                   type: string
                 type: array
               namespaceSelector:
+                description: Further namespaces, by label. An empty selector matches every namespace.
                 properties:
                   matchLabels:
                     additionalProperties:
@@ -100,6 +101,7 @@ spec:
                   matchExpressions:
                     description: Requirements that a namespace's labels must all meet.
                     items:
+                      description: One condition on a label.
                       properties:
                         key:
                           description: The label's key.
@@ -123,8 +125,8 @@ spec:
                       type: object
                     type: array
                 type: object
-                description: Further namespaces, by label. An empty selector matches every namespace.
               quota:
+                description: Limits on the sums over the project's live pods.
                 properties:
                   gpus:
                     description: 'GPU units: whole GPUs, shares and MIG instances count as one each.'
@@ -155,8 +157,8 @@ spec:
                 required:
                 - gpus
                 type: object
-                description: Limits on the sums over the project's live pods.
               perContainer:
+                description: The most that one container may ask for. Also its grant, where nothing else gives one.
                 properties:
                   memory:
                     description: GPU memory per GPU, such as 2Gi; at least 512Mi. Absent or 0 sets none.
@@ -178,8 +180,8 @@ spec:
                     minimum: 0
                     type: integer
                 type: object
-                description: The most that one container may ask for. Also its grant, where nothing else gives one.
               perUser:
+                description: Limits on the sums over one user's live pods in this project.
                 properties:
                   gpus:
                     description: GPU units. Absent or 0 sets no limit.
@@ -206,7 +208,6 @@ spec:
                     - message: write a whole number with no quotes or % sign, such as 25 or 400
                       rule: type(self) == int && self >= 0 && self < 1000000000
                 type: object
-                description: Limits on the sums over one user's live pods in this project.
               mode:
                 default: Enforce
                 description: Enforce injects limits and refuses pods. Audit admits and counts every pod, and warns
@@ -241,6 +242,7 @@ spec:
                 - Evict
                 type: string
               idle:
+                description: What to do about a pod that holds a GPU without using it.
                 properties:
                   after:
                     description: How long a container may hold a GPU without activity, such as 2h. Absent or 0s
@@ -258,7 +260,6 @@ spec:
                     - Evict
                     type: string
                 type: object
-                description: What to do about a pod that holds a GPU without using it.
             required:
             - quota
             type: object

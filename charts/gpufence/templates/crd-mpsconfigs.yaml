@@ -68,6 +68,7 @@ spec:
             description: The MPS defaults and ceilings of one namespace. Its name must be "default".
             properties:
               defaults:
+                description: What a GPU container gets when its pod states no amount.
                 properties:
                   memory:
                     description: GPU memory per GPU, such as 2Gi; at least 512Mi. Absent or 0 sets none.
@@ -84,8 +85,8 @@ spec:
                     - message: write a whole number up to 100 with no quotes or % sign, such as 25
                       rule: type(self) == int && self >= 0 && self <= 100
                 type: object
-                description: What a GPU container gets when its pod states no amount.
               max:
+                description: The most that one container may ask for. It can only tighten the project's perContainer.
                 properties:
                   memory:
                     description: GPU memory per GPU, such as 2Gi; at least 512Mi. Absent or 0 sets none.
@@ -107,7 +108,6 @@ spec:
                     minimum: 0
                     type: integer
                 type: object
-                description: The most that one container may ask for. It can only tighten the project's perContainer.
             type: object
           status:
             description: Written by gpufence.

@@ -100,9 +100,9 @@ def _print_results(results: Sequence[Result]) -> None:
         if result.verdict == "no GPU" and not result.warnings:
             continue
         subject = " ".join(filter(None, (f"{result.kind}/{result.name}", result.template)))
-        where = f" in {result.namespace}" * bool(result.namespace) + f" (project {result.project})" * bool(
-            result.project
-        )
+        where = f" in {result.namespace}" if result.namespace else ""
+        if result.project:
+            where += f" (project {result.project})"
         say(f"{result.place}: {subject}{where}: {result.verdict}", colour=_COLOURS.get(result.verdict))
         for line in "\n".join(result.refusals).splitlines():
             say(f"  {line}")
@@ -117,6 +117,7 @@ def _print_results(results: Sequence[Result]) -> None:
     if counts := Counter(result.verdict for result in results):
         say(
             ", ".join(
-                f"{count} {'with ' * (verdict == 'no GPU')}{verdict}" for verdict, count in sorted(counts.items())
+                f"{count} {'with no GPU' if verdict == 'no GPU' else verdict}"
+                for verdict, count in sorted(counts.items())
             )
         )

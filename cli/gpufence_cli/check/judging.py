@@ -24,6 +24,8 @@ Outcome = Literal["admitted", "refused", "not judged", "no GPU", "exempt"]
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """The verdict on one object, or on one pod template inside it."""
+
     place: str
     kind: str
     name: str

@@ -39,6 +39,8 @@ class _Header(BaseModel):
 
 
 class Manifest(NamedTuple):
+    """One object in a user's file."""
+
     document: Document
     path: FieldPath
     body: Json
@@ -78,6 +80,8 @@ class Source:
 
 
 class Reading(NamedTuple):
+    """What was found in the user's files."""
+
     sources: list[Source]
     """Those that hold any object."""
     errors: list[InputError]
@@ -157,7 +161,8 @@ def _check_identity(manifest: Manifest) -> None:
     (group, kind), error, path = manifest.kind, manifest.document.error, manifest.path
     meant = _KNOWN_KINDS.get((group, kind.lower()), kind)
     if kind != meant or not re.fullmatch("[A-Za-z][-A-Za-z0-9]*", kind):
-        raise error((*path, "kind"), f"{quoted(kind)} is not a kind" + f": write {meant}" * (kind != meant))
+        hint = f": write {meant}" if kind != meant else ""
+        raise error((*path, "kind"), f"{quoted(kind)} is not a kind{hint}")
     if (group, kind.lower()) in _KNOWN_KINDS and not re.fullmatch("[a-z0-9][-.a-z0-9]{0,252}", manifest.name):
         raise error(
             (*path, "metadata", "name"),

@@ -14,6 +14,8 @@ _NAMED_IN_TEXT = re.compile(r"nvidia\.com/[\w.-]+")
 
 
 class Template(NamedTuple):
+    """A pod or pod template, and where it is in its object."""
+
     path: FieldPath
     spec_path: FieldPath
     pod: Pod

@@ -104,6 +104,8 @@ class _WorkloadSpec(_Shape):
 
 
 class Workload(_Shape):
+    """The fields of a built-in workload that gpufence reads, besides its template."""
+
     metadata: _Metadata | None = None
     spec: _WorkloadSpec
 
@@ -127,6 +129,8 @@ class _ClaimSpec(_Shape):
 
 
 class Claim(_Shape):
+    """The fields of a ResourceClaim or its template that gpufence reads."""
+
     spec: _ClaimSpec
 
 

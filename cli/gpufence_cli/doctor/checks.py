@@ -31,6 +31,8 @@ Status = Literal["ok", "warning", "failed", "skipped"]
 
 
 class Outcome(NamedTuple):
+    """The result of one check."""
+
     check: str
     status: Status
     details: list[str]
@@ -39,6 +41,8 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Facts:
+    """All that the checks look at."""
+
     state: ClusterState
     pods: list[Pod]
     """The live ones outside exempt namespaces that ask for a GPU, or would be refused."""
@@ -69,6 +73,8 @@ class Facts:
 
 
 class Check(NamedTuple):
+    """One thing that can be wrong, how much that matters, and its cure."""
+
     title: str
     problems: Callable[[Facts], Iterator[str]]
     severity: Status

@@ -11,7 +11,7 @@ from typing import Literal
 from gpufence.errors import InputError, UnhealthyError
 from gpufence.kube.conditions import timestamp
 from gpufence.kube.objects import Json
-from gpufence.text import printable, quoted
+from gpufence.text import listed, printable, quoted
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format
 from gpufence_cli.rendering import print_document, print_table, say
@@ -67,7 +67,7 @@ def run_report(
     if totals.simulated:
         complain("this includes simulated GPUs", prefix="note")
     for gap in gaps[:_MAX_GAPS_SHOWN]:
-        which = "any GPU" if gap["gpus"] == "all" else ", ".join(gap["gpus"][:3]) + " and more" * (len(gap["gpus"]) > 3)
+        which = "any GPU" if gap["gpus"] == "all" else listed(gap["gpus"], most=3)
         complain(f"no data for {which} from {gap['from']} to {gap['to']}", prefix="gap")
     if len(gaps) > _MAX_GAPS_SHOWN:
         complain(f"{len(gaps) - _MAX_GAPS_SHOWN} more, which -o json lists", prefix="gap")
@@ -101,4 +101,4 @@ def _print_csv(totals: Totals, by: str) -> None:
     for name, *amounts in _lines(totals, digits=6):
         # A spreadsheet would run these as formulas, or turn a name such as 007 into a number.
         is_not_text = re.match(r"\s*[=+\-@\d.]", name)
-        writer.writerow(["'" * bool(is_not_text) + printable(name), *amounts])
+        writer.writerow([f"'{printable(name)}" if is_not_text else printable(name), *amounts])

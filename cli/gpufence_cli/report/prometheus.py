@@ -25,6 +25,8 @@ def selector(metric: str, labels: Mapping[str, str]) -> str:
 
 
 class Prometheus:
+    """A client for Prometheus's query API."""
+
     def __init__(self, url: str, *, token: str | None = None) -> None:
         parts = urllib.parse.urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:

@@ -28,6 +28,8 @@ _HEARTBEATS = (_MEASURED, "gpufence_gpu_info")
 
 
 class Span(NamedTuple):
+    """A stretch of time."""
+
     start: int
     end: int
 
@@ -42,6 +44,8 @@ class Span(NamedTuple):
 
 @dataclass
 class Row:
+    """One line of the report."""
+
     gpu_hours: float = 0
     granted_gib_hours: float = 0
     used_gib_hours: float = 0
@@ -50,6 +54,8 @@ class Row:
 
 @dataclass
 class Totals:
+    """The whole report."""
+
     rows: defaultdict[str, Row] = field(default_factory=lambda: defaultdict(Row))
     shared_kwh: dict[str, float] = field(default_factory=dict)
     scrape_seconds: float = 0

@@ -31,7 +31,7 @@ async def show_available(api: Api, *, user: str | None, output: Format) -> int:
     view, policy, hidden = await find_quota_view(api, user)
     found = offers(view, policy)
     if output == "table":
-        audit = ", in Audit: this is what Enforce would allow" * view.context().audit
+        audit = ", in Audit: this is what Enforce would allow" if view.context().audit else ""
         say(f"For {view.user} in namespace {view.namespace} (project {view.project}{audit}):")
         print_table(("KIND", "LARGEST NOW", "LIMITED BY"), [row for offer in found for row in _rows(offer)])
         print_holds({"project": view.project, **hold} for hold in view.holds)
@@ -45,7 +45,7 @@ async def show_available(api: Api, *, user: str | None, output: Format) -> int:
 
 
 def _rows(offer: Offer) -> list[list[str]]:
-    kind = offer.kind + f" ({offer.resource})" * offer.resource.endswith(".shared")
+    kind = f"{offer.kind} ({offer.resource})" if offer.resource.endswith(".shared") else offer.kind
     if not offer.now.most:
         return [[kind, "none", offer.now.why]]
     if offer.kind != "share":

@@ -17,6 +17,7 @@ from gpufence.kube.informer import Informer
 from gpufence.kube.objects import Json, Node, Pod
 from gpufence.quantities import MIB, QuantityError, parse_memory_mib
 from gpufence.settings import Settings
+from gpufence.text import listed
 from gpufence_cli.cluster import if_allowed, installed_settings, require
 from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format
@@ -52,7 +53,8 @@ async def show_gpus(api: Api, *, fits: str | None, watch: bool, output: Format) 
         while True:
             changed.clear()
             if output == "table":
-                typer.echo("\033[H\033[2J" * sys.stdout.isatty() + timestamp())
+                clear_screen = "\033[H\033[2J" if sys.stdout.isatty() else ""
+                typer.echo(clear_screen + timestamp())
             elif output == "yaml":
                 typer.echo("---")
             show(watched_nodes.records.values(), dict(watched_pods.records.values()))
@@ -150,16 +152,16 @@ def _row(entry: Json) -> list[Cell]:
     health, memory = entry["health"], entry.get("memory", {})
     reasons = f"stale: {entry['stale']}" if entry.get("stale") else ", ".join(health["reasons"])
     pods = list(dict.fromkeys(holder["pod"] for holder in entry.get("holders", ())))
-    more = f" and {len(pods) - _MAX_HOLDERS_SHOWN} more" * (len(pods) > _MAX_HOLDERS_SHOWN)
+    indent = "  " if entry.get("parentUuid") else ""
     used, total = memory.get("usedBytes"), memory.get("totalBytes")
     return [
         entry["node"],
-        "  " * bool(entry.get("parentUuid")) + short_uuid(entry.get("uuid", "-")),
+        indent + short_uuid(entry.get("uuid", "-")),
         (entry.get("model") or "-").removeprefix("NVIDIA "),
         entry.get("sharing") or "-",
-        Coloured(health["status"] + f" ({reasons})" * bool(reasons), _COLOURS[health["status"]]),
+        Coloured(f"{health['status']} ({reasons})" if reasons else health["status"], _COLOURS[health["status"]]),
         "-" if used is None or not total else f"{bar(used, total)} {gib(used)}/{gib(total)}",
         gib(memory.get("allocatedBytes")),
         "-" if entry.get("stale") else gib(memory.get("availableBytes")),
-        ", ".join(pods[:_MAX_HOLDERS_SHOWN]) + more or "-",
+        listed(pods, most=_MAX_HOLDERS_SHOWN) or "-",
     ]

@@ -17,11 +17,15 @@ _CEILING = "the ceiling per container"
 
 
 class Bound(NamedTuple):
+    """The most that can be had, and the limit that makes it so."""
+
     most: int
     why: str
 
 
 class Offer(NamedTuple):
+    """The largest pod of one kind that could be started."""
+
     kind: str
     """share, whole, or a MIG profile."""
     resource: str

@@ -33,9 +33,8 @@ async def _pipelines(api: Api, name: str | None, *, everywhere: bool = False) ->
             ) from error
         raise
     if not bodies:
-        raise UnhealthyError(
-            f"no GPUPipeline{f' {name}' * bool(name)}{f' in namespace {api.namespace}' * (not everywhere)}"
-        )
+        what = f"GPUPipeline {name}" if name else "GPUPipeline"
+        raise UnhealthyError(f"no {what}" if everywhere else f"no {what} in namespace {api.namespace}")
     return list(map(Pipeline.from_object, bodies))
 
 
@@ -78,7 +77,7 @@ async def prepare_phase(api: Api, *, phase: str, name: str | None, force: bool, 
         raise InputError(f"namespace {api.namespace} has several pipelines: choose one with --pipeline")
     if not pipeline.spec.needed_by(phase):
         raise InputError(pipeline.spec.explain_unknown(phase))
-    request = secrets.token_hex(4) + "-force" * force
+    request = secrets.token_hex(4) + ("-force" if force else "")
     patch = {"metadata": {"annotations": {REQUEST_ANNOTATION: request}}, "spec": {"phase": phase_to_json(phase)}}
     pipeline, began, said = Pipeline.from_object(await api.patch(pipeline.path, patch)), time.monotonic(), ""
 

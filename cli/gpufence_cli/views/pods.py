@@ -51,7 +51,8 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
 
     pods = await if_allowed(live_pods(api, "/api/v1/pods", keep=uses_gpus)) if everywhere else None
     if pods is None:
-        hidden += ["pods in other namespaces"] * everywhere
+        if everywhere:
+            hidden.append("pods in other namespaces")
         pods = await if_allowed(live_pods(api, f"/api/v1/namespaces/{api.namespace}/pods", keep=uses_gpus))
     if pods is None:
         raise UnhealthyError(f"you may not list pods in namespace {api.namespace}: name one of yours with -n")
@@ -82,7 +83,7 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
     ]
     if output == "table":
         whose = "".join(f" of {kind} {quoted(name)}" for kind, name in (("user", user), ("project", project)) if name)
-        where = whose + f" in namespace {api.namespace}" * (not everywhere or bool(hidden))
+        where = whose if everywhere and not hidden else f"{whose} in namespace {api.namespace}"
         _print(entries, holds, reservations, where=where)
     else:
         print_document({"pods": entries, "holds": holds, "reservations": reservations, "hidden": hidden}, output)

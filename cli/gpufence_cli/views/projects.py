@@ -36,7 +36,7 @@ async def show_projects(api: Api, *, namespace: str | None, output: Format) -> N
     elif entries:
         print_table(_HEADINGS, list(map(_row, entries)))
     else:
-        complain("no GPUProject" + f" has namespace {namespace}" * bool(namespace), prefix="none")
+        complain(f"no GPUProject has namespace {namespace}" if namespace else "no GPUProject", prefix="none")
 
 
 def _entry(body: Json, settings: Settings) -> Json:
@@ -45,7 +45,9 @@ def _entry(body: Json, settings: Settings) -> Json:
         each for each in status.get("conditions", ()) if (each["status"] == "True") != (each["type"] == "Ready")
     )
     reserved = reserved_in(decode_ledger(status.get("ledger", "")), project)
-    counted = status.get("observedGeneration") == project.generation
+    problems = [each["reason"] for each in troubles]
+    if status.get("observedGeneration") != project.generation:
+        problems.append("NotCountedYet")
     return {
         "name": project.name,
         "mode": settings.mode_of(project.spec.mode),
@@ -55,14 +57,14 @@ def _entry(body: Json, settings: Settings) -> Json:
         "reserved": total(each.amounts for each in reserved).to_json(),
         "holds": status.get("holds", []),
         "uncappedPods": status.get("uncappedPods", 0),
-        "problems": [each["reason"] for each in troubles] + ["NotCountedYet"] * (not counted),
+        "problems": problems,
     }
 
 
 def _row(entry: Json) -> list[Cell]:
     used, quota = Usage.from_json(entry["used"]), amounts_from_json(entry["quota"])
     spaces, held = entry["namespaces"], sum(hold["held"]["gpus"] for hold in entry["holds"])
-    more = f" and {len(spaces) - _MAX_NAMESPACES_SHOWN} more" * (len(spaces) > _MAX_NAMESPACES_SHOWN)
+    more = f" and {len(spaces) - _MAX_NAMESPACES_SHOWN} more" if len(spaces) > _MAX_NAMESPACES_SHOWN else ""
     counts = ((entry["reserved"]["gpus"], "reserved"), (held, "held"), (entry["uncappedPods"], "uncapped"))
     notes = [*entry["problems"], *(f"{count} {what}" for count, what in counts if count)]
     return [

@@ -1,4 +1,9 @@
-"""The one function that judges a pod: for the webhook, the workload check and `gpufence check`."""
+"""The one function that judges a pod: for the webhook, the workload check, pipelines and the commands.
+
+They can foretell admission only because this is pure, and is all there is to it. It reads the request, applies the
+namespace's defaults, places the pod, and collects the refusals. It must give a mutated pod the same charge as the
+original, because validation and the accountant see only the stored form.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -48,6 +53,8 @@ class Context(NamedTuple):
 
 
 class Decision(NamedTuple):
+    """What a pod would be granted, and whether it is admitted."""
+
     grant: Grant
     verdict: Verdict
 

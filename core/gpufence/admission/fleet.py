@@ -39,6 +39,8 @@ _MAX_CONSTRAINT_BYTES = 16 * 2**10
 
 
 class KnownNode(NamedTuple):
+    """What placement needs to know of a GPU node."""
+
     name: str
     labels: Mapping[str, str]
     units: Mapping[str, int]

@@ -1,4 +1,9 @@
-"""Where a grant is real: the rules that give a pod its placement, and that fit its variables to those nodes."""
+"""Where a grant is real: the rules that give a pod its placement, and that fit its variables to those nodes.
+
+A cap holds only on a node that shares its GPUs, and a whole GPU is one only on a node that does not. The stock
+scheduler knows neither, so a placement tells it. It must stay right on nodes that are not known yet, since the nodes
+change while a pod waits.
+"""
 
 from collections.abc import Iterable
 

@@ -36,6 +36,8 @@ class NodeKind(NamedTuple):
 
 
 class QuotaView(BaseModel):
+    """One user's limits in one namespace, and what is in use against them."""
+
     namespace: str
     user: str | None
     settings: Settings

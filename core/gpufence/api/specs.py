@@ -74,10 +74,14 @@ Action = Literal["Report", "Evict"]
 
 
 class Model(BaseModel):
+    """A part of a spec, in camel case and with no unknown fields."""
+
     model_config = ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
 class Requirement(Model):
+    """One condition on a label."""
+
     key: str
     """The label's key."""
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
@@ -90,6 +94,8 @@ class Requirement(Model):
 
 
 class LabelSelector(Model):
+    """A Kubernetes label selector."""
+
     match_labels: dict[str, str] = {}
     """Labels that a namespace must have."""
     match_expressions: tuple[Requirement, ...] = ()
@@ -100,6 +106,8 @@ class LabelSelector(Model):
 
 
 class QuotaSpec(Model):
+    """A project's limits. Each field is named after its quota dimension."""
+
     gpus: Annotated[int, Field(gt=0, le=10**9, strict=True)]
     """GPU units: whole GPUs, shares and MIG instances count as one each."""
     exclusive_gpus: Count = 0
@@ -112,6 +120,8 @@ class QuotaSpec(Model):
 
 
 class Amounts(Model):
+    """Memory and threads, for one GPU."""
+
     memory: ContainerMib = 0
     """GPU memory per GPU, such as 2Gi; at least 512Mi. Absent or 0 sets none."""
     thread_percentage: ContainerPercentage = 0
@@ -119,11 +129,15 @@ class Amounts(Model):
 
 
 class Ceilings(Amounts):
+    """The most that one container may have."""
+
     gpus: Count = 0
     """GPU units in one container. Absent or 0 sets no limit."""
 
 
 class UserQuotaSpec(Model):
+    """One user's limits. Each field is named after its quota dimension."""
+
     gpus: Count = 0
     """GPU units. Absent or 0 sets no limit."""
     pods: Count = 0
@@ -135,6 +149,8 @@ class UserQuotaSpec(Model):
 
 
 class IdleSpec(Model):
+    """When a pod counts as idle, and what happens then."""
+
     after: Seconds = 0
     """How long a container may hold a GPU without activity, such as 2h. Absent or 0s never finds it idle."""
     action: Action = "Report"

@@ -37,6 +37,8 @@ _OWN_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namesp
 
 @dataclass(frozen=True, kw_only=True)
 class Credentials:
+    """How to reach the API server, for a client other than this one."""
+
     server: str
     authorization: str | None
     ca_path: str | None
@@ -46,6 +48,8 @@ class Credentials:
 
 
 class Api:
+    """A connection to the API server. Every failure is an ApiError."""
+
     def __init__(self, configuration: Configuration, session: aiohttp.ClientSession, *, namespace: str) -> None:
         self._configuration = configuration
         self._session = session

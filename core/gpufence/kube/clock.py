@@ -13,6 +13,8 @@ _TOLERANCE_SECONDS = 2
 
 
 class ServerClock:
+    """Our monotonic clock, set by the Date header of the API server's answers."""
+
     def __init__(self) -> None:
         self._offset = time.time() - time.monotonic()
 

@@ -1,6 +1,8 @@
 """Electing one replica with a Lease.
 
-A holder can be deposed without knowing it, so whatever it writes must be fenced by its Epoch.
+The Lease gives no mutual exclusion: a holder that is frozen or cut off can be deposed without knowing it. So whatever
+it writes must be fenced by its Epoch, as the ledger's stamps are, or be checked with `leads` just before. Expiry is
+timed on each replica's own monotonic clock, so no two clocks need agree.
 """
 
 import asyncio
@@ -25,6 +27,8 @@ log = structlog.get_logger()
 
 
 class Epoch(NamedTuple):
+    """One holder's time with the Lease. `term` rises at each change of hands."""
+
     lease_uid: str
     term: int
 
@@ -35,6 +39,8 @@ async def _contained(work: Coroutine[None, None, None]) -> None:
 
 
 class Election:
+    """One replica's part in choosing a leader."""
+
     def __init__(self, api: Api, *, namespace: str, name: str, identity: str) -> None:
         self._api = api
         self._collection = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"

@@ -8,6 +8,8 @@ from gpufence.quota.policy import Project
 
 
 class Assignments:
+    """The result of Ownership for every namespace."""
+
     def __init__(self, exempt: frozenset[str]) -> None:
         self._exempt = exempt
         self._ownership = Ownership((), exempt=exempt)

@@ -7,6 +7,8 @@ from gpufence.quota.usage import NOTHING, Usage
 
 
 class Hold(NamedTuple):
+    """The quota of a pod that has ended, kept for its user."""
+
     user: str
     charge: Usage
     since: float

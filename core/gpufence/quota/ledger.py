@@ -27,6 +27,8 @@ class Stamp(NamedTuple):
 
 
 class Reservation(NamedTuple):
+    """Quota for a pod that has been admitted, and that the accountant has not seen yet."""
+
     uid: str
     namespace: str
     name: str
@@ -46,6 +48,8 @@ class Reservation(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Ledger:
+    """One project's sum, reservations and holds."""
+
     stamp: Stamp
     generation: int
     namespaces: frozenset[str]

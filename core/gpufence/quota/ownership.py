@@ -6,6 +6,8 @@ from gpufence.quota.policy import Project
 
 
 class Ownership:
+    """The rule, for one set of projects."""
+
     def __init__(self, projects: Iterable[Project], *, exempt: frozenset[str]) -> None:
         self._exempt = exempt
         self._listers: dict[str, list[Project]] = {}

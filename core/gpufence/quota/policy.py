@@ -13,6 +13,8 @@ from gpufence.quota.dimensions import DIMENSIONS, EXCLUSIVE_GPUS, Dimension
 
 @dataclass(frozen=True, kw_only=True)
 class Project:
+    """A GPUProject, with the limits that follow from its spec."""
+
     name: str
     spec: ProjectSpec
     uid: str = ""
@@ -85,6 +87,8 @@ _NO_CONFIG = ConfigSpec()
 
 
 class Policy(NamedTuple):
+    """All that applies in one namespace."""
+
     project: Project
     limits: Limits
 

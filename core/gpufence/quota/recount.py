@@ -20,6 +20,8 @@ class BehindError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class View:
+    """What an accountant knows at one moment."""
+
     consumers: ConsumerIndex
     stamp: Stamp
     resettable: Container[Stamp]

@@ -16,6 +16,8 @@ _ONE_POD = Usage({PODS: 1})
 
 
 class ContainerGrant(NamedTuple):
+    """The caps that one container gets."""
+
     request: ContainerRequest
     memory_mib: int
     """Per shareable GPU; 0 is no cap. Likewise `threads`."""
@@ -39,6 +41,8 @@ class ContainerGrant(NamedTuple):
 
 
 class Grant(NamedTuple):
+    """What a pod gets, where it may run, and what it is charged."""
+
     containers: tuple[ContainerGrant, ...]
     exclusive: bool
     charge: Usage

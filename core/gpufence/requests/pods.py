@@ -19,6 +19,8 @@ PLUGIN_VARIABLES = (names.DEVICES_VARIABLE, names.PIPE_VARIABLE)
 
 
 class Units(NamedTuple):
+    """How many of one GPU resource a container requests."""
+
     resource: str
     number: int
     size_mib: int
@@ -37,6 +39,8 @@ class Stated(NamedTuple):
 
 
 class ContainerRequest(NamedTuple):
+    """The GPU units and amounts that one container requests."""
+
     name: str
     role: str
     """init, sidecar or app."""
@@ -50,6 +54,8 @@ class ContainerRequest(NamedTuple):
 
 
 class GpuRequest(NamedTuple):
+    """All that a pod requests of GPUs, and whatever in that cannot be accepted."""
+
     containers: tuple[ContainerRequest, ...]
     """Those that use a GPU, in the order they start."""
     exclusive: bool

@@ -11,6 +11,8 @@ _BUDGET_BYTES = 2 * 2**20
 
 
 class ByteBudget:
+    """Makes large reviews take turns."""
+
     def __init__(self) -> None:
         self._taken = 0
         self._turn = asyncio.Lock()

@@ -12,6 +12,8 @@ from gpufence_webhook.cache.shared_read import SharedRead
 
 
 class Creators:
+    """Finds and records who created a workload."""
+
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api = api
         self._settings = settings

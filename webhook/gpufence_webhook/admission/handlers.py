@@ -1,4 +1,8 @@
-"""One thin handler per kind of review, over the pure decisions in gpufence.admission."""
+"""One thin handler per kind of review, over the pure decisions in gpufence.admission.
+
+Mutation gives a pod its grant. Validation sees the pod as it will be stored, judges it again, and only then reserves
+its quota. Both judge by the caches, but never refuse by them: a refusal is confirmed with a live read.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -39,6 +43,8 @@ _SCHEDULER = "system:kube-scheduler"
 
 
 class Handlers:
+    """Gathers what each kind of review needs, and has it decided."""
+
     def __init__(
         self,
         api: Api,

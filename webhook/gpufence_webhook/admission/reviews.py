@@ -17,10 +17,13 @@ _MAX_NAME_LENGTH = 253
 
 
 class MalformedReviewError(ValueError):
-    pass
+    """A request that the API server cannot have sent."""
+
 
 
 class Review(NamedTuple):
+    """The API server's question about one object."""
+
     uid: str
     kind: str
     resource: str
@@ -51,6 +54,8 @@ class Failure(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """All that goes back to the API server, and into the log and metrics."""
+
     verdict: Verdict = Verdict()
     project: str = ""
     audit: bool = False

@@ -52,6 +52,8 @@ _LOOKUP_PAUSE_SECONDS = 0.25
 
 
 class SecretPaths:
+    """The paths that this replica serves, and the controller that replaces them."""
+
     def __init__(self, api: Api, *, namespace: str) -> None:
         self._api = api
         self._namespace = namespace

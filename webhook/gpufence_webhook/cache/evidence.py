@@ -8,6 +8,8 @@ from gpufence.quantities import MIB
 
 
 class Evidence(NamedTuple):
+    """One finding, or one container's idleness."""
+
     kind: str
     pod_uid: str
     container: str

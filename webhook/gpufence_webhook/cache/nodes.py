@@ -16,6 +16,8 @@ from gpufence_webhook.cache.evidence import Evidence, evidence_in
 
 
 class NodeState(NamedTuple):
+    """What the webhook keeps of a Node."""
+
     known: KnownNode
     ready: bool
     inventory_hash: int
@@ -26,6 +28,8 @@ class NodeState(NamedTuple):
 
 
 class NodeCache:
+    """The nodes that have GPUs, or have had an agent."""
+
     def __init__(self, api: Api, settings: Settings) -> None:
         self._settings = settings
         self._known: dict[str, KnownNode] = {}

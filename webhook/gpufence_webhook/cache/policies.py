@@ -37,6 +37,8 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StoredProject:
+    """A GPUProject as it was last read, with its ledger decoded."""
+
     project: Project
     ledger: Ledger | None
     body: Json
@@ -61,11 +63,15 @@ class StoredConfig(NamedTuple):
 
 
 class Listener(Protocol):
+    """Hears that a project, or anything that applies to it, has changed."""
+
     def __call__(self, project: str, *, policy_changed: bool) -> None:
         """`policy_changed` is False when only the project's status changed."""
 
 
 class PolicyCache:
+    """What applies in each namespace."""
+
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api = api
         self.settings = settings

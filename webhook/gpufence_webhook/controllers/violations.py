@@ -14,6 +14,8 @@ FRESH_SECONDS = 120
 
 
 class BoundPod(NamedTuple):
+    """What the watchdog needs to know of a pod on a node."""
+
     reference: PodReference
     containers: frozenset[str]
     has_controller: bool

@@ -44,6 +44,8 @@ class PolicyChangedError(Exception):
 
 
 class LaterFormatError(UnhealthyError):
+    """The project's ledger must not be written by this release."""
+
     def __init__(self, project: str) -> None:
         super().__init__(
             f'the ledger of project "{project}" was written by a later release of gpufence. If an upgrade is not '
@@ -69,6 +71,8 @@ class _Queue:
 
 
 class LedgerWriter:
+    """One replica's writes to all ledgers, with a task for each project that has any waiting."""
+
     def __init__(
         self, api: Api, policies: PolicyCache, election: Election, metrics: Metrics, tasks: asyncio.TaskGroup
     ) -> None:

@@ -34,12 +34,16 @@ class Series(NamedTuple):
 
 @dataclass(kw_only=True)
 class ContainerAccount:
+    """What one container has used of one GPU so far."""
+
     seen_at: float
     joules: dict[Method, float] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
 class GpuAccount:
+    """What one GPU has drawn so far, and what is needed to divide its next interval."""
+
     reading: GpuReading
     read_at: float
     measured_joules: float = 0
@@ -49,6 +53,8 @@ class GpuAccount:
 
 
 class Meter:
+    """Adds up time and energy from one snapshot to the next, by GPU and by container."""
+
     def __init__(self, *, idle_watts: float | None = None) -> None:
         self._idle_watts = idle_watts
         self._updated_at = 0.0

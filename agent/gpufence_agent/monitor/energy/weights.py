@@ -12,6 +12,8 @@ Method = Literal["sm_utilization", "granted_threads", "slice_size"]
 
 
 class Weight(NamedTuple):
+    """One claim on a GPU's active energy, and how that was estimated."""
+
     holder: Holder | None
     """None for a process outside any known container."""
     amount: float

@@ -58,6 +58,8 @@ _NO_DEVICE_ACCESS = (
 
 
 class Nvml:
+    """An open handle on the driver."""
+
     def __init__(self, *, driver_root: Path | None = None) -> None:
         if driver_root is not None:
             _load_library(driver_root)

@@ -14,6 +14,8 @@ _EXIT_SECONDS = 2.0
 
 
 class NvmlProcess:
+    """NVML in a child process, which can be abandoned when the driver hangs."""
+
     def __init__(self, *, deadline_seconds: float) -> None:
         self._deadline_seconds = deadline_seconds
         self._child: Process | None = None

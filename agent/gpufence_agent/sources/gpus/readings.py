@@ -18,6 +18,8 @@ class GpusHungError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryReading:
+    """A device's memory."""
+
     total_bytes: int
     used_bytes: int
     free_bytes: int
@@ -25,6 +27,8 @@ class MemoryReading:
 
 @dataclass(frozen=True, kw_only=True)
 class ProcessReading:
+    """One process on a device, by its PID on the host."""
+
     pid: int
     used_bytes: int | None = None
     is_mps_client: bool = False
@@ -34,6 +38,8 @@ class ProcessReading:
 
 @dataclass(frozen=True, kw_only=True)
 class MigReading:
+    """One MIG device."""
+
     uuid: str
     index: int
     profile: str | None = None
@@ -44,6 +50,8 @@ class MigReading:
 
 @dataclass(frozen=True, kw_only=True)
 class GpuReading:
+    """One GPU."""
+
     index: int
     uuid: str | None = None
     fault: Literal["lost", "unreadable", "forbidden"] | None = None
@@ -87,6 +95,8 @@ class GpuReading:
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
+    """All of a node's GPUs, read once."""
+
     driver_version: str | None = None
     cuda_version: str | None = None
     gpus: tuple[GpuReading, ...] = ()
@@ -94,6 +104,8 @@ class Sample:
 
 
 class Gpus(Protocol):
+    """A source of samples."""
+
     async def sample(self) -> Sample:
         """Raises GpusUnavailableError or GpusHungError."""
 

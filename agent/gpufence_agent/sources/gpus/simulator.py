@@ -82,6 +82,8 @@ class _Scenario(Model):
 
 
 class Simulator:
+    """GPUs that are read from a YAML file."""
+
     def __init__(self, path: Path, *, node_name: str) -> None:
         self._path = path
         self._node_name = node_name

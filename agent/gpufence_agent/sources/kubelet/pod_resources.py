@@ -17,7 +17,8 @@ _MAX_BYTES = 16 * 2**20
 
 
 class KubeletUnavailableError(Exception):
-    pass
+    """The kubelet's socket does not answer."""
+
 
 
 async def read_device_ids(socket: Path, settings: Settings) -> DeviceIds:

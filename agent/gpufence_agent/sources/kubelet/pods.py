@@ -14,6 +14,8 @@ from gpufence.settings import LOOKS_LIKE_A_GPU, Settings
 
 
 class LocalContainer(NamedTuple):
+    """A container on this node, with the caps that it was given."""
+
     name: str
     runtime_id: str
     started_at: datetime | None
@@ -26,6 +28,8 @@ class LocalContainer(NamedTuple):
 
 
 class LocalPod(NamedTuple):
+    """A live pod on this node."""
+
     uid: str
     namespace: str
     name: str

@@ -13,6 +13,8 @@ _MPS_SERVER_NAME = "nvidia-cuda-mps"
 
 
 class ProcessOwner(NamedTuple):
+    """The container that a process runs in."""
+
     pod_uid: str = ""
     """Empty for a process of the host itself."""
     runtime_id: str = ""
