@@ -9,6 +9,7 @@ import pytest
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence.api import names
+from gpufence.quota import dimensions
 from tests.builders import container, workload
 from tests.ledgers import edit_ledger, read_ledger, reservation
 from tests.teams import bind, in_parallel
@@ -174,7 +175,7 @@ def test_memory_is_exact_under_races(new_team):
     assert set(in_parallel(create, range(120), 120)) == {201, 403}
     # Until not even the smallest fits.
     wait_for(lambda: create(0) == 403)
-    assert team.recount().memory_mib == 100 * 1024
+    assert team.recount()[dimensions.MEMORY] == 100 * 1024
     team.wait_for_use(memory="100Gi")
 
 

@@ -9,7 +9,7 @@ import pytest
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence.kube.conditions import find_condition
-from gpufence.quota.codec import decode_ledger
+from gpufence.quota.codec import decode_ledger, encode_ledger
 from tests.builders import container, pod
 from tests.teams import in_parallel, new_namespace
 
@@ -146,8 +146,8 @@ def test_a_ledger_restored_from_elsewhere_is_counted_afresh(new_team, rest):
     team.create().checked()
     team.wait_for_use(gpus=1)
     ledger = decode_ledger(team.status()["ledger"])
-    ahead = replace(ledger, stamp=ledger.stamp._replace(mark=10**12, term=999), used=ledger.used.times(3))
-    rest.patch(f"{team.path}/status", {"status": {"ledger": ahead.encode()}}).checked()
+    ahead = replace(ledger, stamp=ledger.stamp._replace(resource_version=10**12, term=999), used=ledger.used.times(3))
+    rest.patch(f"{team.path}/status", {"status": {"ledger": encode_ledger(ahead)}}).checked()
     team.assert_exact(seconds=10)
 
 

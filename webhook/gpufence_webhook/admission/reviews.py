@@ -20,7 +20,6 @@ class MalformedReviewError(ValueError):
     """A request that the API server cannot have sent."""
 
 
-
 class Review(NamedTuple):
     """The API server's question about one object."""
 

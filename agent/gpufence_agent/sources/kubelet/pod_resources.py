@@ -20,7 +20,6 @@ class KubeletUnavailableError(Exception):
     """The kubelet's socket does not answer."""
 
 
-
 async def read_device_ids(socket: Path, settings: Settings) -> DeviceIds:
     """A new connection each time, because a restarted kubelet makes a new socket."""
 
