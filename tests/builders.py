@@ -8,7 +8,7 @@ from gpufence.admission.decision import Context, decide
 from gpufence.admission.patch import build_patch
 from gpufence.api import names
 from gpufence.api.specs import ConfigSpec
-from gpufence.quota.dimensions import DIMENSIONS
+from gpufence.quota.dimensions import Dimension
 from gpufence.quota.policy import Project, policy_for
 from gpufence.quota.usage import Usage
 from gpufence.settings import Settings
@@ -82,4 +82,5 @@ def variables(body, name="main"):
 
 
 def usage(gpus=0, exclusive_gpus=0, memory_mib=0, threads=0, pods=0):
-    return Usage(dict(zip(DIMENSIONS, (gpus, exclusive_gpus, memory_mib, threads, pods), strict=True)))
+    amounts = {"gpus": gpus, "exclusiveGpus": exclusive_gpus, "memory": memory_mib, "threadPercentage": threads}
+    return Usage({Dimension(resource): amount for resource, amount in (amounts | {"pods": pods}).items()})

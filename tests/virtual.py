@@ -86,7 +86,7 @@ class Process:
     async def reserve(self, body):
         """What does not fit, as validation would be told."""
         consumer = pod_consumer(body, SETTINGS)
-        reservation = Reservation(*consumer[:3], consumer.shape.holding.stated, consumer.shape.user)
+        reservation = Reservation(*consumer[:3], consumer.shape.basis.stated, consumer.shape.user)
         owner = self.replica.policies.context(consumer.namespace).project
         async with asyncio.timeout(8):
             return await self.replica.writer.reserve(owner, reservation, dry_run=False, audit=False)

@@ -17,10 +17,10 @@ from gpufence.kube.client import Api
 from gpufence.kube.conditions import is_ready
 from gpufence.kube.errors import ApiError
 from gpufence.kube.objects import Json, Node, Pod, labels_of
+from gpufence.quota.charges import NodeShare
 from gpufence.quota.codec import decode_ledger
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.headroom import InUse
-from gpufence.quota.holdings import NodeShare
 from gpufence.quota.ledger import in_use
 from gpufence.quota.ownership import Ownership
 from gpufence.quota.policy import Policy, Project, config_of, policy_for

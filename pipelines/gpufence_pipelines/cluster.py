@@ -16,7 +16,7 @@ from gpufence.kube.pods import LIVE_PODS, grace_end_of, is_stuck
 from gpufence.kube.selectors import as_query
 from gpufence.quota.policy import Project, config_of, policy_for
 from gpufence.quota.usage import Usage, total
-from gpufence.requests.consumers import holding_of
+from gpufence.requests.consumers import basis_of
 from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
 from gpufence_pipelines.errors import InvalidService, NotFound
@@ -128,10 +128,10 @@ class Cluster:
         return Context(namespace, policy, self._settings), project_status_of(body)
 
     async def _charge_of(self, pod: Pod, context: Context) -> Usage:
-        holding = holding_of(pod, read_request(pod, self._settings))
+        basis = basis_of(pod, read_request(pod, self._settings))
         if (name := pod["spec"].get("nodeName")) and (node := await self.api.find(f"/api/v1/nodes/{name}")):
-            holding = holding.on_node(known_node(node, self._settings).share)
-        return holding.charge(context.project)
+            basis = basis.on_node(known_node(node, self._settings).share)
+        return basis.charge(context.project)
 
     async def _pods_of(self, workload: Json) -> list[Pod]:
         path = f"/api/v1/namespaces/{workload['metadata']['namespace']}/pods"

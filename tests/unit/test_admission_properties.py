@@ -108,13 +108,13 @@ def test_a_later_edit_changes_a_mutated_pods_charge_only_by_a_limit_that_it_has_
     once = admitted(body, policy)
     once["metadata"]["uid"] = "u"
     assume(record := pod_consumer(once, SETTINGS))
-    holding, granted = record.shape.holding, decide(body, policy).grant.charge
-    assert (holding.charge(policy.project), holding.is_uncapped(policy.project)) == (granted, False)
+    basis, granted = record.shape.basis, decide(body, policy).grant.charge
+    assert (basis.charge(policy.project), basis.is_uncapped(policy.project)) == (granted, False)
     # Only a limit that the pod has no cap for can add to it.
-    assert granted.beyond(holding.charge(later.project)) == NOTHING
-    assert holding.is_uncapped(later.project) == (holding.charge(later.project) != granted)
+    assert granted.beyond(basis.charge(later.project)) == NOTHING
+    assert basis.is_uncapped(later.project) == (basis.charge(later.project) != granted)
     if all(each.memory_mib and each.threads for each in decide(body, policy).grant.containers):
-        assert holding.charge(later.project) == granted
+        assert basis.charge(later.project) == granted
 
 
 def effective_request(body, resource):

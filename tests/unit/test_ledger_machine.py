@@ -85,7 +85,7 @@ class World(RuleBasedStateMachine):
         body = pod(container(gpus=gpus), name=name, namespace="shared", annotations={USER_ANNOTATION: user})
         body["metadata"]["uid"] = str(next(self.uids))
         record = pod_consumer(body, SETTINGS)
-        reservation = Reservation(record.uid, "shared", name, record.shape.holding.stated, user)
+        reservation = Reservation(record.uid, "shared", name, record.shape.basis.stated, user)
         for owner, ledger in self.ledgers.items():
             batch = Batch(ledger, PROJECTS[owner])
             if "shared" in ledger.namespaces and not batch.excess(reservation):
@@ -139,7 +139,7 @@ class World(RuleBasedStateMachine):
         gpus = {}
         for record in records:
             if record.is_charged:
-                gpus[record.name] = max(gpus.get(record.name, 0), record.shape.holding.stated[GPUS])
+                gpus[record.name] = max(gpus.get(record.name, 0), record.shape.basis.stated[GPUS])
         return sum(gpus.values())
 
     @invariant()

@@ -31,20 +31,20 @@ class Replica:
         self.metrics = Metrics()
         self.policies = PolicyCache(api, settings)
         self.nodes = NodeCache(api, settings)
+        self._shared_informers = self.policies.informers | {"nodes": self.nodes.informer}
         self.election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=identity)
         self.writer = LedgerWriter(api, self.policies, self.election, self.metrics, tasks)
 
     @property
     def informers(self) -> dict[str, Informer[Any]]:
-        informers = self.policies.informers | {"nodes": self.nodes.informer}
-        if self._accountant is not None:
-            informers["pods"] = self._accountant.pods.informer
-        return informers
+        if self._accountant is None:
+            return self._shared_informers
+        return self._shared_informers | {"pods": self._accountant.pods.informer}
 
     async def run_caches(self) -> None:
         with self.policies.subscription(self.writer.project_changed):
             async with asyncio.TaskGroup() as group:
-                for informer in (*self.policies.informers.values(), self.nodes.informer):
+                for informer in self._shared_informers.values():
                     group.create_task(informer.run())
 
     async def stand_for_election(self) -> None:
@@ -52,7 +52,7 @@ class Replica:
         await self.election.run(self._lead)
 
     async def wait_until_synced(self) -> None:
-        for informer in (*self.policies.informers.values(), self.nodes.informer):
+        for informer in self._shared_informers.values():
             await informer.synced.wait()
         await self.election.settled.wait()
 
@@ -64,6 +64,7 @@ class Replica:
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(accountant.run())
+                # Admission waits for the count, so nothing else competes with it.
                 await accountant.counting.wait()
                 group.create_task(ConfigStatuses(api, policies).run())
                 group.create_task(NodeHealth(api, nodes, self._settings).run())

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, cast
 
-from gpufence.admission import claims, policies, workloads
+from gpufence.admission import claims, policy_edits, workloads
 from gpufence.admission.decision import Context, Decision, decide, quota_refusal
 from gpufence.admission.patch import wanted_variables
 from gpufence.admission.sentences import describe
@@ -51,7 +51,7 @@ def judge(manifest: Manifest, state: ClusterState, *, user: str) -> list[Result]
     blank = Result(place=document.place(manifest.path), kind=body["kind"], name=manifest.name)
     if manifest.kind == PROJECT:
         project, others = read_project(state, manifest), state.projects.values()
-        verdict = policies.decide_project(
+        verdict = policy_edits.decide_project(
             project, old=state.projects.get(project.name), others=others, exempt=state.settings.exempt
         )
         return [_with_verdict(blank, verdict)]
@@ -59,7 +59,7 @@ def judge(manifest: Manifest, state: ClusterState, *, user: str) -> list[Result]
     blank = replace(blank, namespace=context.namespace, project=context.project_name)
     if manifest.kind == CONFIG:
         config = read_config(manifest)
-        verdict = policies.decide_config(config, old=None, project=context.project, namespace=context.namespace)
+        verdict = policy_edits.decide_config(config, old=None, project=context.project, namespace=context.namespace)
         return [_with_verdict(blank, verdict)]
     if manifest.kind in claims.CLAIM_KINDS:
         document.validate(shapes.Claim, body, manifest.path)

@@ -25,7 +25,7 @@ from gpufence.text import counted, quoted
 from gpufence_cli.cluster_state import ClusterState
 from gpufence_cli.rendering import format_amounts
 from gpufence_cli.stranded import as_created_again, waits_for_a_node, why_no_node
-from gpufence_cli.views.kept import describe_reservation, reservation_entry
+from gpufence_cli.views.reservations import describe_reservation, reservation_entry
 
 Status = Literal["ok", "warning", "failed", "skipped"]
 

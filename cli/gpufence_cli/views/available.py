@@ -11,8 +11,8 @@ from gpufence_cli.cluster_state import own_name, read_cluster_state
 from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format
 from gpufence_cli.rendering import print_document, print_table, say
-from gpufence_cli.views.kept import print_holds, print_reservations, reservation_entry
 from gpufence_cli.views.offers import Offer, offers
+from gpufence_cli.views.reservations import print_holds, print_reservations, reservation_entry
 
 
 async def find_quota_view(api: Api, user: str | None = None) -> tuple[QuotaView, Policy, bool]:

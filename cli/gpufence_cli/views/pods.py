@@ -22,7 +22,7 @@ from gpufence_cli.failures import complain
 from gpufence_cli.options import Format, Target
 from gpufence_cli.rendering import Cell, Coloured, gib, print_document, print_table, say, short_uuid
 from gpufence_cli.stranded import waits_for_a_node, why_no_node
-from gpufence_cli.views.kept import print_holds, print_reservations, reservation_entry
+from gpufence_cli.views.reservations import print_holds, print_reservations, reservation_entry
 
 _HEADINGS = ("NAMESPACE", "NAME", "PROJECT", "USER", "STATUS", "NODE", "GPUS", "SINCE", "GRANTED", "USED", "FINDINGS")
 _REMARKS = {"noNode": "NoNode", "uncapped": "Uncapped"}
@@ -148,11 +148,11 @@ def _entry(pod: Pod, measured: _Measured | None, state: ClusterState) -> Json | 
     measured, context = measured or _Measured(), state.context(metadata["namespace"])
     policy = context.policy
     record = state.as_counted(pod)
-    holding = record.shape.holding if record else None
-    charge = holding.charge(context.project) if holding and record and record.is_charged else NOTHING
+    basis = record.shape.basis if record else None
+    charge = basis.charge(context.project) if basis and record and record.is_charged else NOTHING
     granted_bytes = None
-    if holding and holding.mutated:
-        granted_bytes = _total(measured.granted) or holding.stated[MEMORY] * MIB or None
+    if basis and basis.mutated:
+        granted_bytes = _total(measured.granted) or basis.stated[MEMORY] * MIB or None
     idle = policy is not None and 0 < policy.project.spec.idle.after <= measured.idle_seconds
     return {
         "namespace": metadata["namespace"],
@@ -164,7 +164,7 @@ def _entry(pod: Pod, measured: _Measured | None, state: ClusterState) -> Json | 
         "gpuUuids": list(dict.fromkeys(measured.uuids)),
         "since": pod["status"].get("startTime") or metadata["creationTimestamp"],
         "charge": charge.to_json(),
-        "uncapped": holding is None or holding.is_uncapped(context.project),
+        "uncapped": basis is None or basis.is_uncapped(context.project),
         "grantedBytes": granted_bytes,
         "usedBytes": _total(measured.used),
         "findings": sorted(measured.findings | ({"Idle"} if idle else set())),

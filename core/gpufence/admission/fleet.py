@@ -13,7 +13,7 @@ from gpufence.inventory import Inventory
 from gpufence.kube.objects import Json, Node, Pod, labels_of
 from gpufence.kube.selectors import REQUIRED, Taint, selects, tolerates
 from gpufence.quantities import parse_count
-from gpufence.quota.holdings import NodeShare
+from gpufence.quota.charges import NodeShare
 from gpufence.settings import Settings
 
 _SHARING_MODES = ("none", "mps", "time-slicing", "mig")

@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpufence.kube.pods import is_stuck
-from gpufence.quota.holdings import Holding, NodeShare
+from gpufence.quota.charges import ChargeBasis, NodeShare
 from gpufence.quota.holds import Change
 from gpufence.quota.ledger import Reservation
 from gpufence.quota.policy import Project
@@ -35,7 +35,7 @@ class State(Enum):
 class Shape(NamedTuple):
     """What a consumer is charged, and to whom. Most have the same as many others."""
 
-    holding: Holding
+    basis: ChargeBasis
     user: str
 
 
@@ -57,7 +57,7 @@ class Consumer(NamedTuple):
 
     def as_of(self, now: float, *, node: NodeShare | None, node_ready: bool) -> "Consumer":
         """Return it as it is counted, given the time and its node."""
-        shape = interned(self.shape._replace(holding=self.shape.holding.on_node(node)))
+        shape = interned(self.shape._replace(basis=self.shape.basis.on_node(node)))
         state = State.ENDED if is_stuck(self.grace_end, node_ready=node_ready, now=now) else self.state
         return self if (shape, state) == (self.shape, self.state) else self._replace(shape=shape, state=state)
 
@@ -127,7 +127,7 @@ class ConsumerIndex:
         events = [event for name in namespaces for event in self._events.get(name, ()) if event.version > after]
         events.sort(key=lambda event: (event.version, not event.ended))
         return [
-            Change(event.shape.user, event.shape.holding.charge(project), event.at if event.ended else None)
+            Change(event.shape.user, event.shape.basis.charge(project), event.at if event.ended else None)
             for event in events
         ]
 
@@ -143,16 +143,16 @@ class ConsumerIndex:
         consumer = self._consumers.get((reservation.namespace, reservation.name))
         if consumer is None or not consumer.is_charged:
             return reservation._replace(overlap=NOTHING, overlap_user="")
-        return reservation._replace(overlap=consumer.shape.holding.charge(project), overlap_user=consumer.shape.user)
+        return reservation._replace(overlap=consumer.shape.basis.charge(project), overlap_user=consumer.shape.user)
 
     def tally(self, namespaces: Iterable[str], project: Project) -> Tally:
         used, uncapped, users = NOTHING, 0, dict[str, Usage]()
         for namespace in filter(self._charged.__contains__, namespaces):
             for shape, count in self._charged[namespace].items():
-                charge = shape.holding.charge(project).times(count)
+                charge = shape.basis.charge(project).times(count)
                 used = used.plus(charge)
                 users[shape.user] = users.get(shape.user, NOTHING).plus(charge)
-                if shape.holding.is_uncapped(project):
+                if shape.basis.is_uncapped(project):
                     uncapped += count
         return Tally(used, uncapped, users)
 

@@ -14,7 +14,7 @@ class Dimension(NamedTuple):
     model: str = ""
 
 
-class Resource(NamedTuple):
+class Presentation(NamedTuple):
     """How one resource is shown."""
 
     description: str
@@ -35,11 +35,11 @@ THREADS = Dimension("threadPercentage")
 PODS = Dimension("pods")
 
 RESOURCES = {
-    GPUS.resource: Resource("GPU units.", "GPUS", "gpus"),
-    EXCLUSIVE_GPUS.resource: Resource("Whole GPUs.", "EXCLUSIVE", "exclusive_gpus"),
-    MEMORY.resource: Resource("GPU memory.", "MEMORY", "memory_bytes", is_memory=True),
-    THREADS.resource: Resource("Threads, where 100 is one GPU's worth.", "THREADS", "thread_percentage"),
-    PODS.resource: Resource("GPU pods.", "PODS", "pods"),
+    GPUS.resource: Presentation("GPU units.", "GPUS", "gpus"),
+    EXCLUSIVE_GPUS.resource: Presentation("Whole GPUs.", "EXCLUSIVE", "exclusive_gpus"),
+    MEMORY.resource: Presentation("GPU memory.", "MEMORY", "memory_bytes", is_memory=True),
+    THREADS.resource: Presentation("Threads, where 100 is one GPU's worth.", "THREADS", "thread_percentage"),
+    PODS.resource: Presentation("GPU pods.", "PODS", "pods"),
 }
 DIMENSIONS = tuple(map(Dimension, RESOURCES))
 """Each resource, on any model."""

@@ -5,9 +5,9 @@ import sys
 from gpufence.api import names
 from gpufence.kube.objects import Pod, annotations_of, containers_of, labels_of, variable_of
 from gpufence.kube.pods import grace_end_of, has_ended
+from gpufence.quota.charges import ChargeBasis
 from gpufence.quota.consumers import Consumer, Shape, State, bounded_name, interned
 from gpufence.quota.dimensions import GPUS, MEMORY, THREADS
-from gpufence.quota.holdings import Holding
 from gpufence.quota.policy import NO_LIMITS
 from gpufence.requests.grants import ContainerGrant, charge_of, resolve
 from gpufence.requests.pods import GpuRequest, read_request
@@ -24,14 +24,14 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
         uid=metadata["uid"],
         namespace=sys.intern(metadata["namespace"]),
         name=metadata["name"],
-        shape=interned(Shape(holding_of(pod, request), user)),
+        shape=interned(Shape(basis_of(pod, request), user)),
         state=State.ENDED if has_ended(pod) else State.ADMITTED,
         node=sys.intern(pod["spec"].get("nodeName", "")),
         grace_end=grace_end_of(pod),
     )
 
 
-def holding_of(pod: Pod, request: GpuRequest) -> Holding:
+def basis_of(pod: Pod, request: GpuRequest) -> ChargeBasis:
     grant = resolve(request, NO_LIMITS)
     # Charging 1 for each amount that is missing counts those GPUs, by the same rule for init containers.
     missing = charge_of(
@@ -45,7 +45,7 @@ def holding_of(pod: Pod, request: GpuRequest) -> Holding:
         ],
         exclusive=False,
     )
-    return Holding(grant.charge, missing[GPUS], missing[MEMORY], missing[THREADS], _was_mutated(pod, request))
+    return ChargeBasis(grant.charge, missing[GPUS], missing[MEMORY], missing[THREADS], _was_mutated(pod, request))
 
 
 def _was_mutated(pod: Pod, request: GpuRequest) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from gpufence.admission import claims, policies, users, workloads
+from gpufence.admission import claims, policy_edits, users, workloads
 from gpufence.admission.decision import Context, Decision, decide, quota_refusal
 from gpufence.admission.patch import build_patch, tampering_refusals
 from gpufence.admission.quota_view import ANSWER_PREFIX, quota_view_in
@@ -234,14 +234,14 @@ class Handlers:
         old = Project.from_object(review.old_body) if review.old_body else None
         others = await self._policies.live_projects()
         missing = await self._policies.missing_namespaces(project.spec.namespaces)
-        verdict = policies.decide_project(
+        verdict = policy_edits.decide_project(
             project, old=old, others=others, exempt=self._policies.settings.exempt, missing=missing
         )
         return Answer(verdict, project.name)
 
     async def _config(self, review: Review) -> Answer:
         context = await self._live_context(review)
-        verdict = policies.decide_config(
+        verdict = policy_edits.decide_config(
             config_of(review.body),
             old=config_of(review.old_body) if review.old_body else None,
             project=context.project,

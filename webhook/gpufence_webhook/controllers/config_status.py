@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from gpufence.admission.policies import config_overruns
+from gpufence.admission.policy_edits import config_overruns
 from gpufence.admission.sentences import describe
 from gpufence.api import names
 from gpufence.api.statuses import ConfigStatus

@@ -25,7 +25,7 @@ class NodeShare(NamedTuple):
     threads: int
 
 
-class Holding(NamedTuple):
+class ChargeBasis(NamedTuple):
     """All that a stored pod's charge depends on, besides its project. Its size does not grow with the pod's."""
 
     stated: Usage
