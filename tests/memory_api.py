@@ -69,7 +69,7 @@ class Connection(Api):
 
     def __init__(self, store):
         self.store, self.clock, self.calls = store, ServerClock(), []
-        self.is_cut_off, self.lagging, self.failing = False, set(), set()
+        self.is_cut_off, self.lagging, self.failing = False, set(), {}
 
     def lag(self, *resources):
         self.lagging = set(resources)
@@ -89,7 +89,7 @@ class Connection(Api):
         await self._travel()
         self.calls.append((method, path))
         if (method, path) in self.failing:
-            raise ApiError(500, "failing")
+            raise ApiError(self.failing[method, path], "failing")
         namespace, resource, name, status = _PATH.fullmatch(path).groups()
         old = self.store.find(resource, name or body["metadata"]["name"], namespace)
         if method == "POST":

@@ -14,6 +14,7 @@ from gpufence.kube.informer import Informer
 from gpufence.kube.objects import Json, Pod
 from gpufence.kube.pods import LIVE_PODS, grace_end_of, is_stuck
 from gpufence.kube.selectors import as_query
+from gpufence.quota.codec import decode_ledger
 from gpufence.quota.policy import Project, config_of, policy_for
 from gpufence.quota.usage import Usage, total
 from gpufence.requests.consumers import basis_of
@@ -146,7 +147,8 @@ class Cluster:
 
 def _project_record(body: Json) -> ProjectRecord:
     metadata, status = body["metadata"], project_status_of(body)
-    use = status.get("used"), status.get("holds")
+    ledger = decode_ledger(status.get("ledger", ""))
+    use = status.get("used"), status.get("holds"), ledger.users if ledger else None
     return ProjectRecord(metadata["uid"], metadata["generation"], status.get("namespaces", []), use)
 
 

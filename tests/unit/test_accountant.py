@@ -89,10 +89,11 @@ def test_a_reservation_expires_after_a_minute_unless_its_pod_exists_unseen(clock
     assert [each.name for each in cluster.ledger().reservations] == ["unseen"]
 
 
-def test_a_release_that_cannot_be_written_is_retried_and_holds_up_no_other_project(clock, cluster, leader):
+@pytest.mark.parametrize("status", [500, 404])
+def test_a_release_that_cannot_be_written_is_retried_and_holds_up_no_other_project(clock, cluster, leader, status):
     cluster.add_project("speech", ["speech"])
     run_pod(cluster, leader, name="train")
-    leader.api.failing.add(WRITE)
+    leader.api.failing[WRITE] = status
     cluster.store.delete("pods", "train", "dev")
     cluster.store.save("pods", cluster.new_pod(namespace="speech"))
     clock.advance(60)
@@ -152,3 +153,21 @@ def test_a_hold_runs_out_by_itself(clock, cluster, leader):
     cluster.store.delete("pods", "train", "dev")
     clock.seconds_until(lambda: cluster.ledger().holds)
     assert 599 <= clock.seconds_until(lambda: not cluster.ledger().holds, at_most=700, step=1) <= 604
+
+
+def test_what_a_live_read_shows_of_a_node_is_never_taken_for_fresh_evidence(clock, cluster, leader):
+    def publish(inventory):
+        node = cluster.store.find("nodes", "a")
+        node["metadata"] |= {
+            "labels": {names.HEALTH_LABEL: "healthy"},
+            "annotations": {names.INVENTORY_ANNOTATION: inventory},
+        }
+        cluster.store.save("nodes", node)
+        clock.advance(5)
+
+    add_node(cluster, ready=True, sharing="mps")
+    publish("heard")
+    leader.api.lag("nodes")
+    publish("unheard, and then silence")
+    clock.advance(320)
+    assert not leader.replica.nodes.is_fresh(leader.replica.nodes.states["a"])

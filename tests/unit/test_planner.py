@@ -3,9 +3,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpufence.quota.policy import Project
+from gpufence_pipelines.cluster import _project_record
 from gpufence_pipelines.errors import InsufficientVRAM
 from gpufence_pipelines.planner import Candidate, Footprint, Plan, Room, plan
 from tests.builders import project, usage
+from tests.ledgers import FROM_RELEASE_0_1_0
 
 
 def service(name, gib, priority, state="stopped"):
@@ -97,3 +99,11 @@ def test_a_plan_is_never_over_budget_and_never_stops_a_service_needlessly(servic
     for name in stopped:
         value = {n: (not by_name[n].draining, by_name[n].held, by_name[n].priority) for n in others}
         assert not fits({other for other in others if value[other] >= value[name]} | untouchable)
+
+
+def test_quota_that_passes_from_one_user_to_another_is_a_change_worth_planning_again_for():
+    def record(user):
+        ledger = FROM_RELEASE_0_1_0.replace("alice", user)
+        return _project_record({"metadata": {"uid": "a", "generation": 1}, "status": {"ledger": ledger}})
+
+    assert record("alice") != record("carol")

@@ -10,13 +10,9 @@ from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING, Usage
 from gpufence.requests.consumers import pod_consumer
 from tests.builders import SETTINGS, pod, project, usage
+from tests.ledgers import FROM_RELEASE_0_1_0
 
 H100 = Dimension(GPUS.resource, model="h100")
-FROM_RELEASE_0_1_0 = (
-    '{"format":1,"stamp":["lease",2,731],"generation":3,"namespaces":["dev","prod"],"used":[3,1,4096,50,3],'
-    '"uncapped":1,"reservations":[["uid","dev","train",[1,0,2048,25,1],"alice",[1,0,512,0,1],"bob"]],'
-    '"users":{"alice":[2,0,4096,50,2]},"holds":[["bob",[1,0,1024,10,1],1767268800.5]]}'
-)
 
 
 def test_a_released_ledger_is_read_whole_and_written_back_unchanged():

@@ -40,7 +40,7 @@ class ChargeBasis(NamedTuple):
     """The most memory that one unit can get on its node. 0 if that is not known, or does not matter."""
     share_threads: int = 0
 
-    def on_node(self, node: NodeShare | None) -> "Holding":
+    def on_node(self, node: NodeShare | None) -> "ChargeBasis":
         if node is None or not self.shares:
             return self
         return self._replace(

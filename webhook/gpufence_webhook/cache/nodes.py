@@ -34,7 +34,7 @@ class NodeCache:
         self._settings = settings
         self._known: dict[str, KnownNode] = {}
         self._fleet: Fleet | None = None
-        self.informer = Informer(api, "/api/v1/nodes", convert=self._state, on_change=self._changed)
+        self.informer = Informer(api, "/api/v1/nodes", convert=self.state_of, on_change=self._changed)
 
     @property
     def known(self) -> Collection[KnownNode]:
@@ -55,7 +55,7 @@ class NodeCache:
         """Return how long its agent may still say nothing before its inventory is stale."""
         return state.heard_at + self._settings.stale_after_seconds - time.monotonic()
 
-    def _state(self, node: Node) -> NodeState | None:
+    def state_of(self, node: Node) -> NodeState | None:
         inventory = Inventory.if_readable(node)
         known = known_node(node, self._settings, inventory)
         if not known.units and names.HEALTH_LABEL not in known.labels:

@@ -12,6 +12,7 @@ from gpufence.quantities import format_duration
 from gpufence.settings import Settings
 from gpufence_webhook.cache.nodes import NodeCache, NodeState
 
+_RECHECK_SECONDS = 2.0
 log = structlog.get_logger()
 
 
@@ -40,12 +41,14 @@ class NodeHealth:
             return None
         if not self._why_stale(state):
             return self._nodes.seconds_until_silent(state)
-        # It may be our watch that has fallen silent, and not the agent.
-        if (node := await self._api.find(f"/api/v1/nodes/{name}")) is None:
+        # It may be our watch that has fallen silent, and not the agent. What this read shows is of unknown age, so it
+        # stays out of the cache, where the watchdog would take it for fresh evidence.
+        node = await self._api.find(f"/api/v1/nodes/{name}")
+        if node is None or (live := self._nodes.state_of(node)) is None:
             return None
-        self._nodes.informer.offer(node)
-        if (state := self._nodes.states.get(name)) and (why := self._why_stale(state)):
-            await self._mark_stale(node, why, has_failed=state.known.has_failed)
+        if not (why := self._why_stale(live)):
+            return _RECHECK_SECONDS
+        await self._mark_stale(node, why, has_failed=live.known.has_failed)
         return None
 
     def _why_stale(self, state: NodeState) -> str | None:

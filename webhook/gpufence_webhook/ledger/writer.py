@@ -151,7 +151,7 @@ class LedgerWriter:
         try:
             await self._attempt(project, requests)
         except ApiError as error:
-            return None if error.status == 404 else error
+            return error
         except Exception as error:
             # Whatever is wrong with one project must not end admission for all the others.
             if requests:
