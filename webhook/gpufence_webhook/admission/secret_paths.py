@@ -59,7 +59,7 @@ class SecretPaths:
         self._namespace = namespace
         self._served_until: dict[Phase, dict[str, float]] = {phase: {} for phase in _COLLECTIONS}
         self._rotate_at = dict.fromkeys(_COLLECTIONS, math.inf)
-        self._rotated_at = dict.fromkeys(_COLLECTIONS, -math.inf)
+        self._changed_at = dict.fromkeys(_COLLECTIONS, -math.inf)
         self._controller = Controller("secret paths", self._reconcile, max_backoff_seconds=_RETRY_SECONDS)
         self._look_up = SharedRead(self._read_paths)
         self._looked_up_at = -math.inf
@@ -75,15 +75,20 @@ class SecretPaths:
         }
 
     async def is_served(self, phase: Phase, path: str) -> bool:
-        if time.monotonic() < self._served_until[phase].get(path, 0):
+        if self._is_known(phase, path):
             return True
         # The API server may have heard of a new path before we have.
-        could_be_named = path == f"/{phase}" or _SECRET_PATH.fullmatch(path)
-        return bool(could_be_named) and path in await self._look_up(phase)
+        if path != f"/{phase}" and not _SECRET_PATH.fullmatch(path):
+            return False
+        # By the time of the read, the informer may have brought this path, and a later one too.
+        return path in await self._look_up(phase) or self._is_known(phase, path)
+
+    def _is_known(self, phase: Phase, path: str) -> bool:
+        return time.monotonic() < self._served_until[phase].get(path, 0)
 
     def note_given_up(self, phase: Phase) -> None:
         """The API server has stopped waiting for an answer, and may be quoting the path to a user."""
-        self._rotate_at[phase] = min(self._rotate_at[phase], self._rotated_at[phase] + _MIN_PATH_AGE_SECONDS)
+        self._rotate_at[phase] = min(self._rotate_at[phase], time.monotonic())
         self._controller.queue.add(phase)
 
     @property
@@ -102,21 +107,24 @@ class SecretPaths:
         # Without a configuration, admission is switched off, and stays so.
         if (body := self.informers[phase].records.get(_NAME)) is None:
             return None
-        is_due = time.monotonic() >= self._rotate_at[phase]
+        is_due = self._seconds_until_due(phase) <= 0
         if is_due or not _is_secret(body):
             released = await self._released_replicas_remain(paths_are_theirs=_paths_in(body) == {f"/{phase}"})
             path = f"/{phase}" if released else f"/{phase}/{secrets.token_hex(16)}"
             if _paths_in(body) != {path}:
                 body = await self._write(phase, _with_path(body, path))
         if is_due:
-            self._rotated_at[phase] = time.monotonic()
             self._rotate_at[phase] = time.monotonic() + _ROTATION_SECONDS
         # Helm 4 applies on the server, and would refuse to upgrade or roll back a field that we manage.
         managers = body["metadata"].get("managedFields", [])
         if (others := [each for each in managers if each["manager"] != _FIELD_MANAGER]) != managers:
             await self._write(phase, {**body, "metadata": {**body["metadata"], "managedFields": others or [{}]}})
         # No informer tells when the last replica of 0.1.0 has gone.
-        return self._rotate_at[phase] - time.monotonic() if _is_secret(body) else _RETRY_SECONDS
+        return self._seconds_until_due(phase) if _is_secret(body) else _RETRY_SECONDS
+
+    def _seconds_until_due(self, phase: Phase) -> float:
+        """Whoever wrote a path, it stays long enough for every replica and API server to hear of it."""
+        return max(self._rotate_at[phase], self._changed_at[phase] + _MIN_PATH_AGE_SECONDS) - time.monotonic()
 
     async def _released_replicas_remain(self, *, paths_are_theirs: bool) -> bool:
         listed = await self._api.items(f"/api/v1/namespaces/{self._namespace}/pods", _REPLICAS)
@@ -145,8 +153,10 @@ class SecretPaths:
         self.informers[phase].offer(body)
         return _paths_in(body)
 
-    def _configuration_changed(self, phase: Phase, _: Json | None, new: Json | None) -> None:
+    def _configuration_changed(self, phase: Phase, old: Json | None, new: Json | None) -> None:
         now, before = time.monotonic(), self._served_until[phase]
+        if _paths_in(old or {}) != _paths_in(new or {}):
+            self._changed_at[phase] = now
         fading = {path: min(until, now + _OLD_PATH_SECONDS) for path, until in before.items() if until > now}
         self._served_until[phase] = fading | dict.fromkeys(_paths_in(new or {}), math.inf)
         self._controller.queue.add(phase)
