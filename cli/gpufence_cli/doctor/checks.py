@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from gpufence.admission.decision import Context, Decision, decide
 from gpufence.admission.fleet import KnownNode
 from gpufence.admission.node_advice import why_nowhere
-from gpufence.admission.placement import candidates, capped_placement, suits
+from gpufence.admission.placement import candidates, capped_placement, mounts_own_shm, suits
 from gpufence.admission.sentences import describe
 from gpufence.api import names
 from gpufence.api.statuses import project_status_of
@@ -188,7 +188,7 @@ def _mixed_uids(facts: Facts) -> Iterator[str]:
 
 def _own_shared_memory(facts: Facts) -> Iterator[str]:
     for pod, container in facts.gpu_containers_on_mps():
-        if any(mount["mountPath"].rstrip("/") == "/dev/shm" for mount in container.get("volumeMounts", ())):
+        if mounts_own_shm(container):
             yield f"{_name(pod)}, container {container['name']}"
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from gpufence.admission.affinity import rules_out_by_gib
 from gpufence.admission.fleet import KnownNode, Reach
 from gpufence.api import names
-from gpufence.kube.objects import Pod, annotations_of, labels_of
+from gpufence.kube.objects import Container, Pod, annotations_of, labels_of
 from gpufence.quota.dimensions import GPUS
 from gpufence.quota.policy import Project
 from gpufence.requests.grants import ContainerGrant, Grant, effective_request
@@ -122,9 +122,12 @@ def containers_with_own_shm(pod: Pod, grant: Grant) -> list[str]:
     return [
         container["name"]
         for container in (*(spec.get("initContainers") or ()), *(spec.get("containers") or ()))
-        if container.get("name") in sharers
-        and any(mount.get("mountPath", "").rstrip("/") == "/dev/shm" for mount in container.get("volumeMounts") or ())
+        if container.get("name") in sharers and mounts_own_shm(container)
     ]
+
+
+def mounts_own_shm(container: Container) -> bool:
+    return any(mount.get("mountPath", "").rstrip("/") == "/dev/shm" for mount in container.get("volumeMounts") or ())
 
 
 def _annotated_mib(containers: Iterable[ContainerGrant]) -> int:

@@ -32,13 +32,12 @@ class NodeCache:
 
     def __init__(self, api: Api, settings: Settings) -> None:
         self._settings = settings
-        self._known: dict[str, KnownNode] = {}
         self._fleet: Fleet | None = None
         self.informer = Informer(api, "/api/v1/nodes", convert=self.state_of, on_change=self._changed)
 
     @property
     def known(self) -> Collection[KnownNode]:
-        return self._known.values()
+        return [state.known for state in self.states.values()]
 
     @property
     def states(self) -> Mapping[str, NodeState]:
@@ -73,7 +72,3 @@ class NodeCache:
     def _changed(self, old: NodeState | None, new: NodeState | None) -> None:
         if not (old and new and old.known._replace(free=new.known.free) == new.known):
             self._fleet = None
-        if new is not None:
-            self._known[new.known.name] = new.known
-        elif old is not None:
-            del self._known[old.known.name]
