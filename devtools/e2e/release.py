@@ -14,6 +14,7 @@ from devtools.local.kubeconfig import Kubeconfig, output_of
 from devtools.local.rest import Rest
 from devtools.paths import ROOT
 from devtools.waiting import wait_for
+from gpufence.admission.quota_view import ANSWER_PREFIX, query_pod
 from gpufence.api import names
 from gpufence.kube.objects import Json
 
@@ -71,15 +72,21 @@ class Release:
             json.dumps({"image": {"repository": REPOSITORY, "tag": self.tag, "pullPolicy": "Never"}, **(values or {})})
         )
         files = [f"--values={self.tree}/deploy/values/simulated.yaml", f"--values={file}"]
-        return self._helm(
+        notes = self._helm(
             "upgrade", "--install", self.name, self.tree / "charts/gpufence", "--create-namespace", *files
         )
+        # Helm waits for the pods to be ready, and kube-proxy routes the Service to them up to a second later.
+        wait_for(self._answers, "the API server to reach the webhook")
+        return notes
 
     def roll_back(self, *, revision: int) -> None:
         self._helm("rollback", self.name, revision)
 
     def uninstall(self) -> None:
         self._helm("uninstall", self.name, "--ignore-not-found")
+
+    def _answers(self) -> bool:
+        return ANSWER_PREFIX in self.kubeconfig.rest.create(query_pod("default"), dry_run=True).message
 
     def _helm(self, *arguments: object) -> str:
         shared = (f"--namespace={self.namespace}", "--wait", "--timeout=3m")
