@@ -38,6 +38,7 @@ def template() -> str:
     constants = {
         "keyPrefix": f"{names.GROUP}/",
         "projectLabel": names.PROJECT_LABEL,
+        "sharingLabel": names.SHARING_LABEL,
         "pauseLabel": names.PAUSE_LABEL,
         "userAnnotation": names.USER_ANNOTATION,
         "creatorAnnotation": names.CREATOR_ANNOTATION,

@@ -121,7 +121,8 @@ class Installation:
         if node is not None:
             containers = [{"name": component, "image": "gpufence"}]
             pod = {"nodeName": node, "serviceAccountName": name, "containers": containers}
-            metadata = {"name": f"{name}-{node}", "namespace": NAMESPACE}
+            metadata: Json = {"name": f"{name}-{node}", "namespace": NAMESPACE}
+            metadata["labels"] = {"app.kubernetes.io/name": "gpufence", "app.kubernetes.io/component": component}
             rest.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}).checked()
             spec["boundObjectRef"] = {"apiVersion": "v1", "kind": "Pod", "name": metadata["name"]}
         path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{name}/token"

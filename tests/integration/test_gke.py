@@ -6,6 +6,7 @@ import pytest
 
 from devtools.local.nodes import gpu
 from devtools.waiting import wait_for
+from gpufence.kube.selectors import selects
 from tests.builders import MEMORY, THREADS, variables
 from tests.fleets import node_of, start_fleet
 from tests.teams import bind
@@ -62,3 +63,22 @@ def test_run_sets_host_ipc_for_a_share_and_a_manifest_without_it_is_warned(clust
 
     assert [host_ipc("--memory", "1Gi"), host_ipc("--exclusive"), host_ipc("--gpus", "2")] == [True, False, False]
     assert "hostIPC: true" in str(team.create(memory="1Gi", dry_run=True).warnings)
+
+
+@pytest.mark.parametrize(
+    ("memory", "gpu_memory", "variable"), [("10300Mi", "20500Mi", "0=10240M"), ("900Mi", "1700Mi", None)]
+)
+def test_the_first_pod_of_a_pool_with_no_node_gets_no_more_than_its_share(
+    installation, team, memory, gpu_memory, variable
+):
+    """A share is known only to the GiB, by its node's label, and must not be raised by the rest."""
+    name = f"first-{memory.lower()}"
+    pod = team.create(memory=memory, nodeSelector={"pool": name, CLIENTS: "2"}).checked()
+    labels = gke_node(2)["labels"] | {"pool": "x"}
+    nodes = start_fleet(installation, {name: gke_node(2) | {"gpus": [gpu(gpu_memory)], "labels": labels}})
+    team.rest.patch(nodes[name].path, {"metadata": {"labels": {"pool": name}}}).checked()
+    if variable:
+        wait_for(lambda: node_of(team.rest, pod) == name)
+        assert variables(pod)[MEMORY] == variable
+    else:
+        assert not selects(pod["spec"], name, team.rest.get(nodes[name].path)["metadata"]["labels"])

@@ -81,3 +81,17 @@ def test_a_node_whose_agent_is_of_a_later_release_keeps_its_health(new_node, res
         return label(rest, silent) == "unknown"
 
     wait_for(has_outlasted_the_control, seconds=30, pause=0.3)
+
+
+def test_a_new_node_is_held_back_only_for_an_agent_that_is_coming_and_not_for_ever(installation, rest):
+    def sharing(node):
+        return rest.get(node.path)["metadata"]["labels"].get(names.SHARING_LABEL)
+
+    alone, awaited = (SimulatedNode(installation=installation, name=name, gpus=[gpu()]) for name in ("one", "two"))
+    for node in (alone, awaited):
+        node.register(offers_gpus=False)
+    installation.account("agent", node=awaited.name)
+    for node in (alone, awaited):
+        node.offer_gpus()
+    assert (sharing(alone), sharing(awaited)) == (None, "pending")
+    wait_for(lambda: sharing(awaited) is None, seconds=20)

@@ -216,3 +216,42 @@ def test_a_pod_for_a_pool_that_has_no_node_yet_runs_when_one_comes(installation,
     added.start_agent().wait_until_ready()
     team.rest.patch(added.path, {"metadata": {"labels": {"new": name.removeprefix("new-")}}}).checked()
     assert [pod["spec"]["nodeName"] for pod in running(team)] == [name]
+
+
+def node_that_comes_later(installation, name):
+    """As the kubelet does it: the Node first, and its GPUs once the device plugin has started. No agent has yet."""
+    rest, node = installation.cluster.rest, SimulatedNode(installation=installation, name=name, gpus=[gpu(), gpu()])
+    node.labels = {"pool": name}
+    node.register(offers_gpus=False)
+    installation.account("agent", node=name)
+    node.offer_gpus()
+    assert rest.get(node.path)["status"]["allocatable"]["nvidia.com/gpu"] == "2"
+    return node
+
+
+def events_of(team):
+    return team.rest.items(f"/api/v1/namespaces/{team.namespace}/events?fieldSelector=reason=GPUNoNode")
+
+
+def test_a_new_node_gives_no_whole_gpu_before_its_agent_has_labelled_it(installation, new_team, rest):
+    team = new_team(quota={"gpus": 8, "exclusiveGpus": 1})
+    node_that_comes_later(installation, "early")
+    assert [node_of(rest, team.create(nodeSelector={"pool": "early"}).checked()) for _ in range(2)] == [None, None]
+
+
+def test_workloads_for_an_unshared_pool_at_zero_run_when_its_node_comes(installation, new_team, rest):
+    team, where = new_team(**LIMITED), {"nodeSelector": {"pool": "from-zero"}}
+    rest.create(workload("Deployment", team.pod(**where), name="serve")).checked()
+    rest.create(workload("Job", team.pod(**where), name="train")).checked()
+    rest.create(workload("Job", team.pod(**where), name="once", backoffLimit=0)).checked()
+    team.create(name="bare", **where).checked()
+    team.wait_for_use(gpus=4)
+    node_that_comes_later(installation, "from-zero").start_agent().wait_until_ready()
+
+    team.wait_for_use(exclusiveGpus=2)
+    wait_for(lambda: sorted(pod["metadata"]["name"][:5] for pod in running(team)) == ["serve", "train"])
+    # Nothing would bring these two back, so they are told instead.
+    wait_for(lambda: len(events_of(team)) == 4)
+    told = [each["involvedObject"]["name"][:4] for each in events_of(team) if "Create it again" in each["message"]]
+    assert sorted(told) == ["bare", "once"]
+    assert len(team.live_pods()) == 4

@@ -14,6 +14,7 @@ from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.controllers.accountant import Accountant
 from gpufence_webhook.controllers.config_status import ConfigStatuses
 from gpufence_webhook.controllers.node_health import NodeHealth
+from gpufence_webhook.controllers.stranded_pods import StrandedPods
 from gpufence_webhook.controllers.watchdog import Watchdog
 from gpufence_webhook.ledger.writer import LedgerWriter
 from gpufence_webhook.metrics import Metrics
@@ -69,5 +70,6 @@ class Replica:
                 group.create_task(ConfigStatuses(api, policies).run())
                 group.create_task(NodeHealth(api, nodes, self._settings).run())
                 group.create_task(Watchdog(api, policies, nodes, evictor, self.metrics).run())
+                group.create_task(StrandedPods(api, policies, nodes, accountant.pods.informer).run())
         finally:
             self._accountant = None

@@ -8,6 +8,10 @@ gpufence.dev/
 gpufence.dev/project
 {{- end -}}
 
+{{- define "gpufence.sharingLabel" -}}
+gpufence.dev/sharing
+{{- end -}}
+
 {{- define "gpufence.pauseLabel" -}}
 gpufence.dev/pause-agent
 {{- end -}}

@@ -1,11 +1,16 @@
 {{/* CEL that keeps the API server from calling the webhook for anything that does not concern it. */}}
 
-{{/* Whether container c asks for a GPU. A quantity of zero always arrives as "0". */}}
-{{- define "gpufence.cel.asksForGpu" -}}
-[c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(amounts, amounts.exists(k,
+{{/* Whether the map `amounts` has any GPU. A quantity of zero always arrives as "0". */}}
+{{- define "gpufence.cel.hasGpu" -}}
+amounts.exists(k,
   (k in {{ toJson .Values.shareableResources }}
   {{- range .Values.sizedResources }} || k.matches({{ printf "^(?:%s)$" . | toJson }}){{ end -}}
-  ) && string(amounts[k]) != '0'))
+  ) && string(amounts[k]) != '0')
+{{- end -}}
+
+{{/* Of container c. */}}
+{{- define "gpufence.cel.asksForGpu" -}}
+[c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(amounts, {{ include "gpufence.cel.hasGpu" . }})
 {{- end -}}
 
 {{- define "gpufence.cel.setsDevices" -}}

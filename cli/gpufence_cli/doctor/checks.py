@@ -11,6 +11,7 @@ from gpufence.admission.fleet import KnownNode
 from gpufence.admission.node_advice import why_nowhere
 from gpufence.admission.placement import candidates, capped_placement, mounts_own_shm, suits
 from gpufence.admission.sentences import describe
+from gpufence.admission.stranded import as_created_again, waits_for_a_node, why_no_node
 from gpufence.api import names
 from gpufence.api.statuses import project_status_of
 from gpufence.inventory import Inventory
@@ -24,7 +25,6 @@ from gpufence.requests.pods import read_request
 from gpufence.text import counted, quoted
 from gpufence_cli.cluster_state import ClusterState
 from gpufence_cli.rendering import format_amounts
-from gpufence_cli.stranded import as_created_again, waits_for_a_node, why_no_node
 from gpufence_cli.views.reservations import describe_reservation, reservation_entry
 
 Status = Literal["ok", "warning", "failed", "skipped"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from gpufence.admission.fleet import Reach, constraints_of
+from gpufence.admission.stranded import waits_for_a_node, why_no_node
 from gpufence.api import names
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
@@ -21,7 +22,6 @@ from gpufence_cli.cluster_state import ClusterState, ask_reach, read_cluster_sta
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format, Target
 from gpufence_cli.rendering import Cell, Coloured, gib, print_document, print_table, say, short_uuid
-from gpufence_cli.stranded import waits_for_a_node, why_no_node
 from gpufence_cli.views.reservations import print_holds, print_reservations, reservation_entry
 
 _HEADINGS = ("NAMESPACE", "NAME", "PROJECT", "USER", "STATUS", "NODE", "GPUS", "SINCE", "GRANTED", "USED", "FINDINGS")

@@ -6,6 +6,7 @@ Every expression is a NotIn, which holds on a node that has none of our labels y
 a copy of a pod can have them replaced.
 """
 
+import math
 from collections.abc import Iterator
 
 from gpufence.api import names
@@ -111,10 +112,11 @@ def _expressions(placement: Placement) -> Iterator[Json]:
     yield NOT_FAILED
     if placement.only_mps:
         yield _ONLY_MPS
-    elif placement.barred:
-        yield _not_in(names.SHARING_LABEL, *placement.barred)
+    elif placement.barred or placement.memory_mib or placement.smaller_thread_shares:
+        yield _not_in(names.SHARING_LABEL, *placement.barred, names.SHARING_PENDING)
     # "Greater than" would be shorter, but fails on a node that has no label yet.
-    if gib := min(placement.memory_mib // 1024, _MAX_LISTED_GIB):
+    round_off = math.ceil if placement.rounds_up else math.floor
+    if gib := min(round_off(placement.memory_mib / 1024), _MAX_LISTED_GIB):
         yield _not_in(names.SHARE_GIB_LABEL, *range(gib))
     if placement.smaller_shares_mib:
         yield _not_in(names.SHARE_MEMORY_LABEL, *placement.smaller_shares_mib)

@@ -55,6 +55,10 @@ class KnownNode(NamedTuple):
         return mode if mode in _SHARING_MODES else None
 
     @property
+    def awaits_its_agent(self) -> bool:
+        return self.labels.get(names.SHARING_LABEL) == names.SHARING_PENDING
+
+    @property
     def has_failed(self) -> bool:
         return self.labels.get(names.HEALTH_LABEL) == "failed"
 

@@ -64,20 +64,31 @@ def fitted_to_nodes(pod: Pod, grant: Grant, reach: Reach | None, settings: Setti
     placement, every = grant.placement, reach.every if reach else ()
     if placement is None:
         return grant
-    gke_nodes = [node for node in candidates(pod, grant, reach) if node.is_gke_mps]
+    suitable = candidates(pod, grant, reach)
+    gke_nodes = [node for node in suitable if node.is_gke_mps]
     # With no node yet, the pod's own selector can say what share it will get.
     wanted = KnownNode("", (pod.get("spec") or {}).get("nodeSelector") or {}, {}, {})
     if wanted.number_in(names.GKE_CLIENTS_LABEL) and names.GKE_SHARING_LABEL not in wanted.labels:
         wanted = wanted._replace(labels={**wanted.labels, names.GKE_SHARING_LABEL: "mps"})
     if wanted.is_gke_mps:
         gke_nodes.append(wanted)
+    on_gke = settings.device_plugin == "GKE" or any(node.is_gke_mps for node in (wanted, *every))
     containers = tuple(_within_shares(each, gke_nodes) for each in grant.containers) if gke_nodes else grant.containers
+
+    # The share of a node that is not known yet can be told only to the GiB, by its label.
+    in_whole_gib = on_gke and not any(node.share_mib for node in suitable) and placement.memory_mib >= 1024
+    if in_whole_gib:
+        containers = tuple(each._replace(node_memory_mib=each.memory_mib // 1024 * 1024) for each in containers)
 
     if not _awaits_kueues_hash(pod):
         placement = placement._replace(smaller_shares_mib=_smaller_shares(placement.memory_mib, every))
-        if settings.device_plugin == "GKE" or any(node.is_gke_mps for node in every):
+        if on_gke and not grant.exclusive:
             threads = max(each.threads_in_force for each in containers)
-            placement = placement._replace(smaller_thread_shares=tuple(n for n in _GKE_THREAD_SHARES if n < threads))
+            known_gib = {node.share_mib // 1024 for node in suitable if node.share_mib}
+            placement = placement._replace(
+                smaller_thread_shares=tuple(n for n in _GKE_THREAD_SHARES if n < threads),
+                rounds_up=not in_whole_gib and placement.memory_mib // 1024 not in known_gib,
+            )
     return grant._replace(containers=containers, placement=placement)
 
 

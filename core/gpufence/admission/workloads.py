@@ -40,6 +40,12 @@ def resource_of(kind: str) -> str:
     return f"{kind.lower()}s"
 
 
+def workload_path(namespace: str, resource: str, name: str) -> str:
+    group = next(group for group, kind in TEMPLATE_PATHS if resource_of(kind) == resource)
+    root = f"/apis/{group}/v1" if group else "/api/v1"
+    return f"{root}/namespaces/{namespace}/{resource}/{name}"
+
+
 def template_of(workload: Json) -> Pod:
     part: Any = workload
     for key in TEMPLATE_PATHS[group_and_kind(workload)]:

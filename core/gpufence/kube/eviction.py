@@ -11,7 +11,7 @@ _MINUTE = 60
 
 
 class Evictor:
-    """One for each term of the Lease, shared by all that evicts, so that the limit holds for them together."""
+    """One for each term of the Lease, shared by all that ends running work, so that they have one limit."""
 
     def __init__(self, api: Api, *, per_minute: int, leads: Callable[[], bool]) -> None:
         self._api = api
@@ -25,13 +25,17 @@ class Evictor:
         return len(self._evicted_at) < self._per_minute and self._leads()
 
     async def evict(self, pod: PodReference) -> None:
-        """Raises an ApiError, of status 429 if a disruption budget forbids it for now."""
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": pod.name, "namespace": pod.namespace},
-            # A later pod may have the same name.
-            "deleteOptions": {"preconditions": {"uid": pod.uid}},
-        }
-        await self._api.request("POST", f"{pod.path}/eviction", eviction)
+        await evict(self._api, pod)
         self._evicted_at.append(time.monotonic())
+
+
+async def evict(api: Api, pod: PodReference, *, resource_version: str | None = None) -> None:
+    """Without the limit. Raises an ApiError, of status 429 if a disruption budget forbids it for now."""
+    eviction = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name, "namespace": pod.namespace},
+        # A later pod may have the same name.
+        "deleteOptions": {"preconditions": {"uid": pod.uid, "resourceVersion": resource_version}},
+    }
+    await api.request("POST", f"{pod.path}/eviction", eviction)

@@ -5,6 +5,7 @@ each key. Any field may be absent, and in a user's file also null, which is why 
 """
 
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from typing import Any, TypedDict
 
 Json = dict[str, Any]
@@ -166,6 +167,17 @@ def annotations_of(body: Body) -> dict[str, str]:
 
 def labels_of(body: Body) -> dict[str, str]:
     return (body.get("metadata") or {}).get("labels") or {}
+
+
+def created_at(body: Body) -> float:
+    """In seconds since the epoch, and 0 for an object that is not stored."""
+    stamp = body["metadata"].get("creationTimestamp")
+    return datetime.fromisoformat(stamp).timestamp() if stamp else 0
+
+
+def controller_of(body: Body) -> OwnerReference | None:
+    owners: list[OwnerReference] = (body.get("metadata") or {}).get("ownerReferences") or []
+    return next((owner for owner in owners if owner.get("controller")), None)
 
 
 def variable_of(container: Container, name: str) -> EnvVar | None:

@@ -50,6 +50,7 @@ class Consumer(NamedTuple):
     node: str
     grace_end: float | None
     """Set once it is being deleted."""
+    created: float = 0
 
     @property
     def is_charged(self) -> bool:

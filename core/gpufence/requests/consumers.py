@@ -3,7 +3,7 @@
 import sys
 
 from gpufence.api import names
-from gpufence.kube.objects import Pod, annotations_of, containers_of, labels_of, variable_of
+from gpufence.kube.objects import Pod, annotations_of, containers_of, created_at, labels_of, variable_of
 from gpufence.kube.pods import grace_end_of, has_ended
 from gpufence.quota.charges import ChargeBasis
 from gpufence.quota.consumers import Consumer, Shape, State, bounded_name, interned
@@ -28,6 +28,7 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
         state=State.ENDED if has_ended(pod) else State.ADMITTED,
         node=sys.intern(pod["spec"].get("nodeName", "")),
         grace_end=grace_end_of(pod),
+        created=created_at(pod),
     )
 
 

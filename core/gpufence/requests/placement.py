@@ -13,6 +13,8 @@ class Placement(NamedTuple):
     """What one unit must be able to get."""
     smaller_shares_mib: tuple[int, ...] = ()
     """Those of known nodes that are too small, and that the label in whole GiB does not rule out."""
+    rounds_up: bool = False
+    """Whether to rule out the shares of the same whole GiB too, since one that comes later may be smaller."""
     smaller_thread_shares: tuple[int, ...] = ()
     avoided: str = ""
     """A way of sharing to use only if need be."""

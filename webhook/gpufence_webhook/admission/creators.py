@@ -1,7 +1,7 @@
 """The reads and writes behind a workload's creator. gpufence.admission.users has the rules."""
 
 from gpufence.admission import users
-from gpufence.admission.workloads import TEMPLATE_PATHS, resource_of, template_of
+from gpufence.admission.workloads import resource_of, template_of, workload_path
 from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.objects import Json, annotations_of
@@ -24,7 +24,7 @@ class Creators:
         """The workload that a controller made this object from. Only its UID, and the annotations that name people."""
         if (owner := users.controlling_workload(review.body, requester=review.username)) is None:
             return None
-        found = await self._read(_path(review.namespace, resource_of(owner["kind"]), owner["name"]))
+        found = await self._read(workload_path(review.namespace, resource_of(owner["kind"]), owner["name"]))
         return found if found and found["metadata"]["uid"] == owner["uid"] else None
 
     async def record_scale(self, review: Review) -> list[str]:
@@ -37,7 +37,7 @@ class Creators:
         requester, metadata = review.username, review.body["metadata"]
         if after <= before or users.scales_for_others(requester, namespace=review.namespace, settings=self._settings):
             return []
-        path = _path(review.namespace, review.resource, metadata["name"])
+        path = workload_path(review.namespace, review.resource, metadata["name"])
         workload = await self._api.find(path)
         if workload is None or not read_request(template_of(workload), self._settings).containers:
             return []
@@ -54,9 +54,3 @@ class Creators:
         keys = (names.CREATOR_ANNOTATION, names.USER_ANNOTATION)
         annotations = {key: value for key, value in annotations_of(body).items() if key in keys}
         return {"metadata": {"uid": body["metadata"]["uid"], "annotations": annotations}}
-
-
-def _path(namespace: str, resource: str, name: str) -> str:
-    group = next(group for group, kind in TEMPLATE_PATHS if resource_of(kind) == resource)
-    root = f"/apis/{group}/v1" if group else "/api/v1"
-    return f"{root}/namespaces/{namespace}/{resource}/{name}"

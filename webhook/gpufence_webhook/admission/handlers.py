@@ -26,6 +26,7 @@ from gpufence.quota.policy import Project, config_of
 from gpufence.quota.reserved import reserved_in
 from gpufence.requests.pods import device_variable_problems
 from gpufence_webhook.admission.creators import Creators
+from gpufence_webhook.admission.new_nodes import pending_mark
 from gpufence_webhook.admission.reviews import Answer, Failure, MalformedReviewError, Review
 from gpufence_webhook.admission.secret_paths import SecretPaths
 from gpufence_webhook.cache.nodes import NodeCache
@@ -37,7 +38,7 @@ _AUDIT_LEDGER_SECONDS = 1.0
 _CACHE_CATCH_UP_SECONDS = 0.05
 _WORKLOAD_KINDS = {kind for _, kind in workloads.TEMPLATE_PATHS}
 # As the chart's failurePolicy has it. These checks only give early news, or keep a record.
-_FAIL_OPEN_KINDS = {"GPUProject", "MPSConfig", "Scale", *_WORKLOAD_KINDS}
+_FAIL_OPEN_KINDS = {"GPUProject", "MPSConfig", "Scale", "Node", *_WORKLOAD_KINDS}
 KINDS = {"Pod", "ResourceClaim", "ResourceClaimTemplate", *_FAIL_OPEN_KINDS}
 _SCHEDULER = "system:kube-scheduler"
 
@@ -67,6 +68,8 @@ class Handlers:
             return Answer()
         if review.kind in _WORKLOAD_KINDS:
             return await self._record_creator(review)
+        if review.kind == "Node":
+            return Answer(patch=await pending_mark(self._api, review, namespace=self._policies.settings.namespace))
         if review.kind != "Pod" or review.operation != "CREATE":
             return Answer()
         user = await self._user_of_pod(review)

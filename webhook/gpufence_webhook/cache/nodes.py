@@ -10,7 +10,7 @@ from gpufence.inventory import STALE_REASON, Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import find_condition, is_ready
 from gpufence.kube.informer import Informer
-from gpufence.kube.objects import Node, Pod, annotations_of
+from gpufence.kube.objects import Node, Pod, annotations_of, created_at
 from gpufence.settings import Settings
 from gpufence_webhook.cache.evidence import Evidence, evidence_in
 
@@ -20,6 +20,7 @@ class NodeState(NamedTuple):
 
     known: KnownNode
     ready: bool
+    created: float
     inventory_hash: int
     heard_at: float
     """When this process saw the inventory change, on its monotonic clock. The node's own clock may say anything."""
@@ -59,10 +60,13 @@ class NodeCache:
         known = known_node(node, self._settings, inventory)
         if not known.units and names.HEALTH_LABEL not in known.labels:
             return None
-        published, before = hash(annotations_of(node).get(names.INVENTORY_ANNOTATION)), self.states.get(known.name)
+        # The wait for a new node's agent is timed like any other silence.
+        published = hash((annotations_of(node).get(names.INVENTORY_ANNOTATION), known.awaits_its_agent))
+        before = self.states.get(known.name)
         return NodeState(
             known=known,
             ready=is_ready(node),
+            created=created_at(node),
             inventory_hash=published,
             heard_at=before.heard_at if before and before.inventory_hash == published else time.monotonic(),
             marked_stale=find_condition(node, names.HEALTH_CONDITION).get("reason") == STALE_REASON,

@@ -1,4 +1,4 @@
-"""Marking a node's health as stale. An agent that is gone cannot say so itself, and its last word must not stand."""
+"""Nodes whose agent is silent. Its last word must not stand, and a new node must not wait for it for ever."""
 
 import structlog
 
@@ -7,7 +7,7 @@ from gpufence.inventory import STALE_PREFIX, STALE_REASON
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import condition
 from gpufence.kube.controller import Controller
-from gpufence.kube.objects import Node
+from gpufence.kube.objects import Node, labels_of
 from gpufence.quantities import format_duration
 from gpufence.settings import Settings
 from gpufence_webhook.cache.nodes import NodeCache, NodeState
@@ -37,6 +37,8 @@ class NodeHealth:
 
     async def _reconcile(self, name: str) -> float | None:
         state = self._nodes.states.get(name)
+        if state is not None and state.known.awaits_its_agent:
+            return await self._stop_waiting_when_due(state)
         if state is None or state.marked_stale or names.HEALTH_LABEL not in state.known.labels:
             return None
         if not self._why_stale(state):
@@ -49,6 +51,17 @@ class NodeHealth:
         if not (why := self._why_stale(live)):
             return _RECHECK_SECONDS
         await self._mark_stale(node, why, has_failed=live.known.has_failed)
+        return None
+
+    async def _stop_waiting_when_due(self, state: NodeState) -> float | None:
+        if (seconds := self._nodes.seconds_until_silent(state)) > 0:
+            return seconds
+        path = f"/api/v1/nodes/{state.known.name}"
+        node = await self._api.find(path)
+        if node is not None and labels_of(node).get(names.SHARING_LABEL) == names.SHARING_PENDING:
+            metadata = {"resourceVersion": node["metadata"]["resourceVersion"], "labels": {names.SHARING_LABEL: None}}
+            await self._api.patch(f"{path}/status", {"metadata": metadata})
+            log.warning("no agent has published on a new node", node=state.known.name)
         return None
 
     def _why_stale(self, state: NodeState) -> str | None:
