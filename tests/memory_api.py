@@ -21,6 +21,18 @@ def _copy(body):
     return orjson.loads(orjson.dumps(body))
 
 
+def _patched(pod, patch):
+    """Only the patches that gpufence makes to pods."""
+    if patch["metadata"].get("uid", pod["metadata"]["uid"]) != pod["metadata"]["uid"]:
+        raise ApiError(422, "metadata.uid: field is immutable")
+    pod["metadata"]["annotations"] |= patch["metadata"].get("annotations", {})
+    for gate in patch.get("spec", {}).get("schedulingGates", ()):
+        pod["spec"]["schedulingGates"] = [
+            each for each in pod["spec"]["schedulingGates"] if each["name"] != gate["name"]
+        ]
+    return pod | {"status": pod.get("status", {}) | patch.get("status", {})}
+
+
 class Store:
     def __init__(self):
         self.objects, self.events, self.compacted = {}, [], 0
@@ -70,6 +82,8 @@ class Connection(Api):
     def __init__(self, store):
         self.store, self.clock, self.calls = store, ServerClock(), []
         self.is_cut_off, self.lagging, self.failing = False, set(), {}
+        self.patches_go_through = asyncio.Event()
+        self.patches_go_through.set()
 
     def lag(self, *resources):
         self.lagging = set(resources)
@@ -91,6 +105,8 @@ class Connection(Api):
         if (method, path) in self.failing:
             raise ApiError(self.failing[method, path], "failing")
         namespace, resource, name, status = _PATH.fullmatch(path).groups()
+        if method == "PATCH":
+            await self.patches_go_through.wait()
         old = self.store.find(resource, name or body["metadata"]["name"], namespace)
         if method == "POST":
             if old:
@@ -100,6 +116,8 @@ class Connection(Api):
             raise ApiError(404, "not found")
         elif method == "PUT":
             answer = self.store.save(resource, old | body if status else body)
+        elif method == "PATCH":
+            answer = self.store.save(resource, _patched(old, body))
         else:
             assert method == "GET"
             answer = old

@@ -113,9 +113,13 @@ class Team:
         """Never above the quota; the status equals a fresh recount; and the whole quota can be used again."""
         quota = self.rest.get(self.path)["spec"]["quota"]["gpus"]
         assert self.recount()[GPUS] <= quota
-        wait_for(lambda: Usage.from_json(self.status().get("used", {})) == self.recount(), "use to equal a recount")
+        # A reservation whose pod was never stored takes about a minute to expire, and a pod may be waiting for that.
+        wait_for(
+            lambda: Usage.from_json(self.status().get("used", {})) == self.recount(),
+            "use to equal a recount",
+            seconds=max(60, seconds),
+        )
         self.delete_pods()
-        # A reservation whose pod was never stored takes about a minute to expire.
         whole = builders.container(gpus=quota)
         wait_for(lambda: self.create(whole, dry_run=True).ok, "the whole quota to be free", seconds=seconds, pause=0.5)
         statuses = in_parallel(lambda _: self.create().status, range(quota + 2))

@@ -9,9 +9,12 @@ from unittest.mock import patch
 import looptime
 from structlog.testing import capture_logs
 
-from gpufence.api.names import USER_ANNOTATION
+from gpufence.api.names import PROJECT_LABEL, QUOTA_GATE, USER_ANNOTATION
+from gpufence.kube.objects import gates_of
+from gpufence.kube.pods import has_ended
 from gpufence.quota.codec import decode_ledger
 from gpufence.quota.ledger import Reservation
+from gpufence.quota.reserving import Create
 from gpufence.requests.consumers import pod_consumer
 from gpufence_webhook.replica import Replica
 from tests.builders import SETTINGS, container, pod, project
@@ -83,18 +86,19 @@ class Process:
         self.api.cut_off()
         self.stop()
 
-    async def reserve(self, body):
+    async def reserve(self, body, controller=""):
         """What does not fit, as validation would be told."""
         consumer = pod_consumer(body, SETTINGS)
         reservation = Reservation(*consumer[:3], consumer.shape.basis.stated, consumer.shape.user)
         owner = self.replica.policies.context(consumer.namespace).project
         async with asyncio.timeout(8):
-            return await self.replica.writer.reserve(owner, reservation, dry_run=False, audit=False)
+            return await self.replica.writer.reserve(owner, Create(reservation, consumer.is_waiting, controller))
 
 
 class Cluster:
     def __init__(self, clock):
         self.clock, self.store, self._numbers = clock, Store(), itertools.count()
+        self.store.save("validatingwebhookconfigurations", {"metadata": {"name": "gpufence"}})
 
     def add_project(self, name="vision", namespaces=("dev",), **spec):
         self.store.save("gpuprojects", project(name, namespaces, **spec))
@@ -111,6 +115,17 @@ class Cluster:
         body = pod(container(gpus=gpus), name=name, annotations={USER_ANNOTATION: user}, **fields)
         body["metadata"]["uid"] = f"pod-uid-{next(self._numbers)}"
         return body
+
+    def add_waiting_pod(self, name=None, *, annotations=None, **fields):
+        """As mutation leaves one under Wait."""
+        gate = {"schedulingGates": [{"name": QUOTA_GATE}], "restartPolicy": "Never"}
+        body = self.new_pod(name, labels={PROJECT_LABEL: "vision"}, **gate | fields)
+        body["metadata"]["annotations"] |= annotations or {}
+        return self.store.save("pods", body)
+
+    def released(self):
+        pods = self.store.all("pods")
+        return sorted(pod["metadata"]["name"] for pod in pods if QUOTA_GATE not in gates_of(pod) and not has_ended(pod))
 
     def ledger(self, name="vision"):
         return decode_ledger(self.store.find("gpuprojects", name).get("status", {}).get("ledger", ""))

@@ -52,6 +52,10 @@ devicePlugin:
 # keeps each workload's creator.
 trustedCreators: []
 
+# The length of one project's line. Beyond it a pod is refused, unless its user has less than a hundredth of that
+# waiting.
+maxWaitingPods: 20000
+
 watchdog:
   # Where a project asks for evictions: how long a finding must outlast its warning Event.
   graceSeconds: 60

@@ -7,7 +7,7 @@ from functools import partial
 
 from gpufence.admission.decision import Context
 from gpufence.admission.fleet import Fleet, KnownNode, Reach, constraints_of, known_node
-from gpufence.admission.quota_view import ANSWER_PREFIX, QuotaView, query_pod, quota_view_in
+from gpufence.admission.quota_view import ANSWER_PREFIX, STANDING_QUERY, QuotaView, query_pod, quota_view_in
 from gpufence.api import names
 from gpufence.api.specs import ConfigSpec
 from gpufence.api.statuses import project_status_of
@@ -106,10 +106,7 @@ class ClusterState:
         if self.answers:
             if answer := self.answers[namespace]:
                 return answer
-            raise UnhealthyError(
-                f"gpufence gave no answer in namespace {namespace}. Choose, with -n, one in which you may create pods. "
-                "If you may there, it is exempt, or admission is switched off."
-            )
+            raise no_answer_in(namespace)
         context = self.context(namespace)._replace(user=user)
         body, reserved = self.bodies.get(context.project_name), self.reserved_in(context.project_name)
         return quota_view_in(context, body, in_use=self.in_use(context), reserved=reserved, nodes=self.nodes)
@@ -120,16 +117,25 @@ class ClusterState:
         self._policies.clear()
 
 
+def no_answer_in(namespace: str) -> UnhealthyError:
+    return UnhealthyError(
+        f"gpufence gave no answer in namespace {namespace}. Choose, with -n, one in which you may create pods. "
+        "If you may there, it is exempt, or admission is switched off."
+    )
+
+
 async def own_name(api: Api) -> str:
     review = await api.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {})
     return str(review["status"]["userInfo"]["username"])
 
 
-async def ask_webhook(api: Api, namespace: str, constraints: Json | None = None) -> QuotaView | None:
+async def ask_webhook(
+    api: Api, namespace: str, constraints: Json | None = None, *, query: str = STANDING_QUERY
+) -> QuotaView | None:
     """None if the dry run went through, or was refused by something else."""
     try:
-        query = query_pod(namespace, constraints)
-        await api.request("POST", f"/api/v1/namespaces/{namespace}/pods", query, params={"dryRun": "All"})
+        pod = query_pod(namespace, constraints, query=query)
+        await api.request("POST", f"/api/v1/namespaces/{namespace}/pods", pod, params={"dryRun": "All"})
     except ApiError as error:
         if ANSWER_PREFIX in str(error):
             return QuotaView.model_validate_json(str(error).partition(ANSWER_PREFIX)[2])

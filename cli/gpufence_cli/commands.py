@@ -47,6 +47,34 @@ def pods(
     on_cluster(target, partial(show_pods, target=target, project=project, user=user, output=output))
 
 
+def queue(
+    project: Annotated[
+        str | None, typer.Option(metavar="NAME", help="This project's, and not the namespace's.")
+    ] = None,
+    user: User = None,
+    namespace: options.Namespace = None,
+    all_namespaces: options.AllNamespaces = False,
+    output: options.Output = "table",
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+) -> None:
+    """Show the pods that wait for quota, in their order."""
+    from gpufence_cli.cluster import on_cluster
+    from gpufence_cli.views.queue import show_queue
+
+    target = Target(kubeconfig, context, namespace, all_namespaces)
+    on_cluster(target, partial(show_queue, target=target, project=project, user=user, output=output))
+
+
+def release(kubeconfig: options.Kubeconfig = None, context: options.Context = None) -> None:
+    """Release every waiting pod, after a rollback or with admission switched off."""
+    from gpufence.text import counted
+    from gpufence_cli.cluster import on_cluster
+    from gpufence_cli.release import switch_off_and_release
+
+    typer.echo(f"Released {counted(on_cluster(Target(kubeconfig, context), switch_off_and_release), 'pod')}.")
+
+
 def projects(
     namespace: options.Namespace = None,
     output: options.Output = "table",

@@ -15,7 +15,7 @@ from gpufence_cli.cluster import on_cluster
 from gpufence_cli.options import Target, dns_name
 from gpufence_cli.run import MIG_PREFIX, Request
 from gpufence_cli.views.available import find_quota_view
-from gpufence_cli.views.offers import Bound, Offer, offers
+from gpufence_cli.views.offers import Bound, Offer, offers_worth_waiting_for
 
 _MAX_COUNTS_OFFERED = 8
 _FIRST_MEMORY_MIB = 4096
@@ -42,7 +42,7 @@ def ask_for(request: Request, target: Target, *, dry_run: bool) -> Request:
 
 
 def _ask_about_gpus(request: Request, view: QuotaView, policy: Policy) -> Request:
-    found = offers(view, policy)
+    found = offers_worth_waiting_for(view, policy)
     possible = [offer for offer in found if offer.allowed.most]
     if not possible:
         raise UnhealthyError(f"you can start no GPU pod now: limited by {found[0].allowed.why}")

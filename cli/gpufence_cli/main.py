@@ -39,7 +39,7 @@ def main(
 
 
 app.command(cls=options.TrailingWordsCommand)(commands.run)
-for command in (commands.available, commands.pods, commands.gpus, commands.projects, commands.doctor):
+for command in (commands.available, commands.pods, commands.queue, commands.gpus, commands.projects, commands.doctor):
     app.command()(command)
 
 
@@ -102,4 +102,5 @@ app.command("webhook", help="Serve admission, and keep the quota ledger.")(
     services.server_command("gpufence_webhook.operator", "run_webhook")
 )
 app.command()(services.agent)
+app.command()(commands.release)
 app.command()(services.cleanup)

@@ -1,15 +1,21 @@
 """`gpufence run`: one GPU pod, from flags."""
 
+import asyncio
 import re
 import shlex
+import time
 from dataclasses import dataclass
+from typing import cast
 
+from gpufence.admission.decision import decide
+from gpufence.admission.sentences import describe_excesses
 from gpufence.api import names
 from gpufence.errors import InputError
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import Json, variable_of
+from gpufence.kube.objects import Body, Json, Pod, gates_of, variable_of
 from gpufence.quantities import QuantityError, parse_memory_mib, parse_percentage
+from gpufence.quota.headroom import excesses, headroom
 from gpufence.text import quoted
 from gpufence_cli.cluster_state import ask_webhook
 from gpufence_cli.failures import complain
@@ -18,6 +24,7 @@ from gpufence_cli.rendering import print_document, say
 
 GPU = "nvidia.com/gpu"
 MIG_PREFIX = "nvidia.com/mig-"
+_RELEASE_SECONDS = 1.5
 _FLAGS = {
     names.MEMORY_ANNOTATION: "--memory",
     names.THREADS_ANNOTATION: "--threads",
@@ -123,6 +130,26 @@ async def _needs_host_ipc(api: Api) -> bool:
     return any(node.is_gke_mps for node in view.known_nodes) or (only_mps and view.settings.device_plugin == "GKE")
 
 
+async def _foretell_wait(api: Api, pod: Body) -> str | None:
+    view = await ask_webhook(api, api.namespace)
+    if view is None or (project := view.context().project) is None:
+        return None
+    charge = decide(cast(Pod, pod), view.context(), mutated=True).grant.charge
+    found = excesses(headroom(project, view.user, view.in_use), charge)
+    return f"It would wait for GPU quota: {describe_excesses(found)}." if found else None
+
+
+async def _see_wait(api: Api, pod: Body) -> str | None:
+    """Every pod of a project that waits begins behind the gate, and one that fits is released at once."""
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while time.monotonic() < deadline:
+        stored = await api.find(f"/api/v1/namespaces/{api.namespace}/pods/{pod['metadata']['name']}")
+        if stored is None or names.QUOTA_GATE not in gates_of(stored):
+            return None
+        await asyncio.sleep(0.1)
+    return f"It waits for GPU quota. See its place in the line: gpufence queue -n {api.namespace}"
+
+
 async def create_pod(api: Api, request: Request, *, dry_run: bool, output: Format) -> None:
     body = request.pod(host_ipc=request.is_a_share and await _needs_host_ipc(api))
     api.on_warning = lambda warning: complain(_in_flags(warning), prefix="warning")
@@ -143,5 +170,9 @@ async def create_pod(api: Api, request: Request, *, dry_run: bool, output: Forma
     for name in (names.MEMORY_VARIABLE, names.THREADS_VARIABLE):
         if entry := variable_of(pod["spec"]["containers"][0], name):
             say(f"  {name}={entry['value']}")
+    if names.QUOTA_GATE in gates_of(cast(Pod, pod)) and (
+        wait := await (_foretell_wait if dry_run else _see_wait)(api, pod)
+    ):
+        say(wait)
     if not dry_run:
         say(f"Follow it: kubectl logs -f -n {api.namespace} {request.name}")

@@ -112,9 +112,12 @@ def agent(
 
 
 def cleanup(kubeconfig: options.Kubeconfig = None, context: options.Context = None) -> None:
-    """Remove what the agents wrote on Nodes. `helm uninstall` runs this."""
+    """Release waiting pods, and remove what the agents wrote on Nodes. `helm uninstall` runs this."""
     from gpufence.text import counted
     from gpufence_agent.cleanup import clean_nodes
     from gpufence_cli.cluster import on_cluster
+    from gpufence_cli.release import release_all
 
-    typer.echo(f"Cleaned {counted(on_cluster(options.Target(kubeconfig, context), clean_nodes), 'node')}.")
+    target = options.Target(kubeconfig, context)
+    typer.echo(f"Cleaned {counted(on_cluster(target, clean_nodes), 'node')}.")
+    typer.echo(f"Released {counted(on_cluster(target, release_all), 'pod')}.")

@@ -140,6 +140,18 @@ class QuotaExceeded(Refusal):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LineFull(Refusal):
+    """A pod that would wait in a line which is as long as it may be."""
+
+    pods: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class GangWithoutName(Refusal):
+    """A pod with a gang size, and nothing that says who the other members are."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class NotMutated(Refusal):
     """A pod that reaches validation without what mutation gives it."""
 

@@ -39,6 +39,7 @@ class Settings(BaseSettings):
     several_units_on: tuple[Literal["mps", "time-slicing"], ...] = ("time-slicing",)
     stale_after_seconds: int = 300
     trusted_creators: tuple[str, ...] = ()
+    max_waiting_pods: int = 20_000
     recovery: bool = False
     eviction_grace_seconds: int = 60
     evictions_per_minute: int = 3

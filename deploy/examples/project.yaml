@@ -14,3 +14,4 @@ spec:
   namespaces: [vision-dev, vision-prod]
   quota: {gpus: 8, exclusiveGpus: 2, memory: 64Gi, threadPercentage: 400}
   perContainer: {gpus: 2, memory: 16Gi, threadPercentage: 50}
+  whenFull: Wait   # a pod that does not fit waits in line, and is not refused

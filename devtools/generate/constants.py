@@ -15,7 +15,8 @@ def _cel_list(items: tuple[str, ...]) -> str:
 
 
 def _immutable_annotations() -> str:
-    whole = [f"{key}$" for key in (names.USER_ANNOTATION, *names.REQUEST_ANNOTATIONS)]
+    records = (names.USER_ANNOTATION, names.QUEUED_AT_ANNOTATION, names.RELEASED_AT_ANNOTATION)
+    whole = [f"{key}$" for key in (*records, *names.REQUEST_ANNOTATIONS, *names.LINE_ANNOTATIONS)]
     # A backslash would need escaping again in CEL.
     return re.sub("[.]", "[.]", f"^({'|'.join([*whole, *names.CONTAINER_PREFIXES])})")
 
@@ -40,6 +41,8 @@ def template() -> str:
         "projectLabel": names.PROJECT_LABEL,
         "sharingLabel": names.SHARING_LABEL,
         "pauseLabel": names.PAUSE_LABEL,
+        "quotaGate": names.QUOTA_GATE,
+        "releasedAtAnnotation": names.RELEASED_AT_ANNOTATION,
         "userAnnotation": names.USER_ANNOTATION,
         "creatorAnnotation": names.CREATOR_ANNOTATION,
         "prepareAnnotation": REQUEST_ANNOTATION,

@@ -98,6 +98,7 @@ KINDS = [
             _READY,
             Column("Mode", ".status.mode"),
             Column("Pods", ".status.used.pods", "integer"),
+            Column("Waiting", ".status.waitingPods", "integer"),
             Column("GPUs", ".status.used.gpus", "integer"),
             Column("GPU-Quota", ".spec.quota.gpus", "integer"),
             Column("Memory", ".status.used.memory"),

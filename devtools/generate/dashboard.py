@@ -16,6 +16,17 @@ PANELS: list[tuple[str, str, dict[str, str]]] = [
             " / max by (project, resource) (gpufence_project_quota > 0)": "{{project}} {{resource}}"
         },
     ),
+    ("Waiting pods", "none", {f"max by (project) (gpufence_project_waiting_pods{{{_MINE}}})": "{{project}}"}),
+    (
+        "Time waited",
+        "s",
+        {
+            "time() - min by (project)"
+            f" (gpufence_project_oldest_waiting_timestamp_seconds{{{_MINE}}})": "{{project}} longest now",
+            "histogram_quantile(0.95, sum by (le, project)"
+            f" (rate(gpufence_wait_duration_seconds_bucket{{{_MINE}}}[$__rate_interval])))": "{{project}} p95",
+        },
+    ),
     (
         "GPU memory, granted against used",
         "bytes",

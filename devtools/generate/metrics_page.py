@@ -31,7 +31,7 @@ def _table(metrics: Iterable[Any]) -> Iterator[str]:
 
 
 def page() -> str:
-    own = [metric for name, metric in vars(Metrics()).items() if name != "registry"]
+    own = [metric for metric in vars(Metrics()).values() if hasattr(metric, "describe")]
     webhook = _table([*own, *CacheCollector(projects={}, informers=dict).collect()])
     agent = _table([*DeviceCollector(lambda: None).collect(), *UsageCollector(lambda: None, Meter()).collect()])
     return "\n".join(

@@ -120,6 +120,7 @@ class Values(_Section):
     sized_resources: list[Annotated[str, StringConstraints(pattern=r"\([^?]")]]
     device_plugin: DevicePlugin
     trusted_creators: list[Name]
+    max_waiting_pods: Annotated[int, Field(ge=1, le=10**6)]
     watchdog: Watchdog
     recovery: Switch
     monitoring: Monitoring

@@ -13,6 +13,7 @@ from gpufence.inventory import Inventory
 from gpufence.kube.conditions import find_condition, is_ready
 from tests.builders import MEMORY, QUOTA, THREADS, container, variables, workload
 from tests.churn import churn
+from tests.lines import gang, is_gated, wait_for_line
 from tests.reviews import CONFIGURATIONS
 from tests.running import logs, running_pod, shell
 
@@ -47,6 +48,17 @@ def test_a_job_sees_its_limits_and_is_listed_on_the_gpu_that_the_kubelet_gave_it
     wait_for(lambda: not holders())
     team.wait_for_use(gpus=0)
     assert [each["status"]["phase"] for each in team.pods()] == ["Succeeded"]
+
+
+def test_a_waiting_pod_runs_when_the_container_before_it_exits(admin, new_team):
+    team = new_team(quota={"gpus": 1}, whenFull="Wait")
+    for name in ("first", "second"):
+        team.create(shell(), name=name, restartPolicy="Never").checked()
+    running_pod(team, "first")
+    wait_for_line(team, 1)
+    assert list(map(is_gated, team.pods())) == [False, True]
+    output_of(admin.kubectl("exec", "-n", team.namespace, "first", "--", "touch", "/tmp/done"))
+    running_pod(team, "second")
 
 
 def test_the_agent_has_no_capabilities_and_bytecode_for_all_that_it_loads(admin):
@@ -113,7 +125,11 @@ def test_uninstall_then_audit_over_running_pods_then_enforce_under_another_name_
     team.create(shell(), name="kept-off").checked()
     wait_for(lambda: find_condition(team.pods()[1], "PodScheduled").get("reason") == "Unschedulable")
 
+    waiting = new_team(quota={"gpus": 2}, whenFull="Wait")
+    waiting.create(shell(), name="lone", **gang(2, "pair")).checked()
+
     release.uninstall()
+    running_pod(waiting, "lone")
     assert "gpufence.dev" not in str({part: rest.get(node)["metadata"][part] for part in ("labels", "annotations")})
     running_pod(team, "kept-off")
     assert variables(team.create(shell(), name="unfenced").checked()) == {}

@@ -12,6 +12,7 @@ from devtools.waiting import wait_for
 from gpufence.api import names
 from tests.builders import MEMORY, variables, workload
 from tests.churn import churn
+from tests.lines import gang, is_gated
 from tests.reviews import CONFIGURATIONS, path_in_use, review
 from tests.running import shell
 from tests.teams import bind
@@ -85,8 +86,13 @@ def test_an_upgrade_fails_no_create_and_keeps_what_users_stored(release, rest, n
     assert [team.create(**GATED).status for _ in range(2)] == [201, 403]
     assert variables(bob.create(team.pod(**GATED)).checked())[MEMORY] == "0=2048M"
 
+    waiting = new_team(quota={"gpus": 2}, whenFull="Wait")
+    lone = waiting.create(**GATED, **gang(2, "pair")).checked()
     with stream_of_creates(roomy, tight):
         current.roll_back(revision=1)
         wait_for(lambda: versions(rest) == {RELEASED_TAG}, "this tree's pods to go", pause=0.5)
     assert "in use 4 of 4" in team.create(**GATED).message
+    assert is_gated(rest.get(path_of(lone)))
+    assert "Released 1 pod." in release.kubeconfig.gpufence("release").stdout
+    assert not is_gated(rest.get(path_of(lone)))
     current.uninstall()

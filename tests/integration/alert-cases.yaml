@@ -16,6 +16,10 @@ tests:
       - {series: 'gpufence_project_quota{project="p", resource="exclusive_gpus"}', values: 0+0x121}
       - {series: 'gpufence_findings{pod="a", finding="Overuse"}', values: _x21 1+0x100}
       - {series: 'gpufence_findings{pod="b", finding="NotEnforced"}', values: 1+0x121}
+      - {series: 'gpufence_project_oldest_waiting_timestamp_seconds{project="p"}', values: -85000+0x121}
+      - {series: 'gpufence_reconcile_retries_total{controller="release"}', values: 0+0x20 1+1x100}
+      - {series: 'gpufence_reconcile_retries_total{controller="usage"}', values: 0+1x121}
+      - {series: 'gpufence_findings{pod="c", finding="GangNotStarted"}', values: _x21 1+0x100}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 20m, exp_samples: []}
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -29,3 +33,6 @@ tests:
           - {labels: '{alertname="GpufenceGpuUnhealthy"}', value: 1}
           - {labels: '{alertname="GpufenceQuotaNearlyFull"}', value: 1}
           - {labels: '{alertname="GpufenceGrantExceeded"}', value: 1}
+          - {labels: '{alertname="GpufencePodsWaitingLong"}', value: 1}
+          - {labels: '{alertname="GpufenceReleasesFailing"}', value: 1}
+          - {labels: '{alertname="GpufenceGangNotStarted"}', value: 1}

@@ -128,15 +128,15 @@ def add_to_schema(rest, plural, change):
 
 def test_fields_and_choices_of_a_later_release_are_read_past(cluster, installation, new_team, rest):
     def later_project(spec):
-        spec["whenFull"] = spec["quota"]["properties"]["tpus"] = {"type": "string"}
+        spec["whenEmpty"] = spec["quota"]["properties"]["tpus"] = {"type": "string"}
         spec["onOveruse"]["enum"].append("Throttle")
 
     add_to_schema(rest, "gpuprojects", later_project)
     add_to_schema(rest, "mpsconfigs", lambda spec: spec["defaults"]["properties"].update(tpus={"type": "string"}))
     team = new_team(quota={"gpus": 1})
-    later = {"whenFull": "Wait", "quota": {"tpus": "1"}, "onOveruse": "Throttle"}
+    later = {"whenEmpty": "Sleep", "quota": {"tpus": "1"}, "onOveruse": "Throttle"}
     wait_for(
-        lambda: rest.patch(team.path, {"spec": later}).ok and "whenFull" in rest.get(team.path)["spec"], seconds=10
+        lambda: rest.patch(team.path, {"spec": later}).ok and "whenEmpty" in rest.get(team.path)["spec"], seconds=10
     )
     wait_for(lambda: rest.apply(config(team.namespace, defaults={"memory": "3Gi", "tpus": "1"})).ok, seconds=10)
     # A watch that began under the old schema would not show the new fields.
@@ -145,7 +145,7 @@ def test_fields_and_choices_of_a_later_release_are_read_past(cluster, installati
 
     assert variables(team.create().checked())[MEMORY] == "0=3072M"
     assert team.create().status == 403
-    ignored = "spec.onOveruse, spec.quota.tpus, spec.whenFull"
+    ignored = "spec.onOveruse, spec.quota.tpus, spec.whenEmpty"
     wait_for(lambda: ignored in find_condition(rest.get(team.path), "UnknownFields").get("message", ""))
     bind(rest, "alice", "edit", team.namespace)
     assert team.name in cluster.admin.gpufence("projects").stdout

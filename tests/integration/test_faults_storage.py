@@ -30,16 +30,16 @@ def test_reservations_outlast_a_stalled_etcd_and_a_failed_create_and_then_expire
     poisoned, failed, busy = new_team(), new_team(quota={"gpus": 1}), new_team(quota={"gpus": 15})
     # 0.1.0 stored such names from forged reviews.
     edit_ledger(poisoned, reservations=[reservation(poisoned, name) for name in ("a/b", "", "fine")])
-    # Kubernetes' own quota is checked after every webhook.
+    # Kubernetes' own quota is checked after every webhook. With a nodeName, a pod cannot be gated against that.
     metadata = {"name": "none", "namespace": failed.namespace}
     rest.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": {"hard": {"pods": 0}}})
     quota = f"/api/v1/namespaces/{failed.namespace}/resourcequotas/none"
     wait_for(lambda: rest.get(quota)["status"].get("used"))
     wait_for(lambda: not failed.create(dry_run=True).ok)
     began = time.monotonic()
-    assert "exceeded quota: none" in failed.create().message
+    assert "exceeded quota: none" in failed.create(nodeName="any").message
     rest.delete(quota).checked()
-    assert "GPU quota" in failed.create().message
+    assert "GPU quota" in failed.create(nodeName="any").message
     wait_for(lambda: installation.webhooks[0].metric("gpufence_project_reservations", project=failed.name) == 1)
 
     with churn(busy) as load:
@@ -51,7 +51,7 @@ def test_reservations_outlast_a_stalled_etcd_and_a_failed_create_and_then_expire
             cluster.processes["etcd"].send(signal.SIGCONT)
     assert max(load.statuses) >= 500
 
-    wait_for(lambda: failed.create(dry_run=True).ok, seconds=120, pause=0.5)
+    wait_for(lambda: failed.create(dry_run=True, nodeName="any").ok, seconds=120, pause=0.5)
     assert time.monotonic() - began > RESERVATION_SECONDS
     wait_for(lambda: read_ledger(poisoned)["reservations"] == [])
     failed.assert_exact()

@@ -160,6 +160,9 @@ def test_every_query_of_the_dashboard_finds_data(url, installation, new_team, re
     node.register()
     team = new_team()
     publish(rest, node, finding(team.create(nodeName=node.name).checked()))
+    waiting = new_team(whenFull="Wait", quota={"gpus": 1})
+    for _ in range(2):
+        waiting.create().checked()
     shipped = find(render({"monitoring": {"dashboard": {"enabled": True}}}), "ConfigMap", "gpufence-dashboard")
     for panel in json.loads(shipped["data"]["gpufence.json"])["panels"]:
         for target in panel["targets"]:

@@ -10,6 +10,7 @@ from devtools.waiting import wait_for
 from gpufence.api import names
 from tests.builders import MEMORY, QUOTA, container, variables, workload
 from tests.fleets import EXCLUSIVE, node_of, schedule, start_fleet
+from tests.lines import events_of
 from tests.teams import bind, in_parallel
 
 FLEET = {
@@ -229,10 +230,6 @@ def node_that_comes_later(installation, name):
     return node
 
 
-def events_of(team):
-    return team.rest.items(f"/api/v1/namespaces/{team.namespace}/events?fieldSelector=reason=GPUNoNode")
-
-
 def test_a_new_node_gives_no_whole_gpu_before_its_agent_has_labelled_it(installation, new_team, rest):
     team = new_team(quota={"gpus": 8, "exclusiveGpus": 1})
     node_that_comes_later(installation, "early")
@@ -251,7 +248,11 @@ def test_workloads_for_an_unshared_pool_at_zero_run_when_its_node_comes(installa
     team.wait_for_use(exclusiveGpus=2)
     wait_for(lambda: sorted(pod["metadata"]["name"][:5] for pod in running(team)) == ["serve", "train"])
     # Nothing would bring these two back, so they are told instead.
-    wait_for(lambda: len(events_of(team)) == 4)
-    told = [each["involvedObject"]["name"][:4] for each in events_of(team) if "Create it again" in each["message"]]
+    wait_for(lambda: len(events_of(team, "GPUNoNode")) == 4)
+    told = [
+        each["involvedObject"]["name"][:4]
+        for each in events_of(team, "GPUNoNode")
+        if "Create it again" in each["message"]
+    ]
     assert sorted(told) == ["bare", "once"]
     assert len(team.live_pods()) == 4

@@ -1,6 +1,7 @@
 """The real accountant and ledger writer, on virtual time."""
 
 import asyncio
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from gpufence.api import names
 from gpufence.kube.conditions import timestamp
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS
-from gpufence_webhook.ledger.writer import RELEASE_WAIT_SECONDS
+from gpufence.quota.reserving import RELEASE_WAIT_SECONDS
 from tests.virtual import Cluster
 
 WRITE = ("PUT", f"{names.PROJECTS_PATH}/vision/status")
@@ -171,3 +172,80 @@ def test_what_a_live_read_shows_of_a_node_is_never_taken_for_fresh_evidence(cloc
     publish("unheard, and then silence")
     clock.advance(320)
     assert not leader.replica.nodes.is_fresh(leader.replica.nodes.states["a"])
+
+
+def fail_creates(cluster, process, *, job):
+    """Admitted, and never stored."""
+
+    async def retry():
+        while True:
+            with suppress(TimeoutError):
+                await process.reserve(cluster.new_pod(gpus=2, schedulingGates=[{"name": names.QUOTA_GATE}]), job)
+            await asyncio.sleep(0.1)
+
+    return cluster.clock.start(retry())
+
+
+@pytest.mark.parametrize("jobs", [1, 20])
+@pytest.mark.parametrize("gates", [[], [{"name": names.QUOTA_GATE}]])
+def test_gated_creates_that_keep_failing_cost_a_teammate_no_refusal(clock, cluster, leader, jobs, gates):
+    processes = [leader, cluster.start_replica()]
+    for number in range(jobs):
+        fail_creates(cluster, processes[number % 2], job=f"job-{number}")
+    for number in range(20):
+        clock.advance(0.7)
+        body = cluster.new_pod("teammate", gpus=2, schedulingGates=gates)
+        assert clock.finish(processes[number % 2].reserve(body)) == []
+        cluster.store.save("pods", body)
+        assert clock.seconds_until(lambda: cluster.released() == ["teammate"]) < 0.2
+        cluster.store.delete("pods", "teammate", "dev")
+    assert not cluster.ledger().failed_at
+
+
+def test_a_failed_create_is_noticed_in_seconds_and_then_only_delays_gated_pods(clock, cluster, leader):
+    clock.finish(leader.reserve(cluster.new_pod(gpus=2)))
+    assert clock.finish(leader.reserve(cluster.new_pod()))
+    assert cluster.ledger().has_failing_creates(now=leader.api.clock.now())
+
+    admitted = []
+    for name in "abc":
+        body = cluster.new_pod(name, schedulingGates=[{"name": names.QUOTA_GATE}])
+        if not clock.finish(leader.reserve(body)):
+            admitted.append(cluster.store.save("pods", body)["metadata"]["name"])
+    assert admitted == ["a", "b"]
+    assert 55 < clock.seconds_until(lambda: cluster.released() == admitted, step=0.5) < 70
+    clock.advance(3600)
+    assert not cluster.ledger().has_failing_creates(now=leader.api.clock.now())
+
+
+def test_without_an_accountant_gated_creates_are_not_admitted_beyond_the_quota(clock, cluster, leader):
+    follower = cluster.start_replica()
+    leader.crash()
+    gated = {"schedulingGates": [{"name": names.QUOTA_GATE}]}
+    answers = [clock.start(follower.reserve(cluster.new_pod(**gated))) for _ in range(3)]
+    clock.finish(asyncio.wait(answers))
+    assert [each.exception() and type(each.exception()) for each in answers] == [None, None, TimeoutError]
+
+
+def test_a_line_at_rest_touches_only_the_lease(clock, cluster, leader):
+    cluster.edit_project("vision", whenFull="Wait")
+    for _ in range(50):
+        cluster.add_waiting_pod()
+    clock.advance(20)
+    assert (len(cluster.released()), len(cluster.store.all("events"))) == (2, 48)
+    leader.api.calls.clear()
+    clock.advance(3600)
+    assert {path.rpartition("/")[2] for _, path in leader.api.calls} == {"gpufence-accountant"}
+
+
+@pytest.mark.parametrize(("joins_after", "released"), [(40, 2), (60, 5)])
+def test_a_namespace_between_two_projects_keeps_its_line_for_a_while(clock, cluster, leader, joins_after, released):
+    cluster.edit_project("vision", whenFull="Wait")
+    for _ in range(5):
+        cluster.add_waiting_pod()
+    clock.advance(1)
+    cluster.edit_project("vision", namespaces=[])
+    clock.advance(joins_after)
+    cluster.add_project("other", whenFull="Wait", quota={"gpus": 2})
+    clock.advance(60)
+    assert len(cluster.released()) == released

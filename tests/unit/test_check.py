@@ -174,3 +174,32 @@ def test_folders_standard_input_and_several_files_are_read_together():
 def test_a_config_among_the_files_applies_to_the_others(check):
     result = check(yaml.safe_dump_all([pod(), config(defaults={"memory": "3Gi"})]))
     assert "0=3072M" in result.stdout
+
+
+def replicas(count, **fields):
+    return {"replicas": count, "template": pod(**fields)}
+
+
+GANG = {"annotations": {"gpufence.dev/gang-size": "4"}}
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ({"pytorchReplicaSpecs": {"Worker": replicas(9)}}, "9 pods can never fit"),
+        ({"pytorchReplicaSpecs": {"Master": replicas(1), "Worker": replicas(8)}}, "9 pods can never fit"),
+        ({"replicatedJobs": [{"replicas": 3, "template": {"spec": {"parallelism": 3, "template": pod()}}}]}, "9 pods"),
+        (
+            {"replicas": 3, "leaderWorkerTemplate": {"size": 3, "leaderTemplate": pod(), "workerTemplate": pod()}},
+            "9 pods",
+        ),
+        ({"Master": replicas(1), "Worker": replicas(3, **GANG)}, "a gang of 4 can never form"),
+        ({"Master": replicas(1, **GANG), "Worker": replicas(3, **GANG)}, None),
+        ({"steps": [{"template": pod()} for _ in range(9)]}, None),
+        ({"Worker": replicas("many")}, None),
+    ],
+)
+def test_the_pods_of_a_custom_resource_are_judged_together(check, spec, words):
+    done = check(yaml.safe_dump_all([project(whenFull="Wait"), custom(spec)]), "-o", "json")
+    warnings = [each for result in json.loads(done.stdout)["results"] for each in result["warnings"] if "never" in each]
+    assert (done.exit_code, [words in each for each in warnings]) == (0, [True] if words else [])

@@ -11,7 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from gpufence.api.names import USER_ANNOTATION
 from gpufence.quota import recount as recounting
 from gpufence.quota.codec import decode_ledger, encode_ledger
-from gpufence.quota.consumers import ConsumerIndex, State
+from gpufence.quota.consumer_index import ConsumerIndex
+from gpufence.quota.consumers import State
 from gpufence.quota.dimensions import GPUS
 from gpufence.quota.ledger import Batch, Reservation, Stamp
 from gpufence.quota.policy import Project
@@ -53,7 +54,15 @@ class Accountant:
         stamp = Stamp("lease", self.term, self.mark)
         counted = recount(
             world.ledgers.get(name),
-            View(consumers=self.consumers, stamp=stamp, resettable=self.resettable, expired=self.expired, now=0),
+            View(
+                consumers=self.consumers,
+                stamp=stamp,
+                resettable=self.resettable,
+                expired=self.expired,
+                missing=(),
+                settings=SETTINGS,
+                now=0,
+            ),
             project=PROJECTS[name],
             owned=frozenset({"shared"} if name == self.owner else ()),
             others=[ledger for other, ledger in world.ledgers.items() if other != name],

@@ -3,7 +3,8 @@ import pytest
 from gpufence import refusals
 from gpufence.admission.sentences import describe
 from gpufence.quota.codec import decode_ledger, encode_ledger
-from gpufence.quota.consumers import ConsumerIndex, State
+from gpufence.quota.consumer_index import ConsumerIndex
+from gpufence.quota.consumers import State
 from gpufence.quota.dimensions import GPUS, Dimension
 from gpufence.quota.ledger import Reservation
 from gpufence.quota.policy import Project

@@ -1,6 +1,6 @@
 """The webhook's Prometheus metrics."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -12,6 +12,7 @@ from gpufence.quota.dimensions import DIMENSIONS, RESOURCES, Dimension
 from gpufence_webhook.cache.policies import StoredProject
 
 _LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_WAIT_BUCKETS = (1, 10, 60, 300, 1800, 3600, 4 * 3600, 12 * 3600, 48 * 3600)
 
 
 class Metrics:
@@ -36,19 +37,39 @@ class Metrics:
         self.ledger_conflicts = Counter(
             "gpufence_ledger_conflicts_total", "Ledger writes that lost a race and were retried.", registry=registry
         )
-        self.findings = Gauge(
+        self.wait_seconds = Histogram(
+            "gpufence_wait_duration_seconds",
+            "Time from a gated pod's creation to its release.",
+            ["project"],
+            buckets=_WAIT_BUCKETS,
+            registry=registry,
+        )
+        self._findings_by_source: dict[str, set[tuple[str, ...]]] = {}
+        self._findings = Gauge(
             "gpufence_findings",
-            "1 for each standing finding: Overuse, UngrantedUse, NotEnforced, Idle or GpuGone.",
+            "1 for each standing finding: Overuse, UngrantedUse, NotEnforced, Idle, GpuGone or GangNotStarted.",
             ["project", "namespace", "pod", "container", "finding"],
             registry=registry,
         )
         self.evictions = Counter(
-            "gpufence_evictions_total", "Pods that the watchdog evicted.", ["project", "finding"], registry=registry
+            "gpufence_evictions_total",
+            "Pods that were evicted for a finding.",
+            ["project", "finding"],
+            registry=registry,
         )
         self.accountant = Gauge("gpufence_accountant", "1 on the replica that holds the Lease.", registry=registry)
         self.certificate_expiry = Gauge(
             "gpufence_certificate_expiry_timestamp_seconds", "When the serving certificate expires.", registry=registry
         )
+
+    def set_findings(self, source: str, findings: Iterable[tuple[str, ...]]) -> None:
+        """Replace all of one controller's findings, each given as its label values."""
+        before, after = self._findings_by_source.get(source, set()), set(findings)
+        self._findings_by_source[source] = after
+        for labels in before - after:
+            self._findings.remove(*labels)
+        for labels in after - before:
+            self._findings.labels(*labels).set(1)
 
 
 class CacheCollector(Collector):
@@ -72,12 +93,21 @@ class CacheCollector(Collector):
             "Live GPU pods that lack a limit which a new pod would get.",
             labels=by_project,
         )
+        waiting = GaugeMetricFamily("gpufence_project_waiting_pods", "Pods that wait for quota.", labels=by_project)
+        since = GaugeMetricFamily(
+            "gpufence_project_oldest_waiting_timestamp_seconds",
+            "When the pod that has waited longest was created. Absent while none waits.",
+            labels=by_project,
+        )
         for name, stored in self._projects.items():
             _add_amounts(quota, name, stored.project.quota)
             if stored.ledger is not None:
                 _add_amounts(used, name, {each: stored.ledger.used[each] for each in DIMENSIONS})
                 reservations.add_metric([name], len(stored.ledger.reservations))
                 uncapped.add_metric([name], stored.ledger.uncapped_pods)
+                waiting.add_metric([name], stored.ledger.line.pods)
+                if stored.ledger.line.pods:
+                    since.add_metric([name], stored.ledger.line.oldest)
         age = GaugeMetricFamily(
             "gpufence_cache_age_seconds",
             "Time since a cache last heard from the API server. Up to about 60 is normal.",
@@ -85,7 +115,7 @@ class CacheCollector(Collector):
         )
         for resource, informer in self._informers().items():
             age.add_metric([resource], informer.age_seconds)
-        yield from (quota, used, reservations, uncapped, age)
+        yield from (quota, used, reservations, uncapped, waiting, since, age)
 
 
 def _add_amounts(family: GaugeMetricFamily, project: str, amounts: Mapping[Dimension, int]) -> None:

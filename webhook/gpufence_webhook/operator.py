@@ -14,7 +14,7 @@ from gpufence.kube.informer import Informer
 from gpufence.kube.operator import run_operator
 from gpufence.observability import serve_probes
 from gpufence.settings import Settings
-from gpufence_webhook.admission.handlers import Handlers
+from gpufence_webhook.admission.handlers import Handlers, Parts
 from gpufence_webhook.admission.secret_paths import SecretPaths
 from gpufence_webhook.admission.server import admission_app
 from gpufence_webhook.metrics import CacheCollector
@@ -82,7 +82,8 @@ class _Process:
         await replica.wait_until_synced()
         for informer in self._paths.informers.values():
             await informer.synced.wait()
-        handlers = Handlers(self._api, replica.policies, replica.writer, replica.nodes, self._certificate, self._paths)
+        parts = Parts(replica.policies, replica.nodes, replica.resource_quotas, replica.writer)
+        handlers = Handlers(self._api, parts, self._certificate, self._paths)
         app = admission_app(handlers, self._paths, replica.metrics)
         async with serve_https(app, self._options, self._certificate, draining=self._draining):
             self._listening = True

@@ -11,9 +11,13 @@ from gpufence.kube.lease import Election, Epoch
 from gpufence.settings import Settings
 from gpufence_webhook.cache.nodes import NodeCache
 from gpufence_webhook.cache.policies import PolicyCache
+from gpufence_webhook.cache.resource_quotas import ResourceQuotaCache
 from gpufence_webhook.controllers.accountant import Accountant
 from gpufence_webhook.controllers.config_status import ConfigStatuses
+from gpufence_webhook.controllers.explainer import Explainer
+from gpufence_webhook.controllers.gang_starts import GangStarts
 from gpufence_webhook.controllers.node_health import NodeHealth
+from gpufence_webhook.controllers.releaser import Releaser
 from gpufence_webhook.controllers.stranded_pods import StrandedPods
 from gpufence_webhook.controllers.watchdog import Watchdog
 from gpufence_webhook.ledger.writer import LedgerWriter
@@ -32,7 +36,12 @@ class Replica:
         self.metrics = Metrics()
         self.policies = PolicyCache(api, settings)
         self.nodes = NodeCache(api, settings)
-        self._shared_informers = self.policies.informers | {"nodes": self.nodes.informer}
+        self.resource_quotas = ResourceQuotaCache(api)
+        self._shared_informers: dict[str, Informer[Any]] = {
+            **self.policies.informers,
+            "nodes": self.nodes.informer,
+            "resourcequotas": self.resource_quotas.informer,
+        }
         self.election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=identity)
         self.writer = LedgerWriter(api, self.policies, self.election, self.metrics, tasks)
 
@@ -67,6 +76,9 @@ class Replica:
                 group.create_task(accountant.run())
                 # Admission waits for the count, so nothing else competes with it.
                 await accountant.counting.wait()
+                group.create_task(Releaser(api, policies, accountant.pods, self.metrics, leads=leads).run())
+                group.create_task(Explainer(api, policies, accountant.pods).run())
+                group.create_task(GangStarts(api, policies, accountant.pods, self.metrics, leads=leads).run())
                 group.create_task(ConfigStatuses(api, policies).run())
                 group.create_task(NodeHealth(api, nodes, self._settings).run())
                 group.create_task(Watchdog(api, policies, nodes, evictor, self.metrics).run())

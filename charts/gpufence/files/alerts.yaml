@@ -50,3 +50,21 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Pod {{ $labels.namespace }}/{{ $labels.pod }} uses GPU that it was not granted."
+      - alert: GpufencePodsWaitingLong
+        expr: time() - min by (project) (gpufence_project_oldest_waiting_timestamp_seconds) > 86400
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "A pod of project {{ $labels.project }} has waited for over a day. See gpufence queue."
+      - alert: GpufenceReleasesFailing
+        expr: sum(rate(gpufence_reconcile_retries_total{controller="release"}[5m])) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Pods have been given quota, but their gate cannot be removed. The webhook's log says why.
+      - alert: GpufenceGangNotStarted
+        expr: max by (project, namespace) (gpufence_findings{finding="GangNotStarted"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A gang in namespace {{ $labels.namespace }} holds quota, and not all its pods have a node."

@@ -16,6 +16,14 @@ gpufence.dev/sharing
 gpufence.dev/pause-agent
 {{- end -}}
 
+{{- define "gpufence.quotaGate" -}}
+gpufence.dev/quota
+{{- end -}}
+
+{{- define "gpufence.releasedAtAnnotation" -}}
+gpufence.dev/released-at
+{{- end -}}
+
 {{- define "gpufence.userAnnotation" -}}
 gpufence.dev/user
 {{- end -}}
@@ -29,7 +37,7 @@ gpufence.dev/prepare
 {{- end -}}
 
 {{- define "gpufence.immutableAnnotations" -}}
-^(gpufence[.]dev/user$|gpufence[.]dev/memory$|gpufence[.]dev/thread-percentage$|gpufence[.]dev/exclusive$|memory[.]gpufence[.]dev/|thread-percentage[.]gpufence[.]dev/)
+^(gpufence[.]dev/user$|gpufence[.]dev/queued-at$|gpufence[.]dev/released-at$|gpufence[.]dev/memory$|gpufence[.]dev/thread-percentage$|gpufence[.]dev/exclusive$|gpufence[.]dev/gang-size$|gpufence[.]dev/gang$|gpufence[.]dev/preemptible$|memory[.]gpufence[.]dev/|thread-percentage[.]gpufence[.]dev/)
 {{- end -}}
 
 {{- define "gpufence.healthCondition" -}}

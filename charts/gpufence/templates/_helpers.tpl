@@ -106,6 +106,7 @@ livenessProbe:
   "several_units_on" .Values.devicePlugin.severalUnitsOn
   "stale_after_seconds" .Values.agent.staleAfterSeconds
   "trusted_creators" .Values.trustedCreators
+  "max_waiting_pods" .Values.maxWaitingPods
   "recovery" .Values.recovery.enabled
   "eviction_grace_seconds" .Values.watchdog.graceSeconds
   "evictions_per_minute" .Values.watchdog.evictionsPerMinute

@@ -17,6 +17,8 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  # To release the pods that are still waiting.
+  - {apiGroups: [""], resources: [pods], verbs: [list, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -36,7 +38,7 @@ metadata:
   annotations: {{ merge (dict "helm.sh/hook-weight" "1") $hook | toJson }}
 spec:
   backoffLimit: 2
-  activeDeadlineSeconds: 180
+  activeDeadlineSeconds: 280
   template:
     metadata:
       labels:

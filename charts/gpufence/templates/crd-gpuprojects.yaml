@@ -35,6 +35,9 @@ spec:
     - name: Pods
       type: integer
       jsonPath: .status.used.pods
+    - name: Waiting
+      type: integer
+      jsonPath: .status.waitingPods
     - name: GPUs
       type: integer
       jsonPath: .status.used.gpus
@@ -208,6 +211,33 @@ spec:
                     - message: write a whole number with no quotes or % sign, such as 25 or 400
                       rule: type(self) == int && self >= 0 && self < 1000000000
                 type: object
+              whenFull:
+                description: What happens to a pod that does not fit the free quota. Refuse, if absent, fails its
+                  creation. Wait creates it behind a scheduling gate, and releases it in its turn.
+                enum:
+                - Refuse
+                - Wait
+                type: string
+              queue:
+                description: 'How the line is served under whenFull: Wait.'
+                properties:
+                  overtakeFor:
+                    description: How long smaller pods may pass one that is first in its user's line and does not
+                      fit. 30m if absent, and 0s lets none pass.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a duration in h, m and s, such as 90s, 1h30m or 24h
+                      rule: self.matches('^(0|([0-9]{1,6}[hms]){1,3})$')
+                  gangStartTimeout:
+                    description: How long a released gang may take to be all scheduled. Its pods then get an Event,
+                      and preemptible ones are evicted. 10m if absent, and 0s waits for ever.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a duration in h, m and s, such as 90s, 1h30m or 24h
+                      rule: self.matches('^(0|([0-9]{1,6}[hms]){1,3})$')
+                type: object
               mode:
                 default: Enforce
                 description: Enforce injects limits and refuses pods. Audit admits and counts every pod, and warns
@@ -320,6 +350,9 @@ spec:
                 description: The sums over the project's live pods.
               uncappedPods:
                 description: 'Live GPU pods that lack a limit: older than gpufence or the limit, or from Audit.'
+                type: integer
+              waitingPods:
+                description: Pods that wait for quota. They are not part of used.
                 type: integer
               holds:
                 description: Quota that holdAfterStop keeps for users whose pods have ended. It is not part of used.

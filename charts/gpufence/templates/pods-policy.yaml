@@ -1,5 +1,7 @@
 {{- $project := include "gpufence.projectLabel" . -}}
-# A policy and not a webhook, so that pod updates never depend on gpufence being up.
+{{- $notTheWebhook := printf "request.userInfo.username != '%s'" (include "gpufence.webhookAccount" .) -}}
+{{- $actions := ternary "[Warn, Audit]" "[Deny]" (eq .Values.mode "Audit") -}}
+# Policies and not a webhook, so that pod updates never depend on gpufence being up.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -12,6 +14,9 @@ spec:
     {{- include "gpufence.namespaceSelector" . | nindent 4 }}
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status], operations: [UPDATE]}
+  matchConditions:
+    # The policy gpufence-own-gate is stricter with it.
+    - {name: not-the-webhook, expression: {{ quote $notTheWebhook }}}
   variables:
     - name: before
       expression: oldObject.metadata.?annotations.orValue({})
@@ -30,7 +35,7 @@ spec:
     - expression: size(variables.changed) == 0
       messageExpression: >-
         'the annotation ' + variables.changed[0]
-        + ' decides what the pod is charged, so it cannot change: create the pod again instead'
+        + ' decides what the pod is charged or how it waits, so it cannot change: create the pod again instead'
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -41,4 +46,40 @@ metadata:
     {{- include "gpufence.labels" (list . "webhook") | nindent 4 }}
 spec:
   policyName: gpufence-pod-keys
-  validationActions: {{ ternary "[Warn, Audit]" "[Deny]" (eq .Values.mode "Audit") }}
+  validationActions: {{ $actions }}
+---
+{{- $gate := include "gpufence.quotaGate" . }}
+# Apart from the one above, so that `gpufence release` can switch it off alone.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpufence-gate
+  labels:
+    {{- include "gpufence.labels" (list . "webhook") | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    {{- include "gpufence.namespaceSelector" . | nindent 4 }}
+    objectSelector:
+      matchExpressions: [{key: {{ $project }}, operator: Exists}]
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
+  matchConditions:
+    - {name: not-the-webhook, expression: {{ quote $notTheWebhook }}}
+  validations:
+    - expression: >-
+        [oldObject, object].map(pod, pod.spec.?schedulingGates.orValue([]).exists(g, g.name == '{{ $gate }}'))
+        != [true, false]
+      message: >-
+        only gpufence removes the gate {{ $gate }}, when the pod has its quota: see gpufence queue
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpufence-gate
+  labels:
+    {{- include "gpufence.labels" (list . "webhook") | nindent 4 }}
+spec:
+  policyName: gpufence-gate
+  validationActions: {{ $actions }}

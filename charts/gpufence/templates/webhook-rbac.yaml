@@ -7,7 +7,9 @@ metadata:
   labels:
     {{- include "gpufence.labels" (list . "webhook") | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [namespaces, nodes, pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [namespaces, nodes, pods, resourcequotas], verbs: [get, list, watch]}
+  # To release a waiting pod, and to say why it waits. The policy gpufence-own-gate allows nothing else.
+  - {apiGroups: [""], resources: [pods, pods/status], verbs: [patch]}
   # To mark a stale node's health as unknown. The policy gpufence-node-keys allows nothing else.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   # To find who created the workload that a pod comes from.
@@ -22,7 +24,7 @@ rules:
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [gpufence]
     verbs: [get, list, watch, update]
-  # For the watchdog.
+  # For findings, and pods that cannot start.
   - {apiGroups: [""], resources: [events, pods/eviction], verbs: [create]}
   - {apiGroups: [gpufence.dev], resources: [gpuprojects, mpsconfigs], verbs: [get, list, watch]}
   - {apiGroups: [gpufence.dev], resources: [gpuprojects/status, mpsconfigs/status], verbs: [update]}

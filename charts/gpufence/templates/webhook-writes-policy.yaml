@@ -1,6 +1,6 @@
 {{- $labels := include "gpufence.labels" (list . "webhook") -}}
 {{- $isWebhook := printf "request.userInfo.username == '%s'" (include "gpufence.webhookAccount" .) -}}
-# RBAC cannot grant a single field. These two confine the webhook's rights to the fields that it needs.
+# RBAC cannot grant a single field. These confine the webhook's rights to the fields that it needs.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -60,7 +60,51 @@ spec:
             || variables.before.metadata.?annotations[?k] == variables.after.metadata.?annotations[?k]))
       message: gpufence may change only the annotation {{ include "gpufence.creatorAnnotation" $ }} of a workload
       reason: Forbidden
-{{- range list "gpufence-own-paths" "gpufence-own-workload-keys" }}
+---
+{{- $gate := include "gpufence.quotaGate" . }}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpufence-own-gate
+  labels:
+    {{- $labels | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status], operations: [UPDATE]}
+  matchConditions:
+    - {name: the-webhook, expression: {{ quote $isWebhook }}}
+  variables:
+    - {name: before, expression: dyn(oldObject)}
+    - {name: after, expression: dyn(object)}
+  validations:
+    - expression: >-
+        [variables.before, variables.after].all(side,
+          side.metadata.all(k, k in ['annotations', 'generation', 'managedFields']
+            || variables.before.metadata[?k] == variables.after.metadata[?k])
+          && side.metadata.?annotations.orValue({}).all(k, k == '{{ include "gpufence.releasedAtAnnotation" $ }}'
+            || variables.before.metadata.?annotations[?k] == variables.after.metadata.?annotations[?k]))
+      message: gpufence may change no label or annotation of a pod but the time of its release
+      reason: Forbidden
+    - expression: >-
+        [variables.before, variables.after].all(side,
+          side.spec.all(k, k == 'schedulingGates' || variables.before.spec[?k] == variables.after.spec[?k]))
+        && variables.before.spec.?schedulingGates.orValue([]).all(g,
+          g.name == '{{ $gate }}' || g in variables.after.spec.?schedulingGates.orValue([]))
+      message: gpufence may change nothing in a pod's spec but its own gate
+      reason: Forbidden
+    - expression: >-
+        request.?subResource.orValue('') != 'status'
+        || variables.before.spec.?schedulingGates.orValue([]).exists(g, g.name == '{{ $gate }}')
+        && [variables.before, variables.after].all(side,
+          side.status.all(k, k == 'conditions' || variables.before.status[?k] == variables.after.status[?k]))
+        && [[variables.before, variables.after].map(side, side.status.?conditions.orValue([]))].all(lists,
+          size(lists[0]) == size(lists[1]) && lists[0].all(a, lists[1].exists(b, a == b
+            || a.type == 'PodScheduled' && [a, b].all(side, side.all(k, k == 'message' || a[?k] == b[?k])))))
+      message: gpufence may change only the PodScheduled message of a pod, and only while its gate holds it
+      reason: Forbidden
+{{- range list "gpufence-own-paths" "gpufence-own-workload-keys" "gpufence-own-gate" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

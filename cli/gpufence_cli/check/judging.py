@@ -7,13 +7,15 @@ from typing import Literal, cast
 from gpufence.admission import claims, policy_edits, workloads
 from gpufence.admission.decision import Context, Decision, decide, quota_refusal
 from gpufence.admission.patch import wanted_variables
-from gpufence.admission.sentences import describe
+from gpufence.admission.sentences import describe, describe_excesses, quota_owner
 from gpufence.admission.verdict import Verdict
 from gpufence.documents import FieldPath, format_path
 from gpufence.kube.objects import Json, Pod
 from gpufence.quota.headroom import excesses, headroom
+from gpufence.quota.usage import Usage
 from gpufence.text import quoted
 from gpufence_cli.check import shapes
+from gpufence_cli.check.groups import Group, group_warnings, replicas_at
 from gpufence_cli.check.manifests import CONFIG, PROJECT, Manifest
 from gpufence_cli.check.policies import read_config, read_project
 from gpufence_cli.check.search import Template, Unjudged, search, unmetered_notes
@@ -91,20 +93,27 @@ def _pod(manifest: Manifest, template: Template, blank: Result, context: Context
     if context.policy is not None and not verdict.refusals:
         project = context.policy.project
         if found := excesses(headroom(project, context.user, state.in_use(context)), grant.charge):
-            verdict = Verdict((quota_refusal(project, grant, found, could_fit=True),))
+            if context.waits and context.gates(template.pod):
+                owner = quota_owner(project.name, found)
+                waits = f"it would wait for the GPU quota of {owner}: {describe_excesses(found)}."
+                verdict = Verdict(warnings=(*verdict.warnings, waits))
+            else:
+                verdict = Verdict((quota_refusal(project, grant, found, could_fit=True),))
     return _with_decision(blank, template.pod, Decision(grant, verdict), context)
 
 
 def _custom(manifest: Manifest, blank: Result, context: Context, state: ClusterState) -> Iterator[Result]:
     unjudged: dict[FieldPath, Unjudged] = {}
+    judged: list[tuple[Template, Result]] = []
     for found in search(manifest.body, state.settings):
         if isinstance(found, Template):
             place = manifest.document.place((*manifest.path, *found.path))
             located = replace(blank, place=place, template=format_path(found.path))
             if (result := _pod(manifest, found, located, context, state)).verdict != "no GPU" or result.warnings:
-                yield result
+                judged.append((found, result))
         elif str(found.amount) != "0":
             unjudged.setdefault((*found.path[:-2], found.resource), found)
+    yield from _with_group_warnings(manifest, judged, context, state)
     for found in unjudged.values():
         note = (
             f"{format_path(found.path[:-1])} asks for {quoted(found.resource)} outside a pod template. "
@@ -112,6 +121,21 @@ def _custom(manifest: Manifest, blank: Result, context: Context, state: ClusterS
         )
         place = manifest.document.place((*manifest.path, *found.path))
         yield replace(blank, place=place, verdict="not judged", notes=[note])
+
+
+def _with_group_warnings(
+    manifest: Manifest, judged: list[tuple[Template, Result]], context: Context, state: ClusterState
+) -> Iterator[Result]:
+    """What concerns all of a custom resource's pods together is said of its last GPU template."""
+    admitted = [(template, result) for template, result in judged if result.verdict == "admitted" and result.charge]
+    groups = [
+        Group(template.pod, Usage.from_json(result.charge), replicas_at(manifest.body, template.path))
+        for template, result in admitted
+    ]
+    warnings = list(group_warnings(groups, context, in_use=state.in_use(context)))
+    for _, result in judged:
+        is_last = bool(admitted) and result is admitted[-1][1]
+        yield replace(result, warnings=[*result.warnings, *warnings]) if is_last else result
 
 
 def _check_shape(manifest: Manifest, template: Template, state: ClusterState) -> None:

@@ -18,7 +18,7 @@ from gpufence.inventory import Inventory
 from gpufence.kube.objects import Container, Pod, annotations_of, containers_of, labels_of
 from gpufence.quantities import format_mib
 from gpufence.quota.codec import decode_ledger, is_of_later_format
-from gpufence.quota.consumers import ConsumerIndex
+from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.headroom import InUse, headroom, overdrawn
 from gpufence.quota.usage import Usage
 from gpufence.requests.pods import read_request
@@ -81,8 +81,11 @@ class Check(NamedTuple):
     fix: str
 
     def run(self, facts: Facts) -> Outcome:
-        problems = list(self.problems(facts))
-        return Outcome(self.title, self.severity, problems, self.fix) if problems else Outcome(self.title, "ok", [])
+        return outcome_of(self.title, list(self.problems(facts)), self.severity, self.fix)
+
+
+def outcome_of(title: str, problems: list[str], severity: Status, fix: str) -> Outcome:
+    return Outcome(title, severity, problems, fix) if problems else Outcome(title, "ok", [])
 
 
 def _name(pod: Pod) -> str:
@@ -223,10 +226,10 @@ def open_reservations(facts: Facts) -> dict[tuple[str, str], str]:
 def reservations_outcome(lines: list[str]) -> Outcome:
     fix = (
         "Something refuses these pods after gpufence has admitted them, such as a ResourceQuota or another webhook. "
-        "See `kubectl get events` in that namespace. Each reservation expires after about a minute."
+        "See `kubectl get events` in that namespace. Each reservation expires after about a minute. "
+        "If the pod exists and is gated, something refuses its release: see the webhook's log."
     )
-    title = "Reservations without a pod"
-    return Outcome(title, "warning", lines, fix) if lines else Outcome(title, "ok", [])
+    return outcome_of("Reservations without a pod", lines, "warning", fix)
 
 
 LEDGER = Check(

@@ -11,6 +11,7 @@ from gpufence_cli.cluster import VIEWER_HINT, live_pods, require
 from gpufence_cli.cluster_state import read_cluster_state
 from gpufence_cli.doctor.checks import CHECKS, LEDGER, Facts, Outcome, open_reservations, reservations_outcome
 from gpufence_cli.doctor.probes import probe_nodes
+from gpufence_cli.doctor.waiting import check_waiting
 from gpufence_cli.doctor.webhook import check_webhook
 from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format
@@ -26,6 +27,7 @@ async def run_doctor(api: Api, *, probe: bool, output: Format) -> int:
     outcomes = [
         *await check_webhook(api, facts.state.settings),
         *(check.run(facts) for check in CHECKS),
+        *await check_waiting(api, facts),
         *await _check_ledgers(api, facts),
     ]
     if probe:

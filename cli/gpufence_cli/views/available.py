@@ -36,8 +36,16 @@ async def show_available(api: Api, *, user: str | None, output: Format) -> int:
         print_table(("KIND", "LARGEST NOW", "LIMITED BY"), [row for offer in found for row in _rows(offer)])
         print_holds({"project": view.project, **hold} for hold in view.holds)
         print_reservations([reservation_entry(policy.project.name, each) for each in view.reserved])
+        if view.context().waits:
+            ahead = (
+                f"The line has {counted(view.waiting_pods, 'pod')}, which may go first"
+                if view.waiting_pods
+                else "Nobody waits now"
+            )
+            say(f"A pod that does not fit waits for its turn. {ahead}: see gpufence queue.")
     else:
-        about = {"user": view.user, "namespace": view.namespace, "project": view.project}
+        about: Json = {"user": view.user, "namespace": view.namespace, "project": view.project}
+        about |= {"whenFull": policy.project.spec.when_full, "waitingPods": view.waiting_pods}
         print_document(about | {"offers": list(map(_document, found))}, output)
     if hidden:
         complain("who holds the rest of the quota. The ClusterRole gpufence-viewer shows it.", prefix="hidden")

@@ -10,7 +10,7 @@ from gpufence.quantities import MIN_CONTAINER_MIB, format_mib
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, PODS, THREADS, Dimension, format_amount
 from gpufence.quota.headroom import headroom
 from gpufence.quota.policy import Policy
-from gpufence.quota.usage import Usage
+from gpufence.quota.usage import NOTHING, Usage
 from gpufence.requests.placement import Placement
 
 _CEILING = "the ceiling per container"
@@ -39,6 +39,14 @@ class Offer(NamedTuple):
 
 def offers(view: QuotaView, policy: Policy) -> list[Offer]:
     return list(_Offers(view, policy).all())
+
+
+def offers_worth_waiting_for(view: QuotaView, policy: Policy) -> list[Offer]:
+    """Where pods wait, what is in use limits only what could start now."""
+    if not view.context().waits:
+        return offers(view, policy)
+    empty = view.model_copy(update={"used": NOTHING, "used_by_user": NOTHING})
+    return [later._replace(now=now.now) for later, now in zip(offers(empty, policy), offers(view, policy), strict=True)]
 
 
 class _Offers:

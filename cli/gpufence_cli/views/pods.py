@@ -11,15 +11,17 @@ from gpufence.api import names
 from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
-from gpufence.kube.objects import Json, Node, Pod, annotations_of, labels_of
+from gpufence.kube.objects import Json, Node, Pod, annotations_of, gates_of, labels_of
 from gpufence.quantities import MIB, format_duration
 from gpufence.quota.dimensions import MEMORY
+from gpufence.quota.gangs import FINDING
 from gpufence.quota.usage import NOTHING
 from gpufence.requests.pods import read_request
-from gpufence.text import quoted
+from gpufence.text import counted, quoted
 from gpufence_cli.cluster import if_allowed, live_pods
 from gpufence_cli.cluster_state import ClusterState, ask_reach, read_cluster_state
 from gpufence_cli.failures import complain
+from gpufence_cli.lines import read_lines
 from gpufence_cli.options import Format, Target
 from gpufence_cli.rendering import Cell, Coloured, gib, print_document, print_table, say, short_uuid
 from gpufence_cli.views.reservations import print_holds, print_reservations, reservation_entry
@@ -49,11 +51,13 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
     def uses_gpus(pod: Pod) -> bool:
         return pod["metadata"]["uid"] in measured or bool(read_request(pod, state.settings).containers)
 
-    pods = await if_allowed(live_pods(api, "/api/v1/pods", keep=uses_gpus)) if everywhere else None
+    path = "/api/v1/pods"
+    pods = await if_allowed(live_pods(api, path, keep=uses_gpus)) if everywhere else None
     if pods is None:
         if everywhere:
             hidden.append("pods in other namespaces")
-        pods = await if_allowed(live_pods(api, f"/api/v1/namespaces/{api.namespace}/pods", keep=uses_gpus))
+        path = f"/api/v1/namespaces/{api.namespace}/pods"
+        pods = await if_allowed(live_pods(api, path, keep=uses_gpus))
     if pods is None:
         raise UnhealthyError(f"you may not list pods in namespace {api.namespace}: name one of yours with -n")
     if project and not state.answers and project not in state.projects:
@@ -61,6 +65,9 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
     if state.node_bodies is None:
         hidden.append("GPU UUIDs and measured use")
 
+    if any(names.RELEASED_AT_ANNOTATION in annotations_of(pod) and waits_for_a_node(pod) for pod in pods):
+        for member in (await read_lines(api, state, path)).in_late_gangs():
+            measured[member.uid].findings.add(FINDING)
     stranded = await _stranded(api, pods, state)
     entries = [
         entry | {"noNode": stranded.get(pod["metadata"]["uid"])}
@@ -132,12 +139,14 @@ def _from_nodes(nodes: Iterable[Node]) -> dict[str, _Measured]:
 async def _from_events(api: Api) -> dict[str, _Measured]:
     """Findings of the last hour or so, for someone who may not read Nodes."""
     events = await if_allowed(
-        api.items(f"/api/v1/namespaces/{api.namespace}/events", {"fieldSelector": "source=gpufence"})
+        api.items(f"/api/v1/namespaces/{api.namespace}/events", {"fieldSelector": "source=gpufence,type=Warning"})
     )
     measured: defaultdict[str, _Measured] = defaultdict(_Measured)
     for event in events or ():
         kind = "GpuGone" if event["reason"] == "GPUGone" else event["reason"].removeprefix("GPU")
-        measured[event["involvedObject"].get("uid", "")].findings.add(kind)
+        # These two can be told from the pods themselves.
+        if kind not in (FINDING, "NoNode"):
+            measured[event["involvedObject"].get("uid", "")].findings.add(kind)
     return measured
 
 
@@ -159,7 +168,7 @@ def _entry(pod: Pod, measured: _Measured | None, state: ClusterState) -> Json | 
         "name": metadata["name"],
         "project": policy.project.name if policy else labels_of(pod).get(names.PROJECT_LABEL),
         "user": annotations_of(pod).get(names.USER_ANNOTATION),
-        "status": "Terminating" if "deletionTimestamp" in metadata else pod["status"].get("phase"),
+        "status": _status_of(pod),
         "node": pod["spec"].get("nodeName"),
         "gpuUuids": list(dict.fromkeys(measured.uuids)),
         "since": pod["status"].get("startTime") or metadata["creationTimestamp"],
@@ -173,6 +182,12 @@ def _entry(pod: Pod, measured: _Measured | None, state: ClusterState) -> Json | 
     }
 
 
+def _status_of(pod: Pod) -> str | None:
+    if "deletionTimestamp" in pod["metadata"]:
+        return "Terminating"
+    return "Waiting" if names.QUOTA_GATE in gates_of(pod) else pod["status"].get("phase")
+
+
 def _total(amounts: list[int | None]) -> int | None:
     return None if not amounts or None in amounts else sum(amount or 0 for amount in amounts)
 
@@ -184,6 +199,8 @@ def _print(entries: list[Json], holds: list[Json], reservations: list[Json], *, 
         complain(f"no GPU pods{where}", prefix="none")
     for entry in [each for each in entries if each["noNode"]][:_MAX_REASONS_SHOWN]:
         say(f"No node can take {entry['namespace']}/{entry['name']}: {entry['noNode']}")
+    if waiting := sum(entry["status"] == "Waiting" for entry in entries):
+        say(f"Not charged while they wait for quota: {counted(waiting, 'pod')}. See gpufence queue.")
     print_holds(holds)
     print_reservations(reservations)
     if any(entry["simulated"] for entry in entries):
@@ -195,7 +212,7 @@ def _row(entry: Json) -> list[Cell]:
     remarks = [*entry["findings"], *(word for key, word in _REMARKS.items() if entry[key])]
     return [
         *(entry[key] or "-" for key in ("namespace", "name", "project", "user", "status", "node")),
-        ",".join(map(short_uuid, entry["gpuUuids"])) or str(entry["charge"]["gpus"]),
+        ",".join(map(short_uuid, entry["gpuUuids"])) or str(entry["charge"]["gpus"] or "-"),
         format_duration(age.total_seconds()),
         gib(entry["grantedBytes"]),
         "stale" if entry["stale"] else gib(entry["usedBytes"]),

@@ -55,6 +55,8 @@ def _entry(body: Json, settings: Settings) -> Json:
         "quota": amounts_to_json(project.quota),
         "used": status.get("used", {}),
         "reserved": total(each.amounts for each in reserved).to_json(),
+        "whenFull": project.spec.when_full,
+        "waitingPods": status.get("waitingPods", 0),
         "holds": status.get("holds", []),
         "uncappedPods": status.get("uncappedPods", 0),
         "problems": problems,
@@ -65,7 +67,12 @@ def _row(entry: Json) -> list[Cell]:
     used, quota = Usage.from_json(entry["used"]), amounts_from_json(entry["quota"])
     spaces, held = entry["namespaces"], sum(hold["held"]["gpus"] for hold in entry["holds"])
     more = f" and {len(spaces) - _MAX_NAMESPACES_SHOWN} more" if len(spaces) > _MAX_NAMESPACES_SHOWN else ""
-    counts = ((entry["reserved"]["gpus"], "reserved"), (held, "held"), (entry["uncappedPods"], "uncapped"))
+    counts = (
+        (entry["waitingPods"], "waiting"),
+        (entry["reserved"]["gpus"], "reserved"),
+        (held, "held"),
+        (entry["uncappedPods"], "uncapped"),
+    )
     notes = [*entry["problems"], *(f"{count} {what}" for count, what in counts if count)]
     return [
         entry["name"],

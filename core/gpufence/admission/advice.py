@@ -13,18 +13,19 @@ from gpufence.requests.grants import ContainerGrant, Grant
 from gpufence.requests.pods import PLUGIN_VARIABLES
 from gpufence.text import quoted
 
-_RECORDS = (names.USER_ANNOTATION, names.CREATOR_ANNOTATION)
+_SET_BY_USERS = (*names.REQUEST_ANNOTATIONS, *names.LINE_ANNOTATIONS)
+_RECORDS = (names.USER_ANNOTATION, names.CREATOR_ANNOTATION, names.QUEUED_AT_ANNOTATION, names.RELEASED_AT_ANNOTATION)
 _LOOKS_LIKE_OURS = re.compile(r"gpu[-_.]?fen", re.I)
 
 
 def is_request_key(key: str) -> bool:
-    return key in names.REQUEST_ANNOTATIONS or key.startswith(names.CONTAINER_PREFIXES)
+    return key in _SET_BY_USERS or key.startswith(names.CONTAINER_PREFIXES)
 
 
 def spelling_warnings(body: Body) -> Iterator[str]:
     ours = filter(_LOOKS_LIKE_OURS.search, annotations_of(body))
     for key in islice((key for key in ours if not is_request_key(key) and key not in _RECORDS), MAX_MESSAGES):
-        known = [*names.REQUEST_ANNOTATIONS, names.USER_ANNOTATION]
+        known = [*_SET_BY_USERS, names.USER_ANNOTATION]
         if key.partition("/")[0].count(".") > 1:
             known = [prefix + key.rpartition("/")[2][:63] for prefix in names.CONTAINER_PREFIXES]
         nearest = difflib.get_close_matches(key[:320], known, n=1, cutoff=0)[0]
@@ -39,7 +40,7 @@ def unused_key_warnings(pod: Pod, grant: Grant) -> Iterator[str]:
     for key in filter(is_request_key, annotations_of(pod)):
         if not grant.containers:
             why = "the pod asks for no GPU"
-        elif key == names.EXCLUSIVE_ANNOTATION:
+        elif key == names.EXCLUSIVE_ANNOTATION or key in names.LINE_ANNOTATIONS:
             continue
         elif grant.exclusive and (key == names.THREADS_ANNOTATION or key.startswith(names.CONTAINER_THREADS_PREFIX)):
             why = "an exclusive pod gets whole GPUs"

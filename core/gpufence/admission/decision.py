@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from gpufence.admission import advice, node_advice, whole_gpus
+from gpufence.admission import advice, gangs, node_advice, whole_gpus
 from gpufence.admission.ceilings import ceiling_refusals
 from gpufence.admission.fleet import Reach, ReachOf
 from gpufence.admission.placement import fitted_to_nodes, placement_of
@@ -20,6 +20,7 @@ from gpufence.quota.dimensions import GPUS
 from gpufence.quota.headroom import Excess, InUse, excesses, headroom
 from gpufence.quota.policy import NO_LIMITS, Limits, Policy, Project
 from gpufence.refusals import MAX_MESSAGES, ExclusiveDeclined, NoProject, QuotaExceeded, Refusal
+from gpufence.requests.gangs import gang_problems
 from gpufence.requests.grants import Grant, resolve
 from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
@@ -34,10 +35,21 @@ class Context(NamedTuple):
     reach_of: ReachOf | None = None
     """None where the cluster's nodes are not known."""
     user: str | None = None
+    creates_may_fail: bool = False
+    """After we have admitted them. gpufence.quota.reserving says why that calls for the gate."""
 
     @property
     def audit(self) -> bool:
         return self.settings.mode == "Audit" or (self.policy is not None and self.policy.project.spec.mode == "Audit")
+
+    @property
+    def waits(self) -> bool:
+        return self.project is not None and self.project.waits and not self.audit
+
+    def gates(self, pod: Pod) -> bool:
+        """Whether a GPU pod is created behind our gate. Kubernetes allows none with a nodeName."""
+        wanted = self.waits or (self.creates_may_fail and self.project is not None and not self.audit)
+        return wanted and not pod["spec"].get("nodeName")
 
     @property
     def limits(self) -> Limits:
@@ -116,6 +128,8 @@ def _policy_refusals(
     pod: Pod, grant: Grant, policy: Policy, reach: Reach | None, settings: Settings
 ) -> Iterator[Refusal]:
     yield from ceiling_refusals(grant, policy)
+    if policy.project.waits:
+        yield from (replace(problem, project=policy.project.name) for problem in gang_problems(pod))
     yield from node_advice.several_units_refusals(pod, grant, policy.project, reach, settings)
     # Without a nodeName, affinity keeps such a pod off unshared nodes.
     if pod["spec"].get("nodeName") and (why := whole_gpus.why_whole(pod, grant, policy.project, reach)):
@@ -130,6 +144,7 @@ def _warnings(pod: Pod, grant: Grant, context: Context, reach: Reach | None) -> 
     if context.project is None or not grant.containers:
         return
     prefix = "Audit: under Enforce, " if context.audit else ""
+    yield from (prefix + each for each in gangs.pod_warnings(pod, grant, context.project, context.user))
     if grant.why_whole:
         yield prefix + whole_gpus.made_whole_warning(grant, grant.why_whole)
     for warning in node_advice.node_warnings(pod, grant, context.project, reach):

@@ -1,6 +1,7 @@
 """What an edit does to a workload: whether it runs something else afterwards, or uses more GPU."""
 
-from gpufence.admission.workloads import pods_at_once, surge_of, template_of
+from gpufence.admission.replicas import pods_at_once, pods_once_resumed, surge_of
+from gpufence.admission.workloads import template_of
 from gpufence.api import names
 from gpufence.kube.objects import Body, Json, annotations_of
 from gpufence.quantities import MAX_CONTAINER_MIB
@@ -58,8 +59,7 @@ def _pod_counts(workload: Json) -> tuple[int, ...]:
     """Now, once it is resumed, at the height of a rollout of any size, and for a Job, in all."""
     spec = workload["spec"]
     job = (spec.get("jobTemplate") or {}).get("spec") or spec
-    resumed = pods_at_once({**workload, "spec": {**spec, "suspend": False}})
-    return pods_at_once(workload), resumed, surge_of(workload, 100), job.get("completions") or 0
+    return pods_at_once(workload), pods_once_resumed(workload), surge_of(workload, 100), job.get("completions") or 0
 
 
 def _pod_spec(workload: Json) -> Body:

@@ -6,7 +6,17 @@ from contextlib import suppress
 from gpufence.admission.affinity import affinity_operations
 from gpufence.admission.decision import Context
 from gpufence.api import names
-from gpufence.kube.objects import Body, Container, EnvVar, Json, Pod, annotations_of, containers_of, variable_of
+from gpufence.kube.objects import (
+    Body,
+    Container,
+    EnvVar,
+    Json,
+    Pod,
+    annotations_of,
+    containers_of,
+    gates_of,
+    variable_of,
+)
 from gpufence.quantities import QuantityError, parse_mps_memory_mib, parse_percentage
 from gpufence.refusals import NotMutated, Refusal
 from gpufence.requests.grants import ContainerGrant, Grant
@@ -15,9 +25,12 @@ from gpufence.requests.pods import PLUGIN_VARIABLES
 _LIMIT_VARIABLES = (names.MEMORY_VARIABLE, names.THREADS_VARIABLE)
 
 
-def build_patch(pod: Pod, grant: Grant, context: Context) -> list[Json]:
-    """For a pod that is admitted: one with no refusals, or any in Audit."""
-    patch = list(_identity_operations(pod, grant, context))
+def build_patch(pod: Pod, grant: Grant, context: Context, *, now: str = "") -> list[Json]:
+    """For a pod that is admitted: one with no refusals, or any in Audit. `now` is a timestamp with microseconds."""
+    is_gated = bool(grant.containers) and context.gates(pod)
+    joins_the_line = is_gated and context.waits and names.QUOTA_GATE not in gates_of(pod)
+    queued = {names.QUEUED_AT_ANNOTATION: now} if now and joins_the_line else {}
+    patch = [*_identity_operations(pod, grant, context, queued), *_gate_operations(pod, is_wanted=is_gated)]
     if context.audit:
         return patch
     for path, container, granted in _gpu_containers(pod, grant):
@@ -44,7 +57,7 @@ def tampering_refusals(pod: Pod, grant: Grant, context: Context) -> Iterator[Ref
         return
     paths = [
         operation["path"].replace("~1", "/")
-        for operation in _identity_operations(pod, grant, context)
+        for operation in _identity_operations(pod, grant, context, {})
         # A namespace may have moved since mutation. The label's value decides nothing.
         if not (operation["op"] == "replace" and operation["path"].startswith("/metadata/labels"))
     ]
@@ -75,11 +88,21 @@ def _gpu_containers(pod: Pod, grant: Grant) -> Iterator[tuple[str, Container, Co
             yield f"/spec/{field}/{index}", container, own
 
 
-def _identity_operations(pod: Pod, grant: Grant, context: Context) -> Iterator[Json]:
+def _gate_operations(pod: Pod, *, is_wanted: bool) -> Iterator[Json]:
+    gates, ours = gates_of(pod), {"name": names.QUOTA_GATE}
+    if is_wanted and not gates:
+        yield {"op": "add", "path": "/spec/schedulingGates", "value": [ours]}
+    elif is_wanted and names.QUOTA_GATE not in gates:
+        yield {"op": "add", "path": "/spec/schedulingGates/-", "value": ours}
+    elif not is_wanted and names.QUOTA_GATE in gates:
+        yield {"op": "remove", "path": f"/spec/schedulingGates/{gates.index(names.QUOTA_GATE)}"}
+
+
+def _identity_operations(pod: Pod, grant: Grant, context: Context, more: Mapping[str, str]) -> Iterator[Json]:
     metered = bool(grant.containers) and context.policy is not None
     metadata, project = pod.get("metadata") or {}, context.project_name if metered else None
     yield from key_operations("/metadata/labels", metadata.get("labels"), names.PROJECT_LABEL, project)
-    wanted = {names.USER_ANNOTATION: context.user if metered else None}
+    wanted = {names.USER_ANNOTATION: context.user if metered else None, **more}
     if not context.audit:
         wanted.update(grant.added_annotations)
     yield from annotation_operations(pod, wanted)

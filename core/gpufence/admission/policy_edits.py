@@ -12,6 +12,9 @@ from gpufence.quota.policy import Project
 from gpufence.refusals import ConfigOverCeiling, NamespaceTaken
 from gpufence.text import quoted
 
+MOVE_SECONDS = 45
+"""How long the waiting pods of a namespace that has left its project go on waiting, in case it is only being moved."""
+
 
 def decide_project(
     project: Project,
@@ -33,6 +36,11 @@ def decide_project(
         for namespace in sorted(added & exempt)
     ]
     warnings += [f'namespace "{namespace}" does not exist yet.' for namespace in sorted(added.intersection(missing))]
+    if old and old.waits and set(old.spec.namespaces).difference(project.spec.namespaces):
+        warnings.append(
+            f"pods that wait in a removed namespace are all released, unless it joins another project within "
+            f"{MOVE_SECONDS} s."
+        )
     known = set(_surprises(old)) if old else set()
     return Verdict(tuple(refusals), (*warnings, *(each for each in _surprises(project) if each not in known)))
 
@@ -46,6 +54,8 @@ def _surprises(project: Project) -> Iterator[str]:
         yield "spec.idle.action has no effect without spec.idle.after."
     if "exclusive_gpus" in spec.quota.model_fields_set and EXCLUSIVE_GPUS not in project.quota:
         yield "spec.quota.exclusiveGpus: 0 sets no limit here. It means none only where memory or threads are limited."
+    if "queue" in spec.model_fields_set and not project.waits:
+        yield "spec.queue has no effect without spec.whenFull: Wait."
     if 0 < spec.quota.memory < spec.per_container.memory:
         yield "spec.perContainer.memory is above spec.quota.memory, so a pod that gets it as its default is refused."
 

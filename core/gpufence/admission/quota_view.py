@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from gpufence.admission.decision import Context
 from gpufence.admission.fleet import KnownNode, Reach
+from gpufence.admission.line_view import Place
 from gpufence.api import names
 from gpufence.api.statuses import HoldStatus, project_status_of
 from gpufence.kube.objects import Json
@@ -23,6 +24,8 @@ from gpufence.settings import Settings
 
 # Commands of earlier releases look for these very words.
 ANSWER_PREFIX = "gpufence standing: "
+STANDING_QUERY = "standing"
+LINE_QUERY = "line"
 _OTHER_TEAMS_BUSINESS = ("namespaces", "namespaceSelector")
 
 
@@ -50,6 +53,9 @@ class QuotaView(BaseModel):
     holds: list[HoldStatus] = []
     reserved: list[Reserved] = []
     """Part of `used`."""
+    waiting_pods: int = 0
+    line: list[Place] | None = None
+    """The first of this namespace's waiting pods, if the query asked for them."""
     nodes: list[NodeKind] | None = None
     reach: Reach | None = None
     """That of the query's own pod."""
@@ -95,14 +101,15 @@ def quota_view_in(
         used=in_use.project,
         used_by_user=in_use.user,
         holds=project_status_of(project).get("holds", []),
+        waiting_pods=project_status_of(project).get("waitingPods", 0),
         reserved=_named_only_in(context.namespace, reserved),
         nodes=None if nodes is None else _kinds_of(nodes),
     )
 
 
-def query_pod(namespace: str, constraints: Json | None = None) -> Json:
+def query_pod(namespace: str, constraints: Json | None = None, *, query: str = STANDING_QUERY) -> Json:
     """With another pod's constraints, the answer also tells which kinds of node that pod could use."""
-    metadata = {"name": "gpufence-query", "namespace": namespace, "annotations": {names.QUERY_ANNOTATION: "standing"}}
+    metadata = {"name": "gpufence-query", "namespace": namespace, "annotations": {names.QUERY_ANNOTATION: query}}
     return {
         "apiVersion": "v1",
         "kind": "Pod",

@@ -151,6 +151,12 @@ def describe_excesses(excesses: Sequence[Excess]) -> str:
     return "; ".join(f"{_asked(excess)}, {_in_use(excess.room)}" for excess in excesses)
 
 
+def describe_whole_quota(excesses: Sequence[Excess]) -> str:
+    return "; ".join(
+        f"{_asked(each)}, the whole quota is {format_amount(each.room.dimension, each.room.limit)}" for each in excesses
+    )
+
+
 def quota_owner(project: str, excesses: Sequence[Excess]) -> str:
     user = excesses[0].room.user
     return f'user {quoted(user)} in project "{project}"' if user else f'project "{project}"'
@@ -178,10 +184,7 @@ def _quota_exceeded(refusal: refusals.QuotaExceeded) -> str:
     noun = "containers" if len(refusal.containers) > 1 else "container"
     containers = f"{noun} {listed([quoted(name) for name in refusal.containers])}"
     if not refusal.could_fit:
-        amounts = "; ".join(
-            f"{_asked(each)}, the whole quota is {format_amount(each.room.dimension, each.room.limit)}"
-            for each in excesses
-        )
+        amounts = describe_whole_quota(excesses)
         return f"{start}: {amounts}.\n{smaller or 'Ask for less'}, or have the quota raised.\n({containers})"
 
     # A smaller request helps only if every amount has some room left.
@@ -212,6 +215,23 @@ def _smaller_request(refusal: refusals.QuotaExceeded, room: Headroom) -> str | N
             return smaller_profile_advice(refusal.sized_resource, most_mib=per_gpu) if per_gpu >= 1024 else None
         return f"Ask for {format_mib(per_gpu)} or less{each} (annotation {names.MEMORY_ANNOTATION})"
     return None
+
+
+@describe.register
+def _line_full(refusal: refusals.LineFull) -> str:
+    return (
+        f'the line of project "{refusal.project}" is full: {refusal.pods} pods are waiting for GPU quota.\n'
+        f"Create this one when some have started: see gpufence queue.\n({_WORTH_RETRYING})"
+    )
+
+
+@describe.register
+def _gang_without_name(refusal: refusals.GangWithoutName) -> str:
+    return _in_project(
+        refusal,
+        f"this pod has {names.GANG_SIZE_ANNOTATION}, but no owner or group label says who is in its gang.\n"
+        f"Give all its members the annotation {names.GANG_ANNOTATION}, with one name.",
+    )
 
 
 @describe.register

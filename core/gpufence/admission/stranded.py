@@ -4,7 +4,8 @@ from gpufence.admission.decision import Context, decide
 from gpufence.admission.fleet import KnownNode, Reach
 from gpufence.admission.node_advice import why_nowhere
 from gpufence.admission.placement import units_of
-from gpufence.admission.workloads import pods_at_once, template_of
+from gpufence.admission.replicas import pods_at_once
+from gpufence.admission.workloads import template_of
 from gpufence.api import names
 from gpufence.kube.objects import Json, Pod, PodSpec
 from gpufence.kube.selectors import selects, tolerates

@@ -1,24 +1,26 @@
 """Judging a built-in workload by its pod template, so that its author hears now what its controller would later."""
 
-import math
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, cast
 
-from gpufence.admission import advice
+from gpufence.admission import advice, gangs
 from gpufence.admission.decision import Context, Decision, decide
+from gpufence.admission.replicas import pods_at_once, pods_once_resumed, surge_of, unavailable_of
 from gpufence.admission.sentences import describe_excesses, quota_owner
 from gpufence.admission.verdict import Verdict
+from gpufence.api import names
 from gpufence.kube.objects import Body, Json, Pod, annotations_of
-from gpufence.quota.headroom import Headroom, InUse, excesses, headroom
+from gpufence.quota.headroom import Excess, Headroom, InUse, excesses, headroom
 from gpufence.quota.policy import Policy
 from gpufence.quota.usage import NOTHING, Usage
 from gpufence.refusals import MAX_MESSAGES
+from gpufence.requests.gangs import gang_size_of, stated_gang_name
 from gpufence.requests.grants import resolve
 from gpufence.requests.pods import read_request
 from gpufence.text import counted, quoted
 
+_ROLL_IN_PLACE = "set maxSurge to 0 and maxUnavailable to 1."
 _TEMPLATE = ("spec", "template")
 TEMPLATE_PATHS: dict[tuple[str, str], tuple[str, ...]] = {
     ("", "ReplicationController"): _TEMPLATE,
@@ -60,21 +62,29 @@ def decide_workload(workload: Json, context: Context, *, in_use: InUse, old: Jso
     if any(group_and_kind(owner) in TEMPLATE_PATHS for owner in owners):
         return Decision(grant, Verdict())
 
-    same_request = old is not None and read_request(template_of(old), context.settings) == read_request(
-        template, context.settings
-    )
+    same_request = old is not None and _request_of(old, context) == _request_of(workload, context)
     warnings = list(islice(_annotation_warnings(workload), MAX_MESSAGES))
     if old is not None and same_request:
         known = {*islice(_annotation_warnings(old), MAX_MESSAGES), *advice.spelling_warnings(template_of(old))}
         warnings = [warning for warning in (*warnings, *advice.spelling_warnings(template)) if warning not in known]
         verdict = Verdict()
-    grows = old is None or not same_request or pods_at_once(workload) > pods_at_once(old)
-    if grows and context.policy is not None and not verdict.refusals:
-        held = NOTHING if old is None else _held_by(old, context, context.policy)
-        others = InUse(in_use.project.beyond(held), in_use.user.beyond(held))
-        rooms = headroom(context.policy.project, context.user, others)
-        warnings.extend(_fit_warnings(workload, context.project_name, grant.charge, rooms))
+    if context.policy is not None and grant.containers and not verdict.refusals:
+        if context.waits:
+            known = set(_gang_warnings(old)) if old else set()
+            warnings.extend(each for each in _gang_warnings(workload) if each not in known)
+        if old is not None and (stall := _stall_warning(workload, old, context, context.policy, grant.charge, in_use)):
+            warnings.append(stall)
+        elif old is None or not same_request or pods_at_once(workload) > pods_at_once(old):
+            held = NOTHING if old is None else _held_by(old, context, context.policy)
+            others = InUse(in_use.project.beyond(held), in_use.user.beyond(held))
+            rooms = headroom(context.policy.project, context.user, others)
+            warnings.extend(_fit_warnings(workload, context, grant.charge, rooms))
     return Decision(grant, Verdict(verdict.refusals, (*verdict.warnings, *warnings)))
+
+
+def _request_of(workload: Json, context: Context) -> object:
+    template = template_of(workload)
+    return read_request(template, context.settings), list(map(annotations_of(template).get, names.LINE_ANNOTATIONS))
 
 
 def _annotation_warnings(workload: Json) -> Iterator[str]:
@@ -87,40 +97,6 @@ def _annotation_warnings(workload: Json) -> Iterator[str]:
                 yield f"annotation {quoted(key)} has no effect on the {name}: move it to {path}.metadata.annotations."
 
 
-def pods_at_once(workload: Json) -> int:
-    spec = workload.get("spec") or {}
-    match workload["kind"]:
-        case "DaemonSet":
-            return int((workload.get("status") or {}).get("desiredNumberScheduled") or 1)
-        case "Job" | "CronJob":
-            # A suspended Job is waiting for a queue, such as Kueue, to find it room.
-            if spec.get("suspend"):
-                return 0
-            job = (spec.get("jobTemplate") or {}).get("spec") or spec
-            parallelism = _or_one(job.get("parallelism"))
-            return min(parallelism, int(job.get("completions") or parallelism))
-        case _:
-            return _or_one(spec.get("replicas"))
-
-
-def _or_one(count: int | None) -> int:
-    return 1 if count is None else int(count)
-
-
-def surge_of(workload: Json, replicas: int) -> int:
-    spec = workload.get("spec") or {}
-    strategy = spec.get("strategy") or spec.get("updateStrategy") or {}
-    if not replicas or strategy.get("type", "RollingUpdate") != "RollingUpdate":
-        return 0
-    surge = (strategy.get("rollingUpdate") or {}).get("maxSurge")
-    if surge is None:
-        surge = "25%" if workload["kind"] == "Deployment" else 0
-    # A mutating webhook sees values that validation goes on to refuse.
-    if not (match := re.fullmatch("([0-9]{1,10})(%?)", str(surge))):
-        return 0
-    return math.ceil(replicas * int(match[1]) / 100) if match[2] else int(match[1])
-
-
 def _held_by(workload: Json, context: Context, policy: Policy) -> Usage:
     status = workload.get("status") or {}
     running = status.get("replicas") or status.get("currentNumberScheduled") or status.get("active") or 0
@@ -128,15 +104,54 @@ def _held_by(workload: Json, context: Context, policy: Policy) -> Usage:
     return charge.times(len(running) if isinstance(running, list) else running)
 
 
-def _fit_warnings(workload: Json, project: str, charge: Usage, rooms: list[Headroom]) -> Iterator[str]:
+def _fit_warnings(workload: Json, context: Context, charge: Usage, rooms: list[Headroom]) -> Iterator[str]:
     replicas = pods_at_once(workload)
     surge = surge_of(workload, replicas)
     if found := excesses(rooms, charge.times(replicas)):
-        pods, outcome = counted(replicas, "pod"), "Some will be refused until quota is free."
+        yield does_not_fit(counted(replicas, "pod"), found, context)
     elif found := excesses(rooms, charge.times(replicas + surge)):
         pods = f"{counted(replicas, 'pod')} and a rollout surge of {surge}"
-        outcome = "A rollout may stall: set maxSurge to 0 and maxUnavailable to 1."
-    else:
+        yield does_not_fit(pods, found, context, outcome=f"A rollout may stall: {_ROLL_IN_PLACE}")
+
+
+def does_not_fit(pods: str, found: Sequence[Excess], context: Context, *, outcome: str = "") -> str:
+    outcome = outcome or f"Some will {'wait' if context.waits else 'be refused'} until quota is free."
+    owner = quota_owner(context.project_name, found)
+    return f"{pods} would not fit the free GPU quota of {owner}: {describe_excesses(found)}. {outcome}"
+
+
+def _stall_warning(
+    workload: Json, old: Json, context: Context, policy: Policy, charge: Usage, in_use: InUse
+) -> str | None:
+    """For a rollout that ends no pod until a new one is ready, and has no room for that."""
+    replicas = pods_at_once(workload)
+    if template_of(old) == template_of(workload) or not pods_at_once(old) or context.audit:
+        return None
+    if not surge_of(workload, replicas) or unavailable_of(workload, replicas):
+        return None
+    if not (found := excesses(headroom(policy.project, context.user, in_use), charge)):
+        return None
+    outcome = f"The rollout will stall until quota is free: {_ROLL_IN_PLACE}"
+    return does_not_fit("the first new pod", found, context, outcome=outcome)
+
+
+def _gang_warnings(workload: Json) -> Iterator[str]:
+    template, spec = template_of(workload), workload["spec"]
+    if (size := gang_size_of(template)) == 1:
         return
-    amounts = describe_excesses(found)
-    yield f"{pods} would not fit the free GPU quota of {quota_owner(project, found)}: {amounts}. {outcome}"
+    if workload["kind"] == "StatefulSet" and spec.get("podManagementPolicy") != "Parallel":
+        yield gangs.never_forms(size, 1, "Set podManagementPolicy to Parallel.")
+    # A gang with a name of its own may have members elsewhere, and a DaemonSet's count is not known yet.
+    if stated_gang_name(template) or workload["kind"] == "DaemonSet":
+        return
+    pods = pods_once_resumed(workload)
+    if 0 < pods < size:
+        yield gangs.never_forms(size, pods, f"Make more, or lower {names.GANG_SIZE_ANNOTATION}.")
+    elif (
+        workload["kind"] == "Deployment"
+        and 0 < (new := surge_of(workload, pods) + unavailable_of(workload, pods)) < size
+    ):
+        yield (
+            f"a rollout will stall: its new pods are a gang of {size}, and it makes only {new} at a time. "
+            "Set the strategy to Recreate."
+        )

@@ -12,6 +12,11 @@ CONFIGS_PATH = f"/apis/{API_VERSION}/mpsconfigs"
 CONFIG_NAME = "default"
 DEFAULT_NAMESPACE = "gpufence-system"
 VIEWER_ROLE_PATH = "/apis/rbac.authorization.k8s.io/v1/clusterroles/gpufence-viewer"
+ADMISSION_PATH = "/apis/admissionregistration.k8s.io/v1"
+MUTATING_WEBHOOKS_PATH = f"{ADMISSION_PATH}/mutatingwebhookconfigurations"
+VALIDATING_WEBHOOKS_PATH = f"{ADMISSION_PATH}/validatingwebhookconfigurations"
+WEBHOOKS_NAME = "gpufence"
+GATE_POLICY = "gpufence-gate"
 SETTINGS_ANNOTATION = f"{GROUP}/settings"
 
 # On pods.
@@ -25,6 +30,16 @@ CONTAINER_THREADS_PREFIX = f"thread-percentage.{GROUP}/"
 REQUEST_ANNOTATIONS = (MEMORY_ANNOTATION, THREADS_ANNOTATION, EXCLUSIVE_ANNOTATION)
 CONTAINER_PREFIXES = (CONTAINER_MEMORY_PREFIX, CONTAINER_THREADS_PREFIX)
 """These two lists decide a pod's charge, so the chart's policy keeps them from changing."""
+GANG_SIZE_ANNOTATION = f"{GROUP}/gang-size"
+GANG_ANNOTATION = f"{GROUP}/gang"
+PREEMPTIBLE_ANNOTATION = f"{GROUP}/preemptible"
+LINE_ANNOTATIONS = (GANG_SIZE_ANNOTATION, GANG_ANNOTATION, PREEMPTIBLE_ANNOTATION)
+"""These decide how a pod waits, and cannot change either."""
+QUOTA_GATE = f"{GROUP}/quota"
+QUEUED_AT_ANNOTATION = f"{GROUP}/queued-at"
+"""Orders the pods of one second, which is as exact as a creationTimestamp is."""
+RELEASED_AT_ANNOTATION = f"{GROUP}/released-at"
+"""On the members of a gang, to time its start."""
 QUERY_ANNOTATION = f"{GROUP}/query"
 
 # On workloads.

@@ -73,6 +73,10 @@ NamespaceName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9]([-a-z0-9]*[
 Action = Literal["Report", "Evict"]
 
 
+def _refuse() -> Literal["Refuse"]:
+    return "Refuse"
+
+
 class Model(BaseModel):
     """A part of a spec, in camel case and with no unknown fields."""
 
@@ -157,6 +161,17 @@ class IdleSpec(Model):
     """Report posts an Event on the pod. Evict also evicts it."""
 
 
+class QueueSpec(Model):
+    """How the line of a project that waits is served."""
+
+    overtake_for: Seconds = 1800
+    """How long smaller pods may pass one that is first in its user's line and does not fit. 30m if absent, and 0s lets
+    none pass."""
+    gang_start_timeout: Seconds = 600
+    """How long a released gang may take to be all scheduled. Its pods then get an Event, and preemptible ones are
+    evicted. 10m if absent, and 0s waits for ever."""
+
+
 class ProjectSpec(Model):
     """The namespaces of a team, and how much of the cluster's GPUs they may hold."""
 
@@ -171,6 +186,12 @@ class ProjectSpec(Model):
     """The most that one container may ask for. Also its grant, where nothing else gives one."""
     per_user: UserQuotaSpec = UserQuotaSpec()
     """Limits on the sums over one user's live pods in this project."""
+    # A factory keeps the default out of the CRD, and so out of stored projects: 0.1.0 drops one with a new field.
+    when_full: Literal["Refuse", "Wait"] = Field(default_factory=_refuse)
+    """What happens to a pod that does not fit the free quota. Refuse, if absent, fails its creation. Wait creates it
+    behind a scheduling gate, and releases it in its turn."""
+    queue: QueueSpec = QueueSpec()
+    """How the line is served under whenFull: Wait."""
     mode: Mode = "Enforce"
     """Enforce injects limits and refuses pods. Audit admits and counts every pod, and warns instead of refusing."""
     capped_pods_run_on: Literal["Shared", "MPS", "Any"] = "Shared"

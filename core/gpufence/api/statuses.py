@@ -54,6 +54,8 @@ class ProjectStatus(TypedDict, total=False):
     """The sums over the project's live pods."""
     uncappedPods: int
     """Live GPU pods that lack a limit: older than gpufence or the limit, or from Audit."""
+    waitingPods: int
+    """Pods that wait for quota. They are not part of used."""
     holds: list[HoldStatus]
     """Quota that holdAfterStop keeps for users whose pods have ended. It is not part of used."""
     ledger: str

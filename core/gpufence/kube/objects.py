@@ -93,6 +93,9 @@ class PodSpec(TypedDict, total=False):
     nodeSelector: dict[str, str]
     affinity: Json
     tolerations: list[Toleration]
+    schedulingGates: list[dict[str, str]]
+    priority: int
+    restartPolicy: str
     hostIPC: bool
     securityContext: Json
     resourceClaims: list[Json]
@@ -123,6 +126,7 @@ class PodStatus(TypedDict, total=False):
 class Pod(TypedDict, total=False):
     """A pod, or a workload's template for one."""
 
+    kind: str
     metadata: ObjectMeta
     spec: PodSpec
     status: PodStatus
@@ -178,6 +182,10 @@ def created_at(body: Body) -> float:
 def controller_of(body: Body) -> OwnerReference | None:
     owners: list[OwnerReference] = (body.get("metadata") or {}).get("ownerReferences") or []
     return next((owner for owner in owners if owner.get("controller")), None)
+
+
+def gates_of(pod: Pod) -> list[str]:
+    return [gate.get("name", "") for gate in (pod.get("spec") or {}).get("schedulingGates") or ()]
 
 
 def variable_of(container: Container, name: str) -> EnvVar | None:

@@ -16,4 +16,12 @@ out, and the two state machines in tests/unit fail when one is taken away.
 7. A pod that is created under an existing pod's name is not charged twice, but nothing is retired by name. (Batch)
 8. Releases are written at once, and a refusal waits 250 ms for one. (the accountant, the writer)
 9. A ledger of a later format is never written, and its namespaces are not taken over. (the writer)
+
+A gated pod is not charged, and cannot run. These rules keep the pods that are released within the quota too.
+
+10. A release is a reservation, a grant, which the accountant writes with the freed quota. Only when it is stored is the
+    gate removed, by a patch that tests the UID. A gang is granted in one write. (Line; the releaser)
+11. A stored grant is never revoked. It retires when its pod is seen ungated, ended or gone. (ConsumerIndex.has_seen)
+12. Any leader finishes the grants that it finds. (the releaser)
+13. A provisional reservation is no grant, and expires within seconds. (Reserver, recount)
 """

@@ -3,6 +3,8 @@
 It is one string, which costs the API server far less to validate and track than a structure does. Replicas of two
 releases share it during an upgrade, so this format never changes. What it cannot hold needs a new number, and a
 project that uses nothing new must keep format 1, since 0.1.0 replaces a ledger that it cannot read.
+
+The optional keys are left out when they are empty. 0.1.0 ignores and drops them, so none may be needed for safety.
 """
 
 from functools import lru_cache
@@ -13,12 +15,14 @@ from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, Val
 
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, PODS, THREADS
 from gpufence.quota.holds import Hold
-from gpufence.quota.ledger import Ledger, Reservation, Stamp
+from gpufence.quota.ledger import NO_LINE, Ledger, LineSummary, Provisional, Reservation, Stamp
 from gpufence.quota.usage import Usage
 
 _FORMAT = 1
 _STORED_DIMENSIONS = (GPUS, EXCLUSIVE_GPUS, MEMORY, THREADS, PODS)
 _Amounts = tuple[int, int, int, int, int]
+_Reservation = tuple[str, str, str, _Amounts, str, _Amounts, str]
+_Line = tuple[int, float, tuple[tuple[str, float], ...], tuple[str, ...], _Amounts]
 
 
 class _Document(BaseModel):
@@ -30,9 +34,13 @@ class _Document(BaseModel):
     namespaces: frozenset[str]
     used: _Amounts
     uncapped: int
-    reservations: tuple[tuple[str, str, str, _Amounts, str, _Amounts, str], ...]
+    reservations: tuple[_Reservation, ...]
     users: dict[str, _Amounts]
     holds: tuple[tuple[str, _Amounts, float], ...]
+    provisional: tuple[tuple[_Reservation, str], ...] = ()
+    missing: frozenset[str] = frozenset()
+    failed: float = 0
+    line: _Line | None = None
 
 
 @lru_cache(maxsize=1024)
@@ -67,6 +75,13 @@ def encode_ledger(ledger: Ledger) -> str:
         "users": ledger.users,
         "holds": ledger.holds,
     }
+    optional = {
+        "provisional": ledger.provisional,
+        "missing": sorted(ledger.missing),
+        "failed": ledger.failed_at,
+        "line": None if ledger.line == NO_LINE else ledger.line,
+    }
+    document |= {key: value for key, value in optional.items() if value}
     return orjson.dumps(document, default=_as_list).decode()
 
 
@@ -80,20 +95,26 @@ def decode_ledger(text: str) -> Ledger | None:
         document = _Document.model_validate_json(text)
     except ValidationError:
         return None
-    reservations = (
-        Reservation(uid, namespace, name, _decode_usage(charge), user, _decode_usage(overlap), overlap_user)
-        for uid, namespace, name, charge, user, overlap, overlap_user in document.reservations
-    )
+    provisional = (Provisional(_decode_reservation(stored), controller) for stored, controller in document.provisional)
     return Ledger(
         stamp=document.stamp,
         generation=document.generation,
         namespaces=document.namespaces,
         used=_decode_usage(document.used),
         uncapped_pods=document.uncapped,
-        reservations=tuple(filter(Reservation.names_a_pod, reservations)),
+        reservations=tuple(filter(Reservation.names_a_pod, map(_decode_reservation, document.reservations))),
         users={user: _decode_usage(amounts) for user, amounts in document.users.items()},
         holds=tuple(Hold(user, _decode_usage(charge), since) for user, charge, since in document.holds),
+        provisional=tuple(each for each in provisional if each.reservation.names_a_pod()),
+        missing=document.missing,
+        failed_at=document.failed,
+        line=LineSummary(*document.line[:4], _decode_usage(document.line[4])) if document.line else NO_LINE,
     )
+
+
+def _decode_reservation(stored: _Reservation) -> Reservation:
+    uid, namespace, name, charge, user, overlap, overlap_user = stored
+    return Reservation(uid, namespace, name, _decode_usage(charge), user, _decode_usage(overlap), overlap_user)
 
 
 def is_of_later_format(text: str) -> bool:

@@ -1,25 +1,13 @@
-"""What holds quota, and the accountant's index of it.
-
-A consumer is anything that is charged: today a pod. The index keeps a small record of each, and counts the admitted
-ones by namespace and shape, so that a project's sum never walks its pods. It also remembers for a while those that
-have gone, because a pod can come and go before the accountant hears of its reservation.
-"""
+"""What holds quota, or waits for it: a small record of each. Today a consumer is a pod."""
 
 import hashlib
-from collections import Counter, defaultdict
-from collections.abc import Iterable
 from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpufence.kube.pods import is_stuck
+from gpufence.kube.pods import PodReference, is_stuck
 from gpufence.quota.charges import ChargeBasis, NodeShare
-from gpufence.quota.holds import Change
-from gpufence.quota.ledger import Reservation
-from gpufence.quota.policy import Project
-from gpufence.quota.usage import NOTHING, Usage
 
-_TOMBSTONE_SECONDS = 120
 _MAX_NAME_LENGTH = 200
 
 
@@ -27,7 +15,7 @@ class State(Enum):
     """Where a consumer is in its life. Only an admitted one is charged."""
 
     WAITING = "Waiting"
-    """It exists, and has not been given quota. A reservation for it stands until it is seen in another state."""
+    """Our gate holds it. A reservation for it is a grant, which stands until it is seen in another state."""
     ADMITTED = "Admitted"
     ENDED = "Ended"
 
@@ -37,6 +25,26 @@ class Shape(NamedTuple):
 
     basis: ChargeBasis
     user: str
+    priority: int = 0
+    is_endless: bool = False
+    """It restarts for ever, so waiting for it to end is no use."""
+    has_controller: bool = False
+
+
+class Gang(NamedTuple):
+    """Pods of one namespace that start together, or not at all."""
+
+    name: str
+    size: int
+
+
+class Membership(NamedTuple):
+    """One pod's part in a gang."""
+
+    gang: Gang
+    has_succeeded: bool
+    is_preemptible: bool
+    released_at: float | None
 
 
 class Consumer(NamedTuple):
@@ -51,6 +59,18 @@ class Consumer(NamedTuple):
     grace_end: float | None
     """Set once it is being deleted."""
     created: float = 0
+    membership: Membership | None = None
+    behind_other_gate: bool = False
+    message: str = ""
+    """What it says of why it waits."""
+
+    @property
+    def reference(self) -> PodReference:
+        return PodReference(self.namespace, self.name, self.uid)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state is State.WAITING
 
     @property
     def is_charged(self) -> bool:
@@ -61,21 +81,6 @@ class Consumer(NamedTuple):
         shape = interned(self.shape._replace(basis=self.shape.basis.on_node(node)))
         state = State.ENDED if is_stuck(self.grace_end, node_ready=node_ready, now=now) else self.state
         return self if (shape, state) == (self.shape, self.state) else self._replace(shape=shape, state=state)
-
-
-class Tally(NamedTuple):
-    """The sums over the admitted consumers of some namespaces."""
-
-    used: Usage
-    uncapped_pods: int
-    users: dict[str, Usage]
-
-
-class _Event(NamedTuple):
-    version: int
-    at: float
-    shape: Shape
-    ended: bool
 
 
 @lru_cache(maxsize=4096)
@@ -89,89 +94,3 @@ def bounded_name(user: str) -> str:
     if len(user) <= _MAX_NAME_LENGTH:
         return user
     return f"{user[: _MAX_NAME_LENGTH - 17]}~{hashlib.sha256(user.encode()).hexdigest()[:16]}"
-
-
-class ConsumerIndex:
-    """All the consumers that the accountant has seen."""
-
-    def __init__(self) -> None:
-        self._consumers: dict[tuple[str, str], Consumer] = {}
-        self._charged: defaultdict[str, Counter[Shape]] = defaultdict(Counter)
-        self._gone_at: dict[str, float] = {}
-        self._events: defaultdict[str, list[_Event]] = defaultdict(list)
-
-    def get(self, namespace: str, name: str) -> Consumer | None:
-        return self._consumers.get((namespace, name))
-
-    def observe(self, old: Consumer | None, new: Consumer | None, *, now: float, version: int = 0) -> None:
-        """Without a version, as in a first list, it is counted but its beginning or end is no news."""
-        if version:
-            self._note_events(old, new, now=now, version=version)
-        if old is not None:
-            del self._consumers[old.namespace, old.name]
-            if old.is_charged:
-                self._uncount(old)
-            if new is None or new.uid != old.uid:
-                self._gone_at[old.uid] = now
-        if new is not None:
-            self._consumers[new.namespace, new.name] = new
-            if new.is_charged:
-                self._charged[new.namespace][new.shape] += 1
-
-    def forget_old(self, *, now: float) -> None:
-        self._gone_at = {uid: at for uid, at in self._gone_at.items() if now - at < _TOMBSTONE_SECONDS}
-        for events in self._events.values():
-            events[:] = (event for event in events if now - event.at < _TOMBSTONE_SECONDS)
-
-    def changes(self, namespaces: Iterable[str], project: Project, *, after: int) -> list[Change]:
-        """Return the beginnings and ends since a resourceVersion, in order."""
-        events = [event for name in namespaces for event in self._events.get(name, ()) if event.version > after]
-        events.sort(key=lambda event: (event.version, not event.ended))
-        return [
-            Change(event.shape.user, event.shape.basis.charge(project), event.at if event.ended else None)
-            for event in events
-        ]
-
-    def has_seen(self, reservation: Reservation) -> bool:
-        """Whether the sum now accounts for a reservation's pod, by counting it or by knowing that it has ended."""
-        consumer = self._consumers.get((reservation.namespace, reservation.name))
-        if consumer is not None and consumer.uid == reservation.uid:
-            return consumer.state is not State.WAITING
-        return reservation.uid in self._gone_at
-
-    def with_namesake(self, reservation: Reservation, project: Project) -> Reservation:
-        """Note in a reservation what the sum already has under its name."""
-        consumer = self._consumers.get((reservation.namespace, reservation.name))
-        if consumer is None or not consumer.is_charged:
-            return reservation._replace(overlap=NOTHING, overlap_user="")
-        return reservation._replace(overlap=consumer.shape.basis.charge(project), overlap_user=consumer.shape.user)
-
-    def tally(self, namespaces: Iterable[str], project: Project) -> Tally:
-        used, uncapped, users = NOTHING, 0, dict[str, Usage]()
-        for namespace in filter(self._charged.__contains__, namespaces):
-            for shape, count in self._charged[namespace].items():
-                charge = shape.basis.charge(project).times(count)
-                used = used.plus(charge)
-                users[shape.user] = users.get(shape.user, NOTHING).plus(charge)
-                if shape.basis.is_uncapped(project):
-                    uncapped += count
-        return Tally(used, uncapped, users)
-
-    def _note_events(self, old: Consumer | None, new: Consumer | None, *, now: float, version: int) -> None:
-        successor = new if old and new and old.uid == new.uid else None
-        if old and old.is_charged:
-            if successor and successor.is_charged:
-                return
-            # One that never got a node has run nothing, so its end leaves no hold.
-            if (successor or old).node:
-                self._events[old.namespace].append(_Event(version, now, old.shape, ended=True))
-        if new and new.is_charged:
-            self._events[new.namespace].append(_Event(version, now, new.shape, ended=False))
-
-    def _uncount(self, consumer: Consumer) -> None:
-        shapes = self._charged[consumer.namespace]
-        shapes[consumer.shape] -= 1
-        if not shapes[consumer.shape]:
-            del shapes[consumer.shape]
-        if not shapes:
-            del self._charged[consumer.namespace]

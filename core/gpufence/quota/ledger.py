@@ -15,6 +15,8 @@ from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING, Usage, total
 
 _OBJECT_NAME = re.compile(r"[a-z0-9][-.a-z0-9]{0,252}")
+# Longer than any built-in controller backs off.
+_WARY_SECONDS = 3600
 _UID = re.compile(r"[-\w]{1,64}", re.ASCII)
 
 
@@ -27,7 +29,7 @@ class Stamp(NamedTuple):
 
 
 class Reservation(NamedTuple):
-    """Quota for a pod that has been admitted, and that the accountant has not seen yet."""
+    """Quota for a pod that the sum does not have yet: one on its way into etcd, or as a grant, one that is gated."""
 
     uid: str
     namespace: str
@@ -46,6 +48,31 @@ class Reservation(NamedTuple):
         )
 
 
+class Provisional(NamedTuple):
+    """A reservation for a gated pod on its way into etcd. It gives no right to run, so it can expire within seconds."""
+
+    reservation: Reservation
+    controller: str
+    """The UID of the pod's controller, which would try again if the create failed. Empty if it has none."""
+
+
+class LineSummary(NamedTuple):
+    """What the accountant leaves of a line for the other replicas, and for the next leader."""
+
+    pods: int = 0
+    oldest: float = 0
+    """When the longest-waiting pod was created."""
+    first_since: tuple[tuple[str, float], ...] = ()
+    """The UID of the first pod in each user's line, and since when it has been."""
+    crowding: tuple[str, ...] = ()
+    """The users to whom the line is full."""
+    promised: Usage = NOTHING
+    """Under Refuse, what the waiting pods ask for. New pods may not take it."""
+
+
+NO_LINE = LineSummary()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Ledger:
     """One project's sum, reservations and holds."""
@@ -57,8 +84,21 @@ class Ledger:
     uncapped_pods: int
     reservations: tuple[Reservation, ...]
     users: Mapping[str, Usage]
-    """Each user's part of the sum. Empty in a project without perUser."""
+    """Each user's part of the sum. Empty in a project with neither perUser nor a line."""
     holds: tuple[Hold, ...]
+    provisional: tuple[Provisional, ...] = ()
+    missing: frozenset[str] = frozenset()
+    """The UIDs of the reservations whose pods have been looked for, and not found."""
+    failed_at: float = 0
+    """When a create last failed after it had been admitted."""
+    line: LineSummary = NO_LINE
+
+    @property
+    def all_reservations(self) -> tuple[Reservation, ...]:
+        return (*self.reservations, *(each.reservation for each in self.provisional))
+
+    def has_failing_creates(self, *, now: float) -> bool:
+        return bool(self.failed_at) and now - self.failed_at < _WARY_SECONDS
 
     def is_current(self, project: Project, *, namespaces: frozenset[str], lease_uid: str) -> bool:
         # Uninstalling deletes the Lease, so a sum from an earlier installation is never trusted. A new term of the
@@ -87,6 +127,9 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self._reservations)
+
+    def held_by(self, user: str) -> Usage:
+        return self._users.get(user, NOTHING)
 
     def in_use(self, user: str) -> InUse:
         # What is held for a user is free to that user.

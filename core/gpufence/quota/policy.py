@@ -52,6 +52,10 @@ class Project:
         """The same for each of its users."""
         return _limits_in(self.spec.per_user)
 
+    @property
+    def waits(self) -> bool:
+        return self.spec.when_full == "Wait"
+
     @cached_property
     def forbids_whole_gpus(self) -> bool:
         return self.quota.get(EXCLUSIVE_GPUS) == 0

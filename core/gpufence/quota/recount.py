@@ -8,10 +8,13 @@ stamped, and a view that is not at least as new as the stamp may not write.
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 
-from gpufence.quota.consumers import ConsumerIndex
+from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.holds import Hold, updated_holds
-from gpufence.quota.ledger import Ledger, Reservation, Stamp
+from gpufence.quota.ledger import NO_LINE, Ledger, Provisional, Reservation, Stamp
+from gpufence.quota.line import Line
 from gpufence.quota.policy import Project
+from gpufence.quota.usage import NOTHING
+from gpufence.settings import Settings
 
 
 class BehindError(Exception):
@@ -28,6 +31,8 @@ class View:
     """Stamps that were read before the last list of pods began, so that no real history can be ahead of it."""
     expired: Container[str]
     now: float
+    missing: Container[str]
+    settings: Settings
 
     def is_behind(self, ledger: Ledger) -> bool:
         theirs, ours = ledger.stamp, self.stamp
@@ -62,13 +67,14 @@ def recount(
         holds = updated_holds(ledger.holds, changes, ended_after=view.now - project.spec.hold_after_stop)
 
     tally = view.consumers.tally(owned, project)
+    has_line = not view.consumers.waiting.namespaces.isdisjoint(owned)
     counted = Ledger(
         stamp=view.stamp,
         generation=project.generation,
         namespaces=owned,
         used=tally.used,
         uncapped_pods=tally.uncapped_pods,
-        users=tally.users if project.user_quota else {},
+        users=tally.users if project.user_quota or has_line else {},
         holds=holds,
         reservations=tuple(
             view.consumers.with_namesake(reservation, project)
@@ -76,9 +82,43 @@ def recount(
             if not view.consumers.has_seen(reservation) and reservation.uid not in view.expired
         ),
     )
+    if ledger is not None:
+        counted = _with_creates_in_doubt(counted, ledger, view, project)
+    if has_line:
+        line = Line(replace(counted, line=ledger.line if ledger else NO_LINE), project, view.consumers, now=view.now)
+        is_audit = view.settings.mode_of(project.spec.mode) == "Audit"
+        counted = line.serve(audit=is_audit, max_pods=view.settings.max_waiting_pods)
     if ledger and ledger.stamp.lease_uid == view.stamp.lease_uid and ledger == replace(counted, stamp=ledger.stamp):
         return ledger
     return counted
+
+
+def _with_creates_in_doubt(counted: Ledger, before: Ledger, view: View, project: Project) -> Ledger:
+    """Carry over the provisional reservations, and note the creates that seem to have failed."""
+    consumers = view.consumers
+    unseen = [
+        Provisional(consumers.with_namesake(reservation, project), controller)
+        for reservation, controller in before.provisional
+        if not consumers.has_seen(reservation) and not consumers.waiting_for(reservation)
+    ]
+    provisional = tuple(each for each in unseen if each.reservation.uid not in view.missing)
+    missing = [
+        each
+        for each in counted.reservations
+        if (each.uid in view.missing or each.uid in before.missing) and not consumers.waiting_for(each)
+    ]
+    failed_at = before.failed_at if before.has_failing_creates(now=view.now) else 0
+    # A pod that is applied again fails too, but takes no quota from anyone.
+    if any(each.uid not in before.missing and each.charge.beyond(each.overlap) != NOTHING for each in missing):
+        failed_at = view.now
+    if failed_at and len(provisional) < len(unseen):
+        failed_at = view.now
+    return replace(
+        counted,
+        provisional=provisional,
+        missing=frozenset(each.uid for each in missing),
+        failed_at=failed_at,
+    )
 
 
 def _take_over(gained: frozenset[str], view: View, others: Iterable[Ledger]) -> tuple[set[str], list[Reservation]]:

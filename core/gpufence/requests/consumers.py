@@ -1,35 +1,86 @@
 """A stored pod as a consumer of quota."""
 
 import sys
+from datetime import datetime
 
 from gpufence.api import names
-from gpufence.kube.objects import Pod, annotations_of, containers_of, created_at, labels_of, variable_of
+from gpufence.kube.conditions import find_condition
+from gpufence.kube.objects import (
+    Pod,
+    annotations_of,
+    containers_of,
+    controller_of,
+    created_at,
+    gates_of,
+    labels_of,
+    variable_of,
+)
 from gpufence.kube.pods import grace_end_of, has_ended
 from gpufence.quota.charges import ChargeBasis
-from gpufence.quota.consumers import Consumer, Shape, State, bounded_name, interned
+from gpufence.quota.consumers import Consumer, Membership, Shape, State, bounded_name, interned
 from gpufence.quota.dimensions import GPUS, MEMORY, THREADS
 from gpufence.quota.policy import NO_LIMITS
+from gpufence.requests.gangs import gang_of, is_preemptible
 from gpufence.requests.grants import ContainerGrant, charge_of, resolve
 from gpufence.requests.pods import GpuRequest, read_request
 from gpufence.settings import Settings
 
+_MAX_MESSAGE = 1024
+
 
 def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
-    """Return None for a pod that no quota concerns."""
-    metadata = pod["metadata"]
-    if metadata["namespace"] in settings.exempt or not (request := read_request(pod, settings)).containers:
+    """Return None for a pod that no quota concerns, unless it has our gate, which someone must remove."""
+    metadata, spec, gates = pod["metadata"], pod["spec"], gates_of(pod)
+    is_gated = names.QUOTA_GATE in gates
+    if metadata["namespace"] in settings.exempt and not is_gated:
         return None
-    user = bounded_name(annotations_of(pod).get(names.USER_ANNOTATION, ""))
+    if not (request := read_request(pod, settings)).containers and not is_gated:
+        return None
+    shape = Shape(
+        basis_of(pod, request),
+        user=bounded_name(annotations_of(pod).get(names.USER_ANNOTATION, "")),
+        priority=spec.get("priority", 0),
+        is_endless=spec.get("restartPolicy", "Always") == "Always",
+        has_controller=controller_of(pod) is not None,
+    )
+    state = State.WAITING if is_gated else State.ADMITTED
+    # No scheduler binds a pod that is being deleted.
+    if has_ended(pod) or (is_gated and "deletionTimestamp" in metadata):
+        state = State.ENDED
     return Consumer(
         uid=metadata["uid"],
         namespace=sys.intern(metadata["namespace"]),
         name=metadata["name"],
-        shape=interned(Shape(basis_of(pod, request), user)),
-        state=State.ENDED if has_ended(pod) else State.ADMITTED,
-        node=sys.intern(pod["spec"].get("nodeName", "")),
+        shape=interned(shape),
+        state=state,
+        node=sys.intern(spec.get("nodeName", "")),
         grace_end=grace_end_of(pod),
-        created=created_at(pod),
+        created=_exactly_created(pod),
+        membership=_membership_of(pod),
+        behind_other_gate=is_gated and len(gates) > 1,
+        message=sys.intern(find_condition(pod, "PodScheduled").get("message", "")[:_MAX_MESSAGE]) if is_gated else "",
     )
+
+
+def _exactly_created(pod: Pod) -> float:
+    created = created_at(pod)
+    queued = _time_in(pod, names.QUEUED_AT_ANNOTATION) or created
+    # Our clock is believed only about the fraction.
+    return min(max(queued, created - 1), created + 1)
+
+
+def _membership_of(pod: Pod) -> Membership | None:
+    if (gang := gang_of(pod)) is None:
+        return None
+    has_succeeded = (pod.get("status") or {}).get("phase") == "Succeeded" and "deletionTimestamp" not in pod["metadata"]
+    return Membership(gang, has_succeeded, is_preemptible(pod), _time_in(pod, names.RELEASED_AT_ANNOTATION))
+
+
+def _time_in(pod: Pod, annotation: str) -> float | None:
+    try:
+        return datetime.fromisoformat(annotations_of(pod)[annotation]).timestamp()
+    except (KeyError, ValueError):
+        return None
 
 
 def basis_of(pod: Pod, request: GpuRequest) -> ChargeBasis:

@@ -8,31 +8,39 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from gpufence.admission import claims, policy_edits, users, workloads
 from gpufence.admission.decision import Context, Decision, decide, quota_refusal
 from gpufence.admission.patch import build_patch, tampering_refusals
-from gpufence.admission.quota_view import ANSWER_PREFIX, quota_view_in
+from gpufence.admission.quota_view import ANSWER_PREFIX, LINE_QUERY, quota_view_in
 from gpufence.admission.verdict import Verdict
 from gpufence.api import names
 from gpufence.bugs import contained
 from gpufence.https import Certificate
 from gpufence.kube.client import Api
+from gpufence.kube.conditions import lease_timestamp
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import annotations_of
+from gpufence.kube.objects import annotations_of, controller_of, gates_of
 from gpufence.quota.headroom import InUse
-from gpufence.quota.ledger import Reservation, in_use
+from gpufence.quota.ledger import Ledger, Reservation, in_use
+from gpufence.quota.line import is_full
 from gpufence.quota.policy import Project, config_of
 from gpufence.quota.reserved import reserved_in
+from gpufence.quota.reserving import Create
+from gpufence.refusals import LineFull
 from gpufence.requests.pods import device_variable_problems
 from gpufence_webhook.admission.creators import Creators
+from gpufence_webhook.admission.line_reader import LineReader
 from gpufence_webhook.admission.new_nodes import pending_mark
 from gpufence_webhook.admission.reviews import Answer, Failure, MalformedReviewError, Review
 from gpufence_webhook.admission.secret_paths import SecretPaths
 from gpufence_webhook.cache.nodes import NodeCache
 from gpufence_webhook.cache.policies import PolicyCache
+from gpufence_webhook.cache.resource_quotas import ResourceQuotaCache
 from gpufence_webhook.ledger.writer import LaterFormatError, LedgerWriter, PolicyChangedError
 
+_UID_LENGTH = 36
 _LIVE_READ_SECONDS = 3.0
 _AUDIT_LEDGER_SECONDS = 1.0
 _CACHE_CATCH_UP_SECONDS = 0.05
@@ -43,25 +51,25 @@ KINDS = {"Pod", "ResourceClaim", "ResourceClaimTemplate", *_FAIL_OPEN_KINDS}
 _SCHEDULER = "system:kube-scheduler"
 
 
+class Parts(NamedTuple):
+    """What admission needs of a replica."""
+
+    policies: PolicyCache
+    nodes: NodeCache
+    resource_quotas: ResourceQuotaCache
+    writer: LedgerWriter
+
+
 class Handlers:
     """Gathers what each kind of review needs, and has it decided."""
 
-    def __init__(
-        self,
-        api: Api,
-        policies: PolicyCache,
-        writer: LedgerWriter,
-        nodes: NodeCache,
-        certificate: Certificate,
-        paths: SecretPaths,
-    ) -> None:
+    def __init__(self, api: Api, replica: Parts, certificate: Certificate, paths: SecretPaths) -> None:
+        self._api = api
+        self._policies, self._nodes, self._resource_quotas, self._writer = replica
         self._certificate = certificate
         self._paths = paths
-        self._creators = Creators(api, policies.settings)
-        self._nodes = nodes
-        self._api = api
-        self._policies = policies
-        self._writer = writer
+        self._creators = Creators(api, self._policies.settings)
+        self._lines = LineReader(api, self._policies)
 
     async def mutate(self, review: Review) -> Answer:
         if self._is_exempt(review):
@@ -81,7 +89,8 @@ class Handlers:
         if verdict.refusals and not context.audit:
             return _answer(verdict, context)
         # In Audit, validation reports the would-be refusals, so that each is counted once.
-        patch = build_patch(review.pod, grant, context)
+        context = context._replace(creates_may_fail=self._creates_may_fail(context))
+        patch = build_patch(review.pod, grant, context, now=lease_timestamp() if context.waits else "")
         return Answer(Verdict(warnings=verdict.warnings), context.project_name, patch=patch)
 
     async def validate(self, review: Review) -> Answer:
@@ -114,9 +123,20 @@ class Handlers:
     def _with_nodes(self, context: Context) -> Context:
         return context._replace(reach_of=self._nodes.reach_of)
 
-    def _in_use(self, context: Context) -> InUse:
+    def _creates_may_fail(self, context: Context) -> bool:
+        # Replicas of 0.1.0 remove no gate, and after a rollback nobody else would.
+        if self._paths.are_shared_with_released_replicas:
+            return False
+        ledger = self._ledger_of(context)
+        has_failures = ledger is not None and ledger.has_failing_creates(now=self._api.clock.now())
+        return has_failures or self._resource_quotas.any_in(context.namespace)
+
+    def _ledger_of(self, context: Context) -> Ledger | None:
         stored = self._policies.projects.get(context.project_name)
-        return in_use(stored.ledger if stored else None, context.project, context.user)
+        return stored.ledger if stored else None
+
+    def _in_use(self, context: Context) -> InUse:
+        return in_use(self._ledger_of(context), context.project, context.user)
 
     def _is_exempt(self, review: Review) -> bool:
         return review.namespace in self._policies.settings.exempt
@@ -151,17 +171,20 @@ class Handlers:
             context, (grant, verdict) = await self._confirmed(review, user, judge, live=live)
             if context.policy is None or not grant.containers or (verdict.refusals and not context.audit):
                 return _answer(verdict, context)
-            project = context.policy.project
+            project, is_gated = context.policy.project, names.QUOTA_GATE in gates_of(pod)
+            if is_gated and context.waits:
+                # The gate holds it, so it needs no reservation.
+                return _answer(self._joins_the_line(context), context)
             reservation = Reservation(
                 pod["metadata"]["uid"], review.namespace, pod["metadata"]["name"], grant.charge, user or ""
             )
             if not reservation.names_a_pod():
                 raise MalformedReviewError("the pod has no valid name and UID")
+            controller = (controller_of(pod) or {}).get("uid", "")[:_UID_LENGTH]
+            create = Create(reservation, is_gated, controller, dry_run=review.dry_run, audit=context.audit)
             try:
                 async with asyncio.timeout(_AUDIT_LEDGER_SECONDS if context.audit else None):
-                    excesses = await self._writer.reserve(
-                        project, reservation, dry_run=review.dry_run, audit=context.audit
-                    )
+                    excesses = await self._writer.reserve(project, create)
             except PolicyChangedError:
                 live = True
                 await asyncio.sleep(_CACHE_CATCH_UP_SECONDS)
@@ -174,6 +197,12 @@ class Handlers:
             if excesses and not verdict.refusals:
                 verdict = Verdict((quota_refusal(project, grant, excesses, could_fit=True),))
             return _answer(verdict, context)
+
+    def _joins_the_line(self, context: Context) -> Verdict:
+        ledger = self._ledger_of(context)
+        if ledger and is_full(ledger.line, context.user or "", max_pods=context.settings.max_waiting_pods):
+            return Verdict((LineFull(project=context.project_name, pods=ledger.line.pods),))
+        return Verdict()
 
     async def _ephemeral_containers(self, review: Review) -> Answer:
         known = {each["name"] for each in (review.old_body or {}).get("spec", {}).get("ephemeralContainers") or ()}
@@ -206,6 +235,8 @@ class Handlers:
         body = stored.body if stored else None
         view = quota_view_in(context, body, in_use=self._in_use(context), reserved=reserved, nodes=self._nodes.known)
         view.reach = self._nodes.reach_of(review.pod)
+        if annotations_of(review.body)[names.QUERY_ANNOTATION] == LINE_QUERY:
+            view.line = await self._lines.places(context.project_name, review.namespace)
         view.ca_expires_at = self._paths.ca_expires_at
         view.certificate_expires_at = self._certificate.expires_at
         return Answer(reply=ANSWER_PREFIX + view.model_dump_json())

@@ -19,6 +19,7 @@ from functools import partial
 from typing import Literal
 from urllib.parse import urlsplit
 
+from gpufence.api import names
 from gpufence.https import authority_expiry
 from gpufence.kube.client import Api
 from gpufence.kube.controller import Controller
@@ -30,12 +31,10 @@ from gpufence_webhook.cache.shared_read import SharedRead
 
 Phase = Literal["mutate", "validate"]
 
-_GROUP = "/apis/admissionregistration.k8s.io/v1"
 _COLLECTIONS: dict[Phase, str] = {
-    "mutate": f"{_GROUP}/mutatingwebhookconfigurations",
-    "validate": f"{_GROUP}/validatingwebhookconfigurations",
+    "mutate": names.MUTATING_WEBHOOKS_PATH,
+    "validate": names.VALIDATING_WEBHOOKS_PATH,
 }
-_NAME = "gpufence"
 _FIELD_MANAGER = "gpufence-paths"
 _SECRET_PATH = re.compile(r"/(mutate|validate)/[0-9a-f]{32}")
 _REPLICAS = {"labelSelector": "app.kubernetes.io/name=gpufence,app.kubernetes.io/component=webhook", **LIVE_PODS}
@@ -69,7 +68,7 @@ class SecretPaths:
                 collection,
                 convert=dict,
                 on_change=partial(self._configuration_changed, phase),
-                params={"fieldSelector": f"metadata.name={_NAME}"},
+                params={"fieldSelector": f"metadata.name={names.WEBHOOKS_NAME}"},
             )
             for phase, collection in _COLLECTIONS.items()
         }
@@ -92,8 +91,12 @@ class SecretPaths:
         self._controller.queue.add(phase)
 
     @property
+    def are_shared_with_released_replicas(self) -> bool:
+        return self._served_until["mutate"].get("/mutate") == math.inf
+
+    @property
     def ca_expires_at(self) -> float | None:
-        webhooks = self.informers["mutate"].records.get(_NAME, {}).get("webhooks")
+        webhooks = self.informers["mutate"].records.get(names.WEBHOOKS_NAME, {}).get("webhooks")
         return authority_expiry(webhooks[0]["clientConfig"].get("caBundle", "")) if webhooks else None
 
     async def keep_secret(self) -> None:
@@ -105,7 +108,7 @@ class SecretPaths:
 
     async def _reconcile(self, phase: Phase) -> float | None:
         # Without a configuration, admission is switched off, and stays so.
-        if (body := self.informers[phase].records.get(_NAME)) is None:
+        if (body := self.informers[phase].records.get(names.WEBHOOKS_NAME)) is None:
             return None
         is_due = self._seconds_until_due(phase) <= 0
         if is_due or not _is_secret(body):
@@ -136,7 +139,7 @@ class SecretPaths:
         return paths_are_theirs and len({each["image"] for each in containers}) > 1
 
     async def _write(self, phase: Phase, body: Json) -> Json:
-        location, params = f"{_COLLECTIONS[phase]}/{_NAME}", {"fieldManager": _FIELD_MANAGER}
+        location, params = f"{_COLLECTIONS[phase]}/{names.WEBHOOKS_NAME}", {"fieldManager": _FIELD_MANAGER}
         stored = await self._api.request("PUT", location, body, params=params)
         self.informers[phase].offer(stored)
         return stored
@@ -146,7 +149,7 @@ class SecretPaths:
         await asyncio.sleep(max(0, self._looked_up_at + _LOOKUP_PAUSE_SECONDS - time.monotonic()))
         self._looked_up_at = time.monotonic()
         try:
-            body = await self._api.get(f"{_COLLECTIONS[phase]}/{_NAME}")
+            body = await self._api.get(f"{_COLLECTIONS[phase]}/{names.WEBHOOKS_NAME}")
         except ApiError as error:
             # A rollback to the released chart takes away our right to look, and then brings back its paths.
             return {f"/{phase}"} if error.status == 403 else set()

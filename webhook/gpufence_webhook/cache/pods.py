@@ -12,7 +12,8 @@ from gpufence.kube.client import Api
 from gpufence.kube.controller import Controller
 from gpufence.kube.informer import Informer
 from gpufence.kube.pods import stuck_at
-from gpufence.quota.consumers import Consumer, ConsumerIndex
+from gpufence.quota.consumer_index import ConsumerIndex
+from gpufence.quota.consumers import Consumer
 from gpufence.requests.consumers import pod_consumer
 from gpufence.settings import Settings
 from gpufence_webhook.cache.nodes import NodeCache, NodeState
@@ -22,9 +23,9 @@ _MAX_WAIT_SECONDS = 30
 
 
 class Listener(Protocol):
-    """Hears that a namespace's pods are charged something else now."""
+    """Hears that a namespace's pods are charged something else now, or that its waiting pods have changed."""
 
-    def __call__(self, namespace: str, *, frees_quota: bool) -> None: ...
+    def __call__(self, namespace: str, *, frees_quota: bool, is_waiting: bool) -> None: ...
 
 
 class PodCache:
@@ -80,4 +81,9 @@ class PodCache:
                 self._by_node.queue.add(pod.node, after=min(seconds, _MAX_WAIT_SECONDS))
         if pod != before:
             self.consumers.observe(before, pod, now=now, version=version)
-            self._on_change(namespace, frees_quota=pod is None or not pod.is_charged)
+            if pod and before and pod == before._replace(message=pod.message):
+                return
+            is_waiting = pod is not None and pod.is_waiting
+            has_ended = not is_waiting and (pod is None or not pod.is_charged)
+            was_waiting = before is not None and before.is_waiting
+            self._on_change(namespace, frees_quota=has_ended and not was_waiting, is_waiting=is_waiting)

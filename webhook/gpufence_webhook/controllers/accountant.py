@@ -3,9 +3,10 @@
 The accountant writes nothing itself. It keeps a view of the pods that is fit to count from, and says when a project is
 due for a write. Three controllers do that:
 
-- usage, by project: has the writer store a recount. At once if that frees quota, and otherwise a moment later.
+- usage, by project: has the writer store a recount, with the grants that it allows. At once if that frees quota, and
+  otherwise ten times a second at most.
 - pod list: lists the pods afresh at the start of a term, and whenever a ledger knows more than the view does.
-- expiry: looks for the pods of old reservations, and lets holds run out.
+- expiry: looks for the pods of reservations, and lets holds run out.
 """
 
 import asyncio
@@ -31,6 +32,7 @@ from gpufence_webhook.ledger.writer import LedgerWriter
 # This stays well below the time that a refusal waits.
 _UNHURRIED_SECONDS = 0.1
 _RELIST_PAUSE_SECONDS = 0.5
+_FIRST_LOOK_PAUSE_SECONDS = 0.5
 _RETRY_SECONDS = 1.0
 log = structlog.get_logger()
 
@@ -87,13 +89,16 @@ class Accountant:
         self._schedule(project, urgent=policy_changed)
         while self._awaiting_handover:
             self._schedule(self._awaiting_handover.pop(), urgent=True)
-        self._expiry.queue.add(None, after=READS_APART_SECONDS)
+        self._expiry.queue.add(None, after=_FIRST_LOOK_PAUSE_SECONDS)
 
-    def _pod_changed(self, namespace: str, *, frees_quota: bool) -> None:
+    def _pod_changed(self, namespace: str, *, frees_quota: bool, is_waiting: bool) -> None:
         if not self.counting.is_set():
             return
         if owner := self._policies.assignments.owner_of(namespace):
             self._schedule(owner, urgent=frees_quota)
+            if is_waiting:
+                # It may fit. The first of a burst goes at once, and the others share the next write.
+                self._usage.queue.add(owner)
         self._expiry.queue.add(None, after=READS_APART_SECONDS)
 
     async def _write(self, project: str) -> float | None:
@@ -108,8 +113,14 @@ class Accountant:
         if stored.ledger is None or stored.ledger.namespaces != self._policies.assignments.namespaces_of(project):
             # Another ledger may have to let go of a namespace first, which will show as a change of its project.
             self._awaiting_handover.add(project)
+        began = self._api.clock.now()
         await self._writer.flush(project)
-        return None if self._election.leads(self._epoch) else _RETRY_SECONDS
+        if not self._election.leads(self._epoch):
+            return _RETRY_SECONDS
+        # Quota that is kept for a vacancy comes free with no news of any pod.
+        now, namespaces = self._api.clock.now(), self._policies.assignments.namespaces_of(project)
+        vacancies = self.pods.consumers.waiting.vacancies_in(namespaces, now=began) if stored.project.waits else []
+        return min((max(0, each.until - now) for each in vacancies), default=None)
 
     async def _relist(self, _: None) -> float | None:
         if not self._recounter.needs_relist:
@@ -132,18 +143,26 @@ class Accountant:
         self.pods.consumers.forget_old(now=self._api.clock.now())
         expiry = self._recounter.expiry
         ledgers = {name: stored.ledger for name, stored in self._policies.projects.items() if stored.ledger}
-        reservations = [each for ledger in ledgers.values() for each in ledger.reservations]
-        for reservation in expiry.overdue(reservations, now=time.monotonic()):
+        reservations = [each for ledger in ledgers.values() for each in ledger.all_reservations]
+        overdue = expiry.overdue(reservations, now=time.monotonic())
+        for reservation in reservations:
             # One that cannot be looked for must not keep the others.
+            with suppress(ApiError):
+                if expiry.needs_first_look(reservation, now=time.monotonic()):
+                    expiry.note_first_look(reservation, is_absent=await self._is_absent(reservation))
+        for reservation in overdue:
             with suppress(ApiError):
                 if await self._is_absent(reservation):
                     expiry.note_absent(reservation, now=time.monotonic())
         for name, ledger in ledgers.items():
-            if ledger.holds or any(reservation.uid in expiry.expired for reservation in ledger.reservations):
+            if ledger.holds or expiry.has_news_for(ledger):
                 self._schedule(name, urgent=True)
-        is_waiting = any(ledger.reservations or ledger.holds for ledger in ledgers.values())
-        return READS_APART_SECONDS if is_waiting else None
+        if any(map(expiry.awaits_first_look, reservations)):
+            return _FIRST_LOOK_PAUSE_SECONDS
+        return READS_APART_SECONDS if reservations or any(ledger.holds for ledger in ledgers.values()) else None
 
     async def _is_absent(self, reservation: Reservation) -> bool:
+        if self.pods.consumers.waiting_for(reservation):
+            return False
         pod = await self._api.find(f"/api/v1/namespaces/{reservation.namespace}/pods/{reservation.name}")
         return pod is None or pod["metadata"]["uid"] != reservation.uid

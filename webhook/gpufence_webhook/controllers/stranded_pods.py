@@ -16,11 +16,10 @@ from gpufence.admission.workloads import TEMPLATE_PATHS, group_and_kind, resourc
 from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.controller import Controller
-from gpufence.kube.events import post_warning
+from gpufence.kube.events import post_event
 from gpufence.kube.eviction import evict
 from gpufence.kube.informer import Informer
 from gpufence.kube.objects import Pod, PodSpec, controller_of
-from gpufence.kube.pods import PodReference
 from gpufence.quota.consumers import Consumer
 from gpufence_webhook.cache.nodes import NodeCache, NodeState
 from gpufence_webhook.cache.policies import PolicyCache
@@ -64,17 +63,17 @@ class StrandedPods:
         if record is None or not _awaits_a_share(record):
             return
         context = self._policies.context(record.namespace)._replace(reach_of=self._nodes.reach_of)
-        later = [state.known for state in self._nodes.states.values() if state.created >= record.created]
+        later = [state.known for state in self._nodes.states.values() if state.created >= int(record.created)]
         unshared = [node for node in later if node.sharing == "none" and not node.has_failed]
         if not unshared or context.project is None or context.audit:
             return
-        reference = PodReference(record.namespace, record.name, record.uid)
+        reference = record.reference
         pod = await self._api.find(reference.path)
         if pod is None or pod["metadata"]["uid"] != record.uid or not self._is_stranded(pod, context, unshared):
             return
         replaced = await self._would_be_replaced(pod, context)
         message = f"{_CAUSE} {'It is evicted, and its replacement will get one.' if replaced else _ADVICE}"
-        await post_warning(self._api, reference, reason="GPUNoNode", message=message, identity=f"no node/{replaced}")
+        await post_event(self._api, reference, reason="GPUNoNode", message=message, identity=f"no node/{replaced}")
         if replaced:
             # Only while it is as it was read, and so has no node.
             await evict(self._api, reference, resource_version=pod["metadata"]["resourceVersion"])

@@ -13,7 +13,7 @@ import structlog
 from gpufence.kube.client import Api
 from gpufence.kube.controller import Controller
 from gpufence.kube.errors import ApiError
-from gpufence.kube.events import post_warning
+from gpufence.kube.events import post_event
 from gpufence.kube.eviction import Evictor
 from gpufence.quantities import format_duration
 from gpufence_webhook.cache.evidence import Evidence
@@ -57,7 +57,7 @@ class Watchdog:
             ):
                 await self._controller.run()
         finally:
-            self._metrics.findings.clear()
+            self._metrics.set_findings("watchdog", ())
 
     def _look_at_all(self) -> None:
         for name, state in self._nodes.states.items():
@@ -155,12 +155,12 @@ class Watchdog:
 
     async def _post_event(self, violation: Violation, reason: str, message: str) -> None:
         identity = f"{violation.container}/{reason}/{violation.evicts}"
-        await post_warning(self._api, violation.pod.reference, reason=reason, message=message, identity=identity)
+        await post_event(self._api, violation.pod.reference, reason=reason, message=message, identity=identity)
 
     def _export_findings(self) -> None:
-        self._metrics.findings.clear()
-        for cases in self._cases.values():
-            for violation in cases:
-                pod = violation.pod.reference
-                labels = violation.project, pod.namespace, pod.name, violation.container, violation.kind
-                self._metrics.findings.labels(*labels).set(1)
+        findings = (
+            (each.project, each.pod.reference.namespace, each.pod.reference.name, each.container, each.kind)
+            for cases in self._cases.values()
+            for each in cases
+        )
+        self._metrics.set_findings("watchdog", findings)

@@ -45,6 +45,8 @@ class Recounter:
             stamp=Stamp(*self._epoch, self._pods.informer.version),
             resettable=self._resettable,
             expired=self.expiry.expired,
+            missing=self.expiry.missing,
+            settings=self._policies.settings,
             now=self._clock.now(),
         )
         owned = self._policies.assignments.namespaces_of(name) - self._policies.namespaces_in_later_ledgers()

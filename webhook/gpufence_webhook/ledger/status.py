@@ -47,6 +47,8 @@ def project_status(
         "conditions": [each | {"observedGeneration": ledger.generation} for each in conditions],
         "ledger": encode_ledger(ledger),
     }
+    if ledger.line.pods or stored.project.waits:
+        status["waitingPods"] = ledger.line.pods
     if ledger.holds:
         status["holds"] = list(_holds(ledger, stored.project.spec.hold_after_stop))
     return status

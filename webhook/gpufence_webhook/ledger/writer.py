@@ -24,16 +24,14 @@ from gpufence.kube.errors import ApiError
 from gpufence.kube.lease import Election
 from gpufence.quota.codec import encode_ledger
 from gpufence.quota.headroom import Excess
-from gpufence.quota.ledger import Batch, Ledger, Reservation
+from gpufence.quota.ledger import Ledger
 from gpufence.quota.policy import Project
+from gpufence.quota.reserving import RELEASE_WAIT_SECONDS, Create, Reserver
 from gpufence_webhook.cache.policies import PolicyCache, StoredProject
 from gpufence_webhook.ledger.recounter import Recounter
 from gpufence_webhook.ledger.status import project_status
 from gpufence_webhook.metrics import Metrics
 
-RELEASE_WAIT_SECONDS = 0.25
-# Keeps the object far below etcd's limit, however many creates fail after validation.
-MAX_RESERVATIONS = 2000
 _RECHECK_SECONDS = 0.25
 _REQUEST_SECONDS = 5.0
 log = structlog.get_logger()
@@ -56,11 +54,14 @@ class LaterFormatError(UnhealthyError):
 @dataclass(kw_only=True, eq=False)
 class _Request:
     project: Project
-    reservation: Reservation
-    dry_run: bool
-    audit: bool
-    refuse_after: float
+    create: Create
+    arrived_at: float
     answer: asyncio.Future[list[Excess]]
+    first_blocked_by: frozenset[str] | None = None
+
+    @property
+    def refuse_after(self) -> float:
+        return self.arrived_at + RELEASE_WAIT_SECONDS
 
 
 @dataclass(kw_only=True)
@@ -93,19 +94,13 @@ class LedgerWriter:
         finally:
             self._recounter = None
 
-    async def reserve(self, project: Project, reservation: Reservation, *, dry_run: bool, audit: bool) -> list[Excess]:
+    async def reserve(self, project: Project, create: Create) -> list[Excess]:
         """What does not fit; if nothing, the reservation is stored. In Audit it is stored either way.
 
         This waits for as long as the ledger cannot be used, so the caller sets the deadline.
         """
-        request = _Request(
-            project=project,
-            reservation=reservation,
-            dry_run=dry_run,
-            audit=audit,
-            refuse_after=time.monotonic() + RELEASE_WAIT_SECONDS,
-            answer=asyncio.get_running_loop().create_future(),
-        )
+        answer = asyncio.get_running_loop().create_future()
+        request = _Request(project=project, create=create, arrived_at=time.monotonic(), answer=answer)
         self._queue(project.name).requests.append(request)
         return await request.answer
 
@@ -211,7 +206,7 @@ class LedgerWriter:
     def _still_applies(self, request: _Request, stored: StoredProject | None) -> bool:
         if request.answer.done():
             return False
-        owner = self._policies.assignments.owner_of(request.reservation.namespace)
+        owner = self._policies.assignments.owner_of(request.create.reservation.namespace)
         if stored is None or owner != stored.project.name or not stored.is_revision_of(request.project):
             request.answer.set_exception(PolicyChangedError())
             return False
@@ -234,16 +229,12 @@ class LedgerWriter:
 def _judge(
     ledger: Ledger, project: Project, requests: list[_Request], *, confirmed_at: float
 ) -> tuple[Ledger, dict[_Request, list[Excess]]]:
-    batch = Batch(ledger, project)
-    answers = {}
+    reserver, answers = Reserver(ledger, project), {}
     for request in requests:
-        excesses = batch.excess(request.reservation)
-        if excesses and not request.audit:
-            if request.refuse_after <= confirmed_at:
-                answers[request] = excesses
-        elif request.dry_run:
-            answers[request] = excesses
-        elif len(batch) < MAX_RESERVATIONS:
-            batch.add(request.reservation)
-            answers[request] = excesses
-    return batch.result(), answers
+        waited = confirmed_at - request.arrived_at
+        found = reserver.judge(request.create, waited=waited, first_blocked_by=request.first_blocked_by or frozenset())
+        if found is not None:
+            answers[request] = found
+        elif request.first_blocked_by is None:
+            request.first_blocked_by = reserver.provisional_uids
+    return reserver.result(), answers

@@ -1,0 +1,88 @@
+"""`gpufence queue`: who waits for quota, in which order, and for what."""
+
+from pydantic.alias_generators import to_camel
+
+from gpufence.admission.line_view import Place
+from gpufence.admission.quota_view import LINE_QUERY
+from gpufence.api import names
+from gpufence.errors import UnhealthyError
+from gpufence.kube.client import Api
+from gpufence.kube.objects import Json
+from gpufence.quantities import format_duration
+from gpufence.text import counted, quoted
+from gpufence_cli.cluster import if_allowed
+from gpufence_cli.cluster_state import ask_webhook, no_answer_in, read_cluster_state
+from gpufence_cli.failures import complain
+from gpufence_cli.lines import read_lines
+from gpufence_cli.options import Format, Target
+from gpufence_cli.rendering import Cell, format_amounts, print_document, print_table
+
+_HEADINGS = ("PROJECT", "PLACE", "NAMESPACE", "NAME", "USER", "PRIORITY", "REQUEST", "WAITED", "WAITS FOR")
+
+
+async def show_queue(api: Api, target: Target, *, project: str | None, user: str | None, output: Format) -> None:
+    everywhere = target.all_namespaces or (bool(project) and not target.namespace)
+    lines, hidden = await _as_viewer(api, project, everywhere=everywhere), list[str]()
+    if lines is None:
+        lines, hidden = await _from_webhook(api, project, everywhere=everywhere)
+    entries = [
+        {"project": name} | {to_camel(field): value for field, value in place.model_dump().items()}
+        for name, places in sorted(lines.items())
+        for place in places
+        if user in (None, place.user)
+    ]
+    if output != "table":
+        print_document({"pods": entries, "hidden": hidden}, output)
+    elif entries:
+        print_table(_HEADINGS, list(map(_row, entries)), right=(1, 5, 7))
+    else:
+        whose = f" of user {quoted(user)}" if user else ""
+        where = f" in namespace {api.namespace}" if hidden else f" in project {min(lines)}" if len(lines) == 1 else ""
+        complain(f"no pod{whose} waits for quota{where}", prefix="none")
+    if hidden:
+        complain(f"{'; '.join(hidden)}. The ClusterRole gpufence-viewer shows them.", prefix="hidden")
+
+
+async def _as_viewer(api: Api, project: str | None, *, everywhere: bool) -> dict[str, list[Place]] | None:
+    """Return None to someone who may not see all projects and pods."""
+    if await if_allowed(api.get(names.PROJECTS_PATH, {"limit": "1"})) is None:
+        return None
+    state = await read_cluster_state(api, namespaces=None)
+    if project and project not in state.projects:
+        raise UnhealthyError(f"there is no project {quoted(project)}: see `gpufence projects`")
+    wanted = (
+        [project] if project else list(state.projects) if everywhere else [state.context(api.namespace).project_name]
+    )
+    if wanted == [""]:
+        raise _no_project(api)
+    lines = await if_allowed(read_lines(api, state))
+    return None if lines is None else {name: lines.places(name) for name in wanted}
+
+
+async def _from_webhook(api: Api, project: str | None, *, everywhere: bool) -> tuple[dict[str, list[Place]], list[str]]:
+    if (view := await ask_webhook(api, api.namespace, query=LINE_QUERY)) is None:
+        raise no_answer_in(api.namespace)
+    if view.project is None:
+        raise _no_project(api)
+    if project not in (None, view.project):
+        raise UnhealthyError(f"you may see only the line of your namespace's project, which is {view.project}")
+    places, hidden = view.line or [], []
+    if (others := view.waiting_pods - sum(place.cause != "OtherGate" for place in places)) > 0:
+        hidden.append(f"{counted(others, 'more pod')} in this line")
+    if everywhere and not project:
+        hidden.append("other projects")
+    return {view.project: places}, hidden
+
+
+def _no_project(api: Api) -> UnhealthyError:
+    return UnhealthyError(f"namespace {api.namespace} belongs to no GPUProject: choose another with -n, or all with -A")
+
+
+def _row(entry: Json) -> list[Cell]:
+    return [
+        *(str(entry[key] or "-") for key in ("project", "place", "namespace", "name", "user")),
+        str(entry["priority"]),
+        format_amounts(entry["request"] | {"pods": 0}),
+        format_duration(entry["waitedSeconds"]),
+        entry["waitsFor"],
+    ]

@@ -1,0 +1,131 @@
+"""The accountant's index of the consumers.
+
+It counts the admitted ones by namespace and shape, so that a project's sum never walks its pods. It also remembers for
+a while those that have gone, because a pod can come and go before the accountant hears of its reservation.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpufence.quota.consumers import Consumer, Shape
+from gpufence.quota.holds import Change
+from gpufence.quota.ledger import Reservation
+from gpufence.quota.policy import Project
+from gpufence.quota.usage import NOTHING, Usage
+from gpufence.quota.waiting_index import WaitingIndex
+
+_TOMBSTONE_SECONDS = 120
+
+
+class Tally(NamedTuple):
+    """The sums over the admitted consumers of some namespaces."""
+
+    used: Usage
+    uncapped_pods: int
+    users: dict[str, Usage]
+    endless: Usage
+
+
+class _Event(NamedTuple):
+    version: int
+    at: float
+    shape: Shape
+    ended: bool
+
+
+class ConsumerIndex:
+    """All the consumers that the accountant has seen."""
+
+    def __init__(self) -> None:
+        self._consumers: dict[tuple[str, str], Consumer] = {}
+        self._charged: defaultdict[str, Counter[Shape]] = defaultdict(Counter)
+        self._gone_at: dict[str, float] = {}
+        self._events: defaultdict[str, list[_Event]] = defaultdict(list)
+        self.waiting = WaitingIndex()
+
+    def get(self, namespace: str, name: str) -> Consumer | None:
+        return self._consumers.get((namespace, name))
+
+    def observe(self, old: Consumer | None, new: Consumer | None, *, now: float, version: int = 0) -> None:
+        """Without a version, as in a first list, it is counted but its beginning or end is no news."""
+        if version:
+            self._note_events(old, new, now=now, version=version)
+        self.waiting.observe(old, new)
+        if old is not None:
+            del self._consumers[old.namespace, old.name]
+            if old.is_charged:
+                self._uncount(old)
+            if new is None or new.uid != old.uid:
+                self._gone_at[old.uid] = now
+        if new is not None:
+            self._consumers[new.namespace, new.name] = new
+            if new.is_charged:
+                self._charged[new.namespace][new.shape] += 1
+
+    def forget_old(self, *, now: float) -> None:
+        self._gone_at = {uid: at for uid, at in self._gone_at.items() if now - at < _TOMBSTONE_SECONDS}
+        self.waiting.forget_old(now=now)
+        for events in self._events.values():
+            events[:] = (event for event in events if now - event.at < _TOMBSTONE_SECONDS)
+
+    def waiting_for(self, reservation: Reservation) -> Consumer | None:
+        """Return a reservation's pod, if our gate holds it."""
+        consumer = self._consumers.get((reservation.namespace, reservation.name))
+        return consumer if consumer and consumer.uid == reservation.uid and consumer.is_waiting else None
+
+    def changes(self, namespaces: Iterable[str], project: Project, *, after: int) -> list[Change]:
+        """Return the beginnings and ends since a resourceVersion, in order."""
+        events = [event for name in namespaces for event in self._events.get(name, ()) if event.version > after]
+        events.sort(key=lambda event: (event.version, not event.ended))
+        return [
+            Change(event.shape.user, event.shape.basis.charge(project), event.at if event.ended else None)
+            for event in events
+        ]
+
+    def has_seen(self, reservation: Reservation) -> bool:
+        """Whether the sum now accounts for a reservation's pod, by counting it or by knowing that it has ended."""
+        consumer = self._consumers.get((reservation.namespace, reservation.name))
+        if consumer is not None and consumer.uid == reservation.uid:
+            return not consumer.is_waiting
+        return reservation.uid in self._gone_at
+
+    def with_namesake(self, reservation: Reservation, project: Project) -> Reservation:
+        """Note in a reservation what the sum already has under its name."""
+        consumer = self._consumers.get((reservation.namespace, reservation.name))
+        if consumer is None or not consumer.is_charged:
+            return reservation._replace(overlap=NOTHING, overlap_user="")
+        return reservation._replace(overlap=consumer.shape.basis.charge(project), overlap_user=consumer.shape.user)
+
+    def tally(self, namespaces: Iterable[str], project: Project) -> Tally:
+        used, uncapped, users, endless = NOTHING, 0, dict[str, Usage](), NOTHING
+        for namespace in filter(self._charged.__contains__, namespaces):
+            for shape, count in self._charged[namespace].items():
+                charge = shape.basis.charge(project).times(count)
+                used = used.plus(charge)
+                users[shape.user] = users.get(shape.user, NOTHING).plus(charge)
+                if shape.is_endless:
+                    endless = endless.plus(charge)
+                if shape.basis.is_uncapped(project):
+                    uncapped += count
+        return Tally(used, uncapped, users, endless)
+
+    def _note_events(self, old: Consumer | None, new: Consumer | None, *, now: float, version: int) -> None:
+        successor = new if old and new and old.uid == new.uid else None
+        if old and old.is_charged:
+            if successor and successor.is_charged:
+                return
+            # One that never got a node has run nothing, so its end leaves no hold.
+            if (successor or old).node:
+                self._events[old.namespace].append(_Event(version, now, old.shape, ended=True))
+                self.waiting.note_ended(old, now=now)
+        if new and new.is_charged:
+            self._events[new.namespace].append(_Event(version, now, new.shape, ended=False))
+
+    def _uncount(self, consumer: Consumer) -> None:
+        shapes = self._charged[consumer.namespace]
+        shapes[consumer.shape] -= 1
+        if not shapes[consumer.shape]:
+            del shapes[consumer.shape]
+        if not shapes:
+            del self._charged[consumer.namespace]

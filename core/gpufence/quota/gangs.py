@@ -1,0 +1,48 @@
+"""Where a gang stands, from its members alone."""
+
+from collections.abc import Collection, Container
+from typing import NamedTuple
+
+from gpufence.quota.consumers import Consumer, Gang
+
+FINDING = "GangNotStarted"
+
+
+class Muster(NamedTuple):
+    """A gang's members, sorted by what they count for."""
+
+    gang: Gang
+    """With the largest size that any member states."""
+    running: list[Consumer]
+    """They have quota, and are not being deleted."""
+    succeeded: int
+    waiting: list[Consumer]
+
+    @property
+    def lacking(self) -> int:
+        """How many more must be released together."""
+        return max(0, self.gang.size - len(self.running) - self.succeeded)
+
+    def start_deadline(self, timeout_seconds: int) -> float | None:
+        """Return when it is late, if it has been released and too few of its members have a node."""
+        unscheduled = [pod for pod in self.running if not pod.node]
+        if not timeout_seconds or len(self.running) - len(unscheduled) + self.succeeded >= self.gang.size:
+            return None
+        released = (pod.membership.released_at for pod in unscheduled if pod.membership)
+        return min((at + timeout_seconds for at in released if at), default=None)
+
+
+def muster(members: Collection[Consumer], *, granted: Container[str] = ()) -> Muster:
+    """`granted` has the UIDs of the pods that are still gated, but have been given quota."""
+    gangs, running, succeeded, waiting = [], [], 0, []
+    for pod in members:
+        if pod.membership is None:
+            continue
+        gangs.append(pod.membership.gang)
+        if pod.membership.has_succeeded:
+            succeeded += 1
+        elif pod.is_waiting and pod.uid not in granted:
+            waiting.append(pod)
+        elif pod.is_waiting or (pod.is_charged and pod.grace_end is None):
+            running.append(pod)
+    return Muster(max(gangs), running, succeeded, waiting)

@@ -1,0 +1,335 @@
+"""The pure line: its order by example, and its promises as properties."""
+
+import itertools
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpufence.admission.line_view import places_in
+from gpufence.api import names
+from gpufence.quota.codec import decode_ledger, encode_ledger
+from gpufence.quota.consumer_index import ConsumerIndex
+from gpufence.quota.consumers import State
+from gpufence.quota.dimensions import GPUS, MEMORY
+from gpufence.quota.ledger import Stamp
+from gpufence.quota.line import is_full
+from gpufence.quota.policy import Project
+from gpufence.quota.recount import View, recount
+from gpufence.quota.usage import total
+from gpufence.requests.consumers import pod_consumer
+from tests.builders import SETTINGS, container, pod, project
+
+OVERTAKE = 100
+GATE = {"name": names.QUOTA_GATE}
+
+
+class World:
+    """One project, whose grants take effect at once."""
+
+    def __init__(self, gpus=4, *, settings=SETTINGS, **spec):
+        spec = {"quota": {"gpus": gpus}, "whenFull": "Wait", "queue": {"overtakeFor": f"{OVERTAKE}s"}} | spec
+        self.project, self.settings = Project.from_object(project(**spec)), settings
+        self.index, self.pods, self.ledger, self.now = ConsumerIndex(), {}, None, 1
+        self._versions = itertools.count(1)
+        self.serve()
+
+    def add(self, name, gpus=1, *, user="alice", gang=None, size=2, memory=None, **spec):
+        annotations = {names.USER_ANNOTATION: user}
+        if gang:
+            annotations |= {names.GANG_ANNOTATION: gang, names.GANG_SIZE_ANNOTATION: str(size)}
+        spec = {"schedulingGates": [GATE], "restartPolicy": "Never"} | spec
+        body = pod(container(gpus=gpus), name=name, memory=memory, annotations=annotations, **spec)
+        body["metadata"]["uid"] = name.replace(".", "_")
+        record = pod_consumer(body, SETTINGS)
+        self._set(name, record._replace(created=self.now + next(self._versions) / 1e6))
+
+    def end(self, name, *, succeeded=False):
+        record = self.pods[name]
+        if succeeded:
+            self._set(
+                name, record._replace(state=State.ENDED, membership=record.membership._replace(has_succeeded=True))
+            )
+        else:
+            self._set(name, None)
+
+    def serve(self):
+        """The pods that are released, in their order."""
+        stamp = Stamp("lease", 1, next(self._versions))
+        facts = {"resettable": (), "expired": (), "missing": (), "settings": self.settings, "now": self.now}
+        counted = recount(
+            self.ledger,
+            View(consumers=self.index, stamp=stamp, **facts),
+            project=self.project,
+            owned=frozenset({"dev"}),
+            others=(),
+        )
+        self.ledger = decode_ledger(encode_ledger(counted))
+        for grant in self.ledger.reservations:
+            self._set(grant.name, self.pods[grant.name]._replace(state=State.ADMITTED, node="node"))
+        return [grant.name for grant in self.ledger.reservations]
+
+    def places(self):
+        self.serve()
+        self.serve()
+        found = places_in(self.ledger, self.project, self.pods.values(), now=self.now)
+        return [(each.place, each.name, each.cause) for each in found]
+
+    def used(self, user=None):
+        running = (each for each in self.pods.values() if each.is_charged and user in (None, each.shape.user))
+        return total(each.shape.basis.stated for each in running)
+
+    def _set(self, name, record):
+        self.index.observe(self.pods.pop(name, None), record, now=self.now, version=next(self._versions))
+        if record:
+            self.pods[name] = record
+
+
+def full(gpus=4, **spec):
+    """Of pods r0, r1… of alice's."""
+    world = World(gpus, **spec)
+    for number in range(gpus):
+        world.add(f"r{number}")
+    assert len(world.serve()) == gpus
+    return world
+
+
+def test_the_line_goes_by_priority_then_the_smallest_share_then_age():
+    world = full()
+    for name, user, priority in (("a1", "alice", 0), ("b1", "bob", 0), ("b2", "bob", 0), ("c1", "carol", 0)):
+        world.add(name, user=user, priority=priority)
+    world.add("urgent", priority=5)
+    assert [name for _, name, _ in world.places()] == ["urgent", "b1", "c1", "b2", "a1"]
+    released = [world.end(f"r{number}") or world.serve() for number in range(4)]
+    assert released == [["urgent"], ["b1"], ["c1"], ["a1"]]
+
+
+def test_a_share_is_the_largest_fraction_of_any_limit():
+    world = World(quota={"gpus": 4, "memory": "10Gi"})
+    world.add("much-memory", user="alice", memory="7Gi")
+    for name, user in (("b0", "bob"), ("b1", "bob"), ("c0", "carol")):
+        world.add(name, user=user, memory="512Mi")
+    assert len(world.serve()) == 4
+    world.add("a", user="alice", memory="512Mi")
+    world.add("b", user="bob", memory="512Mi")
+    world.end("c0")
+    assert world.serve() == ["b"]
+
+
+def test_smaller_pods_pass_until_the_first_is_overdue_and_higher_priorities_always():
+    world = full()
+    world.add("large", 3)
+    world.serve()
+    world.now += OVERTAKE - 1
+    world.end("r0")
+    world.add("early", user="bob")
+    assert world.serve() == ["early"]
+    world.now += 1
+    world.end("early")
+    world.add("late", user="bob")
+    assert (world.serve(), (1, "late", "Turn") in world.places()) == ([], True)
+    world.add("urgent", user="bob", priority=1)
+    assert world.serve() == ["urgent"]
+    for name in ("urgent", "r1", "r2"):
+        world.end(name)
+    assert world.serve() == ["large"]
+
+
+def test_nobody_waits_for_a_pod_that_per_user_or_endless_pods_or_its_size_keep_out():
+    by_user, by_endless, by_size = World(perUser={"gpus": 3}), World(), World()
+    by_user.add("running")
+    by_endless.add("running", 2, restartPolicy="Always")
+    for world, gpus in ((by_user, 3), (by_endless, 3), (by_size, 5)):
+        world.serve()
+        world.add("large", gpus)
+        world.serve()
+        world.now += OVERTAKE
+        world.add("small", 2, user="bob")
+        assert world.serve() == ["small"]
+    assert by_size.places() == [(None, "large", "TooLarge")]
+
+
+def test_a_pod_passes_an_overdue_one_with_quota_that_it_does_not_need():
+    world = World(quota={"gpus": 8, "exclusiveGpus": 2})
+    world.add("running", 2)
+    world.add("whole", 2)
+    assert world.serve() == ["running"]
+    world.now += OVERTAKE
+    world.add("share", user="bob")
+    assert world.serve() == ["share"]
+
+
+def test_a_gang_waits_for_its_members_counts_succeeded_ones_and_its_replacement_goes_first():
+    world = World(3)
+    world.add("g0", gang="g", size=3)
+    world.add("g1", gang="g", size=3)
+    assert world.places() == [(None, "g0", "Gang"), (None, "g1", "Gang")]
+    world.add("g2", gang="g", size=3)
+    assert world.serve() == ["g0", "g1", "g2"]
+    world.end("g0", succeeded=True)
+    world.add("filler", user="bob")
+    assert world.serve() == ["filler"]
+    world.add("urgent", user="carol", priority=9)
+    world.end("g1")
+    world.add("again", gang="g", size=3)
+    assert world.serve() == ["again"]
+
+
+def test_members_beyond_a_gangs_size_go_one_by_one_after_it():
+    world = World(3)
+    for number in range(5):
+        world.add(f"g{number}", gang="g")
+    assert (world.serve(), world.serve(), world.serve()) == (["g0", "g1"], ["g2"], [])
+
+
+def test_a_gang_of_two_users_keeps_to_the_limit_of_each():
+    world = World(perUser={"gpus": 1})
+    world.add("running", user="bob")
+    world.add("g0", gang="g")
+    world.serve()
+    world.add("g1", gang="g", user="bob")
+    assert world.serve() == []
+    world.end("running")
+    assert world.serve() == ["g0", "g1"]
+
+
+def test_a_pod_behind_another_gate_joins_the_line_only_under_refuse():
+    for when_full, released in (("Wait", []), ("Refuse", ["kept"])):
+        world = World(whenFull=when_full)
+        world.add("kept", schedulingGates=[{"name": "kueue.x-k8s.io/admission"}, GATE])
+        assert (world.serve(), world.ledger.line.pods) == (released, 0)
+
+
+def test_under_refuse_no_gang_waits_for_members_and_in_audit_nobody_waits():
+    refusing, auditing = World(whenFull="Refuse"), World(1, mode="Audit")
+    for world in (refusing, auditing):
+        world.add("half", 2, gang="g")
+        assert world.serve() == ["half"]
+
+
+def test_a_hold_is_only_for_its_users_waiting_pod():
+    world = full(1, holdAfterStop="1m")
+    world.add("bobs", user="bob")
+    world.serve()
+    world.end("r0")
+    assert world.serve() == []
+    world.add("next")
+    assert (world.serve(), world.serve(), world.ledger.holds) == (["next"], [], ())
+
+
+def test_a_controllers_replacement_has_a_moment_to_take_its_rightful_place():
+    def after_a_drain(priority):
+        world = World(1)
+        world.add("serve", user="bob", restartPolicy="Always", priority=priority)
+        record = world.pods["serve"]
+        world._set("serve", record._replace(shape=record.shape._replace(has_controller=True)))
+        world.serve()
+        world.add("sweep")
+        world.serve()
+        world.end("serve")
+        return world
+
+    assert after_a_drain(priority=0).serve() == ["sweep"]
+    kept, lapsed = after_a_drain(priority=1), after_a_drain(priority=1)
+    assert kept.serve() == lapsed.serve() == []
+    kept.add("serve-again", user="bob", priority=1)
+    lapsed.now += 3
+    assert (kept.serve(), lapsed.serve()) == (["serve-again"], ["sweep"])
+
+
+def test_one_users_full_line_does_not_lock_the_others_out():
+    world = full(1, settings=SETTINGS.model_copy(update={"max_waiting_pods": 5}))
+
+    def add(user, count):
+        for _ in range(count):
+            world.add(f"p{len(world.pods)}", user=user)
+        world.serve()
+        return [is_full(world.ledger.line, each, max_pods=5) for each in ("alice", "bob")]
+
+    assert [add("alice", 4), add("alice", 1), add("carol", 5)] == [[False, False], [True, False], [True, True]]
+
+
+USERS = st.sampled_from(["alice", "bob", "carol"])
+JOBS = st.tuples(USERS, st.integers(1, 3), st.integers(1, 3), st.sampled_from(["1Gi", "3Gi"]), st.integers(0, 1))
+STEPS = st.lists(st.one_of(JOBS, st.integers(0, 20)), max_size=40)
+QUOTA = {"quota": {"gpus": 6, "memory": "12Gi"}, "perUser": {"gpus": 4}}
+
+
+def add_job(world, name, user, size, gpus, memory, priority):
+    for number in range(size):
+        gang = name if size > 1 else None
+        world.add(f"{name}.{number}", gpus, user=user, gang=gang, size=size, memory=memory, priority=priority)
+
+
+def jobs_of(world, state):
+    jobs = {}
+    for name, record in world.pods.items():
+        if record.state is state:
+            jobs.setdefault(name.partition(".")[0], []).append(record)
+    return jobs
+
+
+def replay(world, steps):
+    """A step adds a job, or ends one."""
+    for number, step in enumerate(steps):
+        world.now += 10
+        if type(step) is tuple:
+            add_job(world, f"job{number}", *step)
+        elif running := list(jobs_of(world, State.ADMITTED).values()):
+            for record in running[step % len(running)]:
+                world.end(record.name)
+        yield world.serve()
+
+
+def fits(world, records):
+    asked, user = total(each.shape.basis.stated for each in records), records[0].shape.user
+    after = world.used().plus(asked)
+    return after[GPUS] <= 6 and after[MEMORY] <= 12 * 1024 and world.used(user)[GPUS] + asked[GPUS] <= 4
+
+
+@settings(max_examples=200)
+@given(STEPS, st.sampled_from(["0s", "30s", "1h"]))
+def test_no_limit_is_exceeded_and_no_gang_is_released_in_part(steps, overtake_for):
+    world = World(**QUOTA, queue={"overtakeFor": overtake_for})
+    for released in replay(world, steps):
+        assert (world.used()[GPUS] <= 6, world.used()[MEMORY] <= 12 * 1024) == (True, True)
+        assert all(world.used(user)[GPUS] <= 4 for user in ("alice", "bob", "carol"))
+        for job, count in Counter(name.partition(".")[0] for name in released).items():
+            assert count == steps[int(job.removeprefix("job"))][1]
+
+
+@settings(max_examples=200)
+@given(STEPS, st.sampled_from([0, 30, 3600]))
+def test_no_quota_is_idle_while_a_pod_that_may_go_is_waiting(steps, overtake_for):
+    world = World(**QUOTA, queue={"overtakeFor": f"{overtake_for}s"})
+    for _ in replay(world, steps):
+        waiting = list(jobs_of(world, State.WAITING).values())
+        for job in (job for job in waiting if fits(world, job)):
+            # Its only excuse is a job of no lower priority, which has waited its time and does not fit.
+            assert any(
+                other[0].shape.priority >= job[0].shape.priority
+                and world.now - int(other[0].created) >= overtake_for
+                and not fits(world, other)
+                for other in waiting
+            )
+
+
+@settings(max_examples=60)
+@given(st.integers(2, 6), st.booleans(), st.lists(st.tuples(USERS, st.integers(1, 4)), min_size=1, max_size=5))
+def test_an_endless_stream_of_small_pods_starves_nobody(gpus, as_gang, stream):
+    """However the small ones are timed, as long as each ends."""
+    world, ends, arrivals = World(6), {}, itertools.cycle(stream)
+    for tick in range(40):
+        if tick == 5:
+            add_job(world, "large", "alice", *((gpus, 1) if as_gang else (1, gpus)), "1Gi", 0)
+        for number in range(3):
+            user, ticks = next(arrivals)
+            world.add(f"small{tick}-{number}-{ticks}", user=user)
+        for name in ends.pop(tick, ()):
+            world.end(name)
+        for name in world.serve():
+            if name.startswith("large"):
+                return
+            ends.setdefault(tick + int(name[-1]), []).append(name)
+        world.now += OVERTAKE / 4
+    raise AssertionError("the large job never started")

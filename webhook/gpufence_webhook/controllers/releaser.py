@@ -1,0 +1,143 @@
+"""Removing our gate: from the pods that have a stored grant, and from those that no quota concerns any more.
+
+This decides nothing about the line. A grant is in the ledger before it gets here, and is never revoked, so it is safe
+for a deposed leader to finish one that its successor is finishing too.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+import structlog
+
+from gpufence.admission.policy_edits import MOVE_SECONDS
+from gpufence.api import names
+from gpufence.kube.client import Api
+from gpufence.kube.conditions import timestamp
+from gpufence.kube.controller import Controller
+from gpufence.kube.gates import remove_gate
+from gpufence.kube.informer import Informer
+from gpufence.kube.objects import labels_of
+from gpufence.kube.pods import PodReference
+from gpufence.quota.consumers import Consumer
+from gpufence_webhook.cache.pods import PodCache
+from gpufence_webhook.cache.policies import PolicyCache
+from gpufence_webhook.metrics import Metrics
+
+_WORKERS = 16
+# A project or a webhook configuration that is being replaced is gone for a moment.
+_GONE_SECONDS = 5
+log = structlog.get_logger()
+
+
+class Releaser:
+    """Two controllers: one whose keys are pods, and one that looks for abandoned namespaces."""
+
+    def __init__(
+        self, api: Api, policies: PolicyCache, pods: PodCache, metrics: Metrics, *, leads: Callable[[], bool]
+    ) -> None:
+        self._api = api
+        self._policies = policies
+        self._pods = pods
+        self._metrics = metrics
+        self._leads = leads
+        self._releases = Controller("release", self._release, workers=_WORKERS, max_backoff_seconds=10)
+        self._abandonment = Controller("abandoned pods", self._find_abandoned)
+        self._webhooks: Informer[bool] = Informer(
+            api,
+            names.VALIDATING_WEBHOOKS_PATH,
+            convert=bool,
+            on_change=lambda *_: self._abandonment.queue.add(None),
+            params={"fieldSelector": f"metadata.name={names.WEBHOOKS_NAME}"},
+        )
+        self._released: set[str] = set()
+        """The UIDs of pods whose gate is gone, until the watch says so too."""
+        self._abandoned_at: dict[str, float] = {}
+        self._given_up: set[str] = set()
+        """The namespaces that a live read has shown to be abandoned."""
+
+    async def run(self) -> None:
+        for project in self._policies.projects:
+            self._project_changed(project, policy_changed=False)
+        with self._policies.subscription(self._project_changed), self._pods.informer.subscription(self._pod_changed):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._releases.run())
+                group.create_task(self._webhooks.run())
+                await self._webhooks.synced.wait()
+                self._abandonment.queue.add(None)
+                await self._abandonment.run()
+
+    def _project_changed(self, project: str, *, policy_changed: bool) -> None:
+        stored = self._policies.projects.get(project)
+        for reservation in stored.ledger.reservations if stored and stored.ledger else ():
+            if (pod := self._pods.consumers.waiting_for(reservation)) and pod.uid not in self._released:
+                self._releases.queue.add(pod.reference)
+        if policy_changed:
+            self._abandonment.queue.add(None)
+
+    def _pod_changed(self, old: Consumer | None, new: Consumer | None) -> None:
+        if old and not (new and new.uid == old.uid and new.is_waiting):
+            self._released.discard(old.uid)
+        if new and new.is_waiting:
+            if self._granting_project(new):
+                self._releases.queue.add(new.reference)
+            if self._is_abandoned(new.namespace):
+                self._abandonment.queue.add(None, after=1)
+
+    async def _release(self, reference: PodReference) -> None:
+        pod = self._pods.consumers.get(reference.namespace, reference.name)
+        if pod is None or pod.uid != reference.uid or not pod.is_waiting or pod.uid in self._released:
+            return
+        project = self._granting_project(pod)
+        if not project and not (
+            pod.namespace in self._given_up and self._is_abandoned(pod.namespace) and self._leads()
+        ):
+            return
+        now = self._api.clock.now()
+        stamp = {names.RELEASED_AT_ANNOTATION: timestamp(datetime.fromtimestamp(now, UTC))} if pod.membership else None
+        if await remove_gate(self._api, reference, names.QUOTA_GATE, annotations=stamp) and project:
+            self._metrics.wait_seconds.labels(project).observe(max(0, now - pod.created))
+        if (latest := self._pods.consumers.get(pod.namespace, pod.name)) and latest.is_waiting:
+            self._released.add(pod.uid)
+
+    def _granting_project(self, pod: Consumer) -> str | None:
+        stored = self._policies.projects.get(self._policies.assignments.owner_of(pod.namespace) or "")
+        if stored is None or stored.ledger is None:
+            return None
+        return stored.project.name if any(each.uid == pod.uid for each in stored.ledger.reservations) else None
+
+    def _is_switched_off(self) -> bool:
+        return self._webhooks.synced.is_set() and not self._webhooks.records
+
+    def _is_abandoned(self, namespace: str) -> bool:
+        return self._is_switched_off() or self._policies.assignments.owner_of(namespace) is None
+
+    async def _find_abandoned(self, _: None) -> float | None:
+        now, waiting = time.monotonic(), self._pods.consumers.waiting
+        abandoned = set(filter(self._is_abandoned, waiting.namespaces))
+        self._abandoned_at = {namespace: self._abandoned_at.get(namespace, now) for namespace in abandoned}
+        self._given_up &= abandoned
+        for namespace, since in self._abandoned_at.items():
+            if namespace not in self._given_up and now - since >= _GONE_SECONDS:
+                await self._give_up_if_confirmed(namespace, seconds=now - since)
+            for pod in waiting.pods_in(namespace) if namespace in self._given_up else ():
+                self._releases.queue.add(pod.reference)
+        return _GONE_SECONDS if abandoned else None
+
+    async def _give_up_if_confirmed(self, namespace: str, *, seconds: float) -> None:
+        """A gate cannot be put back, so this goes by live reads."""
+        if await self._api.find(f"{names.VALIDATING_WEBHOOKS_PATH}/{names.WEBHOOKS_NAME}") is not None:
+            if (await self._policies.live_context(namespace)).policy is not None:
+                return
+            if seconds < MOVE_SECONDS and await self._has_left_a_project(namespace):
+                return
+        log.warning("releasing pods that no quota concerns any more", namespace=namespace)
+        self._given_up.add(namespace)
+
+    async def _has_left_a_project(self, namespace: str) -> bool:
+        """As against one whose project has been deleted."""
+        for record in self._pods.consumers.waiting.pods_in(namespace)[:1]:
+            pod = await self._api.find(record.reference.path)
+            return labels_of(pod or {}).get(names.PROJECT_LABEL) in self._policies.projects
+        return False
