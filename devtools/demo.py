@@ -40,6 +40,12 @@ def _pod(name: str, namespace: str = "vision-dev", *, gpus: int = 1, memory: str
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}}
 
 
+def _job(name: str, pods: int, annotations: dict[str, str]) -> Json:
+    template = {"metadata": {"annotations": annotations}, "spec": _pod(name)["spec"] | {"restartPolicy": "Never"}}
+    spec = {"parallelism": pods, "completions": pods, "template": template}
+    return _pod(name) | {"apiVersion": "batch/v1", "kind": "Job", "spec": spec}
+
+
 class _Tour:
     """Each step checks its own outcome, so a demo that ends has shown what it says."""
 
@@ -64,13 +70,20 @@ class _Tour:
         self._heading("A pod over its ceiling is refused")
         self._apply("a pod that asks for 12Gi", _pod("greedy", memory="12Gi"), expect="over the ceiling")
 
-        self._heading("One quota spans both namespaces: it fills, refuses, and frees")
+        self._heading("One quota spans both namespaces: it fills, a pod waits, and it starts when there is room")
         self._apply("3 pods of 16Gi", *(_pod(f"serve-{n}", "vision-prod", memory="16Gi") for n in (1, 2, 3)))
         self._apply("a pod of 8Gi", _pod("tune", memory="8Gi"))
         self._show_use("60Gi")
-        self._apply("another pod of 8Gi", _pod("one-more", memory="8Gi"), expect="in use 60Gi of 64Gi")
+        self._apply("another pod of 8Gi", _pod("one-more", memory="8Gi"))
+        self._gpufence("queue", "-n", "vision-dev", expect="in use 60Gi of 64Gi")
         self._kubectl("-n", "vision-prod", "delete", "pod", "serve-3")
-        self._apply("the same pod of 8Gi", _pod("one-more", memory="8Gi"), expect="created")
+        self._show_use("52Gi")
+
+        self._heading("A sweep of 5 has room for 2 at a time, and drains (the demo plays its containers' ends)")
+        self._sweep()
+
+        self._heading("A gang of 3 has room for 2, so none starts. Then all do")
+        self._gang()
 
         self._heading("Alice, a project admin, changes the default. A Deployment's pods get the new one")
         patch = '{"spec":{"defaults":{"memory":"3Gi"}}}'
@@ -79,6 +92,40 @@ class _Tour:
 
         self._heading("Each node's VRAM and health (simulated GPUs)")
         self._nodes()
+
+    def _sweep(self) -> None:
+        self._apply("a Job of 5 pods of 6Gi", _job("sweep", 5, {names.MEMORY_ANNOTATION: "6Gi"}))
+        for running, waiting in ((2, 3), (2, 1), (1, 0)):
+            pods = self._wait_for_job("sweep", running=running, waiting=waiting)
+            self._kubectl("-n", "vision-dev", "get", "pods", "-l", "job-name=sweep", expect="Running")
+            self._finish(pods)
+
+    def _gang(self) -> None:
+        annotations = {names.MEMORY_ANNOTATION: "6Gi", names.GANG_SIZE_ANNOTATION: "3"}
+        self._show_use("52Gi")
+        self._apply("a Job of 3 pods of 6Gi, with gang-size 3", _job("ddp", 3, annotations))
+        self._wait_for_job("ddp", running=0, waiting=3)
+        self._gpufence("queue", "-n", "vision-dev", expect="for its gang of 3")
+        self._kubectl("-n", "vision-dev", "delete", "pod", "tune")
+        pods = self._wait_for_job("ddp", running=3, waiting=0)
+        self._kubectl("-n", "vision-dev", "get", "pods", "-l", "job-name=ddp", expect="Running")
+        self._finish(pods)
+
+    def _wait_for_job(self, job: str, *, running: int, waiting: int) -> list[Json]:
+        def reached() -> bool:
+            pods[:] = self._cluster.rest.items(f"/api/v1/namespaces/vision-dev/pods?labelSelector=job-name={job}")
+            gated = [pod for pod in pods if pod["spec"].get("schedulingGates")]
+            pods[:] = (pod for pod in pods if pod["status"]["phase"] == "Running")
+            return (len(pods), len(gated)) == (running, waiting)
+
+        pods: list[Json] = []
+        wait_for(reached, f"{running} pods to run and {waiting} to wait")
+        return pods
+
+    def _finish(self, pods: list[Json]) -> None:
+        for pod in pods:
+            path = f"/api/v1/namespaces/vision-dev/pods/{pod['metadata']['name']}/status"
+            self._cluster.rest.patch(path, {"status": {"phase": "Succeeded"}}).checked()
 
     def _deployment(self) -> None:
         rest, labels = self._cluster.rest, {"app": "infer"}
@@ -90,17 +137,23 @@ class _Tour:
         output_of(self._cluster.admin.kubectl("-n", "vision-dev", "rollout", "status", "deployment/infer"))
         fields = "custom-columns=NAME:.metadata.name,NODE:.spec.nodeName,VALUES:.spec.containers[0].env[*].value"
         self._kubectl("-n", "vision-dev", "get", "pods", "-l", "app=infer", "-o", fields, expect="0=3072M")
-        self._show_use("58Gi")
+        self._show_use("50Gi")
 
     def _nodes(self) -> None:
         def listed() -> int:
             nodes = self._cluster.rest.items("/api/v1/nodes")
             return sum(node["metadata"]["annotations"][names.INVENTORY_ANNOTATION].count("podUid") for node in nodes)
 
-        wait_for(lambda: listed() == 7, "the agents to list every container")
+        wait_for(lambda: listed() == 6, "the agents to list every container")
         self._kubectl("get", "nodes", "-L", f"{names.HEALTH_LABEL},{names.SHARING_LABEL}", expect="warning")
-        typer.secho("$ gpufence gpus", fg="cyan")
-        typer.echo(textwrap.indent(output_of(self._cluster.admin.gpufence("gpus")).rstrip(), "  "))
+        self._gpufence("gpus", expect="simulated")
+
+    def _gpufence(self, *arguments: str, expect: str) -> None:
+        typer.secho(f"$ gpufence {shlex.join(arguments)}", fg="cyan")
+        printed = output_of(self._cluster.admin.gpufence(*arguments))
+        typer.echo(textwrap.indent(printed.rstrip(), "  "))
+        if expect not in printed:
+            raise RuntimeError(f"the demo expected {expect}")
 
     def _show_use(self, memory: str) -> None:
         wait_for(lambda: self._cluster.rest.get(f"{names.PROJECTS_PATH}/vision")["status"]["used"]["memory"] == memory)

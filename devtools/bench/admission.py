@@ -1,57 +1,33 @@
-"""Creating pods through gpufence, beside Kubernetes' own way: a ResourceQuota and a MutatingAdmissionPolicy."""
+"""Creating pods through gpufence in bursts, beside the baseline."""
 
-import itertools
 import json
 import random
 import time
 import timeit
-from collections import Counter
 from collections.abc import Iterator
 from statistics import median
 from typing import cast
 
-from devtools.bench.rig import Row, cpu_seconds, create_all, fresh_installation, gpu_pod, gpu_project
+from devtools.bench.native import clear, side_by_side
+from devtools.bench.rig import Row, cpu_seconds, create_all, gpu_pod, gpu_project
 from devtools.local.control_plane import ControlPlane
 from devtools.local.installation import Installation
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence.admission.decision import Context, decide
 from gpufence.admission.patch import build_patch
-from gpufence.api import names
 from gpufence.kube.objects import Json, Pod
 from gpufence.quota.policy import Project, policy_for
 from gpufence.settings import Settings
 
 ROUNDS = 7
 BURST = 400
-SERIAL = 100
-_API_FLAGS = (
-    "--feature-gates=MutatingAdmissionPolicy=true",
-    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
-)
-_STEPS = {
-    "mutation": ("apiserver_admission_webhook_admission_duration_seconds", "pods.gpufence", 'type="admit"'),
-    "validation": ("apiserver_admission_webhook_admission_duration_seconds", "pods.gpufence", 'type="validating"'),
-    "the ledger's write within it": ("apiserver_request_duration_seconds", "gpuprojects", "PUT"),
-    "the native quota's write": ("apiserver_request_duration_seconds", "resourcequotas", "PUT"),
-}
-_NATIVE_PATCH = """Object{spec: Object.spec{containers: object.spec.containers.map(c, Object.spec.containers{
-  name: c.name, env: [
-    Object.spec.containers.env{name: 'GPU_QUOTA', value: '1000000'},
-    Object.spec.containers.env{name: 'CUDA_MPS_PINNED_DEVICE_MEM_LIMIT', value: '0=2048M'},
-    Object.spec.containers.env{name: 'CUDA_MPS_ACTIVE_THREAD_PERCENTAGE', value: '25'}]})}}"""
 
 
 def measure() -> Iterator[Row]:
     yield _in_process()
-    with fresh_installation(_API_FLAGS, {"exemptNamespaces": ["native"]}) as installation:
+    with side_by_side() as installation:
         cluster = installation.cluster
-        _set_up_native(cluster)
-        installation.start_webhooks(1)
-        for name, gpus in (("fenced", 1_000_000), ("full", 1)):
-            cluster.create_namespace(name)
-            cluster.rest.create(gpu_project(name, [name], gpus=gpus)).checked()
-        yield from _serial(cluster)
         yield from _burst(installation, "Burst rate, 32 clients, one project, 1 replica", "≥ 0.55x")
         yield _cpu_pod_calls(installation)
         yield _release(cluster)
@@ -68,64 +44,6 @@ def _in_process() -> Row:
     )
     runs = timeit.repeat(lambda: build_patch(pod, decide(pod, context).grant, context), number=2000)
     return Row("Decision and patch for a 4 KB pod, in process", f"{median(runs) / 2000 * 1e6:.0f} µs", "≤ 150 µs")
-
-
-def _set_up_native(cluster: ControlPlane) -> None:
-    cluster.create_namespace("native")
-    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
-    policy = {
-        "matchConstraints": {
-            "resourceRules": [rule],
-            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "native"}},
-        },
-        "reinvocationPolicy": "IfNeeded",
-        "mutations": [{"patchType": "ApplyConfiguration", "applyConfiguration": {"expression": _NATIVE_PATCH}}],
-    }
-    shared = {"apiVersion": "admissionregistration.k8s.io/v1beta1", "metadata": {"name": "native"}}
-    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "gpus", "namespace": "native"}}
-    for body in (
-        shared | {"kind": "MutatingAdmissionPolicy", "spec": policy},
-        shared | {"kind": "MutatingAdmissionPolicyBinding", "spec": {"policyName": "native"}},
-        quota | {"spec": {"hard": {"requests.nvidia.com/gpu": "1000000"}}},
-    ):
-        cluster.rest.create(body).checked()
-    wait_for(lambda: names.MEMORY_VARIABLE in str(cluster.rest.create(gpu_pod("native"), dry_run=True).body))
-
-
-def _clear(cluster: ControlPlane) -> None:
-    """Both sides start every round empty and at rest."""
-    rest = cluster.rest
-    for namespace in ("native", "fenced"):
-        rest.delete(f"/api/v1/namespaces/{namespace}/pods").checked()
-    wait_for(lambda: rest.get(f"{names.PROJECTS_PATH}/fenced")["status"]["used"]["pods"] == 0)
-    wait_for(lambda: set(rest.get("/api/v1/namespaces/native/resourcequotas/gpus")["status"]["used"].values()) == {"0"})
-
-
-def _timings(cluster: ControlPlane) -> Counter[tuple[str, str]]:
-    """The API server's own sums and counts."""
-    lines = cluster.rest.request("GET", "/metrics").body.splitlines()
-    totals: Counter[tuple[str, str]] = Counter()
-    for (step, (metric, *words)), part in itertools.product(_STEPS.items(), ("sum", "count")):
-        found = (line for line in lines if line.startswith(f"{metric}_{part}") and all(word in line for word in words))
-        totals[step, part] = round(sum(float(line.split()[-1]) for line in found) * 1e6)
-    return totals
-
-
-def _serial(cluster: ControlPlane) -> Iterator[Row]:
-    rounds, spent = [], Counter[tuple[str, str]]()
-    for seed in range(ROUNDS):
-        order = ["native", "fenced"] * SERIAL
-        random.Random(seed).shuffle(order)
-        before = _timings(cluster)
-        timed = list(zip(order, create_all(cluster, map(gpu_pod, order), clients=1), strict=True))
-        spent += _timings(cluster) - before
-        rounds.append([median(seconds for side, seconds in timed if side == name) for name in ("fenced", "native")])
-        _clear(cluster)
-    ours, theirs = (median(each) * 1000 for each in zip(*rounds, strict=True))
-    result = f"{median(a / b for a, b in rounds):.2f}x native ({ours:.1f} against {theirs:.1f} ms)"
-    yield Row("Serial p50, interleaved with the baseline", result, "≤ 1.4x")
-    means = (f"{step} {spent[step, 'sum'] / spent[step, 'count'] * 1000:.1f} ms" for step in _STEPS)
-    yield Row("… means, as the API server timed them", "; ".join(means))
 
 
 def _burst(installation: Installation, title: str, target: str) -> Iterator[Row]:
@@ -148,7 +66,7 @@ def _burst(installation: Installation, title: str, target: str) -> Iterator[Row]
             rates[side].append(BURST / (busy / 32))
             for name, seconds in spent().items():
                 costs[side, name].append((seconds - before[name]) / BURST * 1000)
-            _clear(cluster)
+            clear(cluster)
     ratio = median(ours / theirs for ours, theirs in zip(rates["fenced"], rates["native"], strict=True))
     yield Row(
         title,
@@ -180,16 +98,19 @@ def _cpu_pod_calls(installation: Installation) -> Row:
     calls = "gpufence_admission_duration_seconds_count"
     before = installation.webhooks[0].metric(calls)
     create_all(installation.cluster, [gpu_pod("fenced", gpus=0)] * 100)
-    _clear(installation.cluster)
+    clear(installation.cluster)
     return Row("Webhook calls for 100 CPU pods", f"{installation.webhooks[0].metric(calls) - before:.0f}", "0")
 
 
 def _release(cluster: ControlPlane) -> Row:
     """From the answer to a delete until a pod that needs its quota has been created."""
+    cluster.create_namespace("full")
+    cluster.rest.create(gpu_project("full", ["full"], gpus=1)).checked()
     held, waits = cluster.rest.create(gpu_pod("full")).checked(), []
     for _ in range(50):
         cluster.rest.delete(path_of(held)).checked()
         began = time.perf_counter()
         held = cluster.rest.create(gpu_pod("full")).checked()
         waits.append((time.perf_counter() - began) * 1000)
+    cluster.rest.delete(path_of(held)).checked()
     return Row("Freed quota usable again", f"{median(waits):.0f} ms, at worst {max(waits):.0f} ms", "≤ 250 ms")

@@ -25,10 +25,13 @@ class Row(NamedTuple):
 
 
 @contextmanager
-def fresh_installation(api_flags: Sequence[str] = (), values: Json | None = None) -> Iterator[Installation]:
-    """With the chart applied and nothing of gpufence running. No scheduler: it would only compete for the cores."""
+def fresh_installation(
+    api_flags: Sequence[str] = (), values: Json | None = None, *, scheduler: bool = False
+) -> Iterator[Installation]:
+    """With the chart applied and nothing of gpufence running. A scheduler mostly competes for the cores."""
     with tempfile.TemporaryDirectory() as folder, ControlPlane(Path(folder), api_flags=api_flags) as cluster:
-        cluster.processes["kube-scheduler"].kill()
+        if not scheduler:
+            cluster.processes["kube-scheduler"].kill()
         installation = Installation(cluster)
         installation.apply_chart(values)
         yield installation
@@ -43,8 +46,15 @@ def gpu_pod(namespace: str, *, labels: dict[str, str] | None = None, gpus: int =
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container], **spec}}
 
 
-def gpu_project(name: str, namespaces: Sequence[str], *, gpus: int = 1_000_000) -> Json:
-    spec = {"namespaces": namespaces, "quota": {"gpus": gpus}, "perContainer": {"memory": "16Gi"}}
+def minimal_pod(namespace: str) -> Json:
+    """It states nothing but its GPU, so it gets its project's default, and a warning that says so."""
+    pod = gpu_pod(namespace)
+    del pod["metadata"]["annotations"]
+    return pod
+
+
+def gpu_project(name: str, namespaces: Sequence[str], *, gpus: int = 1_000_000, **more: object) -> Json:
+    spec = {"namespaces": namespaces, "quota": {"gpus": gpus}, "perContainer": {"memory": "16Gi"}, **more}
     return {"apiVersion": names.API_VERSION, "kind": "GPUProject", "metadata": {"name": name}, "spec": spec}
 
 
