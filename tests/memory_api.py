@@ -103,7 +103,7 @@ class Connection(Api):
         await self._travel()
         self.calls.append((method, path))
         if (method, path) in self.failing:
-            raise ApiError(self.failing[method, path], "failing")
+            raise ApiError(self.failing[method, path], f"{path} is failing")
         namespace, resource, name, status = _PATH.fullmatch(path).groups()
         if method == "PATCH":
             await self.patches_go_through.wait()

@@ -249,3 +249,14 @@ def test_a_namespace_between_two_projects_keeps_its_line_for_a_while(clock, clus
     cluster.add_project("other", whenFull="Wait", quota={"gpus": 2})
     clock.advance(60)
     assert len(cluster.released()) == released
+
+
+@pytest.mark.parametrize("status", [409, 422, 403])
+def test_a_release_that_is_refused_is_told_to_its_pod_and_tried_again(clock, cluster, leader, status):
+    cluster.edit_project("vision", whenFull="Wait")
+    leader.api.failing["PATCH", "/api/v1/namespaces/dev/pods/fluid"] = status
+    cluster.add_waiting_pod("fluid")
+    clock.advance(60)
+    assert [each["reason"] for each in cluster.store.all("events")] == ["GPUNotReleased"]
+    leader.api.failing.clear()
+    assert clock.seconds_until(cluster.released) <= 10

@@ -3,11 +3,13 @@
 import itertools
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpufence.admission.line_view import places_in
 from gpufence.api import names
+from gpufence.quota import line
 from gpufence.quota.codec import decode_ledger, encode_ledger
 from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import State
@@ -34,13 +36,14 @@ class World:
         self._versions = itertools.count(1)
         self.serve()
 
-    def add(self, name, gpus=1, *, user="alice", gang=None, size=2, memory=None, **spec):
+    def add(self, name, gpus=1, *, user="alice", gang=None, size=2, memory=None, owned=False, **spec):
         annotations = {names.USER_ANNOTATION: user}
         if gang:
             annotations |= {names.GANG_ANNOTATION: gang, names.GANG_SIZE_ANNOTATION: str(size)}
         spec = {"schedulingGates": [GATE], "restartPolicy": "Never"} | spec
         body = pod(container(gpus=gpus), name=name, memory=memory, annotations=annotations, **spec)
         body["metadata"]["uid"] = name.replace(".", "_")
+        body["metadata"]["ownerReferences"] = [{"controller": owned}]
         record = pod_consumer(body, SETTINGS)
         self._set(name, record._replace(created=self.now + next(self._versions) / 1e6))
 
@@ -66,7 +69,9 @@ class World:
         )
         self.ledger = decode_ledger(encode_ledger(counted))
         for grant in self.ledger.reservations:
-            self._set(grant.name, self.pods[grant.name]._replace(state=State.ADMITTED, node="node"))
+            record = self.pods[grant.name]
+            membership = record.membership and record.membership._replace(released_at=self.now)
+            self._set(grant.name, record._replace(state=State.ADMITTED, node="node", membership=membership))
         return [grant.name for grant in self.ledger.reservations]
 
     def places(self):
@@ -175,6 +180,73 @@ def test_a_gang_waits_for_its_members_counts_succeeded_ones_and_its_replacement_
     assert world.serve() == ["again"]
 
 
+@pytest.mark.parametrize(("seconds", "released"), [(12, ["again"]), (60, ["sweep"])])
+def test_a_lost_members_quota_is_kept_while_its_controller_backs_off(seconds, released):
+    world = World(2)
+    for name in ("g0", "g1"):
+        world.add(name, gang="g", owned=True)
+    world.serve()
+    world.add("sweep", user="bob")
+    world.end("g1")
+    assert world.serve() == []
+    world.now += seconds
+    early = world.serve()
+    world.add("again", gang="g", owned=True)
+    assert early + world.serve() == released
+
+
+def test_the_size_of_a_failed_attempt_does_not_bind_the_next():
+    world = World()
+    world.add("failed", gang="g", size=8)
+    world._set("failed", world.pods["failed"]._replace(state=State.ENDED))
+    for name in ("g0", "g1"):
+        world.add(name, gang="g")
+    assert world.serve() == ["g0", "g1"]
+
+
+@pytest.mark.parametrize(("ended", "newcomer"), [("r0", {"size": 3}), ("g1", {"gpus": 2})])
+def test_growing_a_gang_is_no_way_to_the_front(ended, newcomer):
+    world = full(2)
+    world.project = Project.from_object(project(quota={"gpus": 4}, whenFull="Wait"))
+    for name in ("g0", "g1"):
+        world.add(name, gang="g", user="bob")
+    world.serve()
+    for name in {ended, "r1"}:
+        world.end(name)
+    world.add("urgent", 2, priority=1)
+    world.add("more", gang="g", user="bob", **newcomer)
+    assert world.serve() == ["urgent"]
+
+
+def test_a_pod_that_its_users_urgent_one_displaces_keeps_its_clock():
+    world = full()
+    world.add("large", 3)
+    world.serve()
+    world.add("urgent", priority=1)
+    world.serve()
+    world.now += OVERTAKE
+    for name in ("r0", "r1"):
+        world.end(name)
+    world.add("small", user="bob")
+    assert world.serve() == ["urgent"]
+
+
+@pytest.mark.parametrize("by_user", [False, True])
+def test_the_work_of_serving_grows_with_the_lanes_and_not_with_their_square(monkeypatch, by_user):
+    def steps(count):
+        world, calls = World(count // 2, queue={"overtakeFor": "0s"}), itertools.count()
+        for number in range(count):
+            world.add(f"p{number}", user=f"u{number * by_user}", memory=f"{512 + number}Mi")
+        for name in ("_rank", "_excesses"):
+            real = getattr(line, name)
+            monkeypatch.setattr(line, name, lambda *words, real=real: (next(calls), real(*words))[1])
+        world.places()
+        monkeypatch.undo()
+        return next(calls)
+
+    assert steps(400) < 5 * steps(100)
+
+
 def test_members_beyond_a_gangs_size_go_one_by_one_after_it():
     world = World(3)
     for number in range(5):
@@ -220,9 +292,7 @@ def test_a_hold_is_only_for_its_users_waiting_pod():
 def test_a_controllers_replacement_has_a_moment_to_take_its_rightful_place():
     def after_a_drain(priority):
         world = World(1)
-        world.add("serve", user="bob", restartPolicy="Always", priority=priority)
-        record = world.pods["serve"]
-        world._set("serve", record._replace(shape=record.shape._replace(has_controller=True)))
+        world.add("serve", user="bob", restartPolicy="Always", priority=priority, owned=True)
         world.serve()
         world.add("sweep")
         world.serve()

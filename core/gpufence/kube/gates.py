@@ -1,10 +1,13 @@
 """Removing a scheduling gate from a pod."""
 
+import re
 from collections.abc import Mapping
 
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.kube.pods import PodReference
+
+_OTHER_UID = re.compile("metadata.uid: |Precondition failed: UID")
 
 
 async def remove_gate(api: Api, pod: PodReference, gate: str, *, annotations: Mapping[str, str] | None = None) -> bool:
@@ -15,7 +18,7 @@ async def remove_gate(api: Api, pod: PodReference, gate: str, *, annotations: Ma
     try:
         await api.patch(pod.path, patch, strategic=True)
     except ApiError as error:
-        if error.status == 404 or (error.status in (409, 422) and "uid" in str(error).lower()):
+        if error.status == 404 or (error.status in (409, 422) and _OTHER_UID.search(str(error))):
             return False
         raise
     return True

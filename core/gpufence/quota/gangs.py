@@ -12,7 +12,7 @@ class Muster(NamedTuple):
     """A gang's members, sorted by what they count for."""
 
     gang: Gang
-    """With the largest size that any member states."""
+    """With the largest size that any of those below states."""
     running: list[Consumer]
     """They have quota, and are not being deleted."""
     succeeded: int
@@ -22,6 +22,14 @@ class Muster(NamedTuple):
     def lacking(self) -> int:
         """How many more must be released together."""
         return max(0, self.gang.size - len(self.running) - self.succeeded)
+
+    @property
+    def has_started(self) -> bool:
+        """Whether some run that were released as a gang of this very size."""
+        return any(
+            pod.membership and pod.membership.gang == self.gang and (pod.is_waiting or pod.membership.released_at)
+            for pod in self.running
+        )
 
     def start_deadline(self, timeout_seconds: int) -> float | None:
         """Return when it is late, if it has been released and too few of its members have a node."""
@@ -38,11 +46,13 @@ def muster(members: Collection[Consumer], *, granted: Container[str] = ()) -> Mu
     for pod in members:
         if pod.membership is None:
             continue
-        gangs.append(pod.membership.gang)
         if pod.membership.has_succeeded:
             succeeded += 1
         elif pod.is_waiting and pod.uid not in granted:
             waiting.append(pod)
         elif pod.is_waiting or (pod.is_charged and pod.grace_end is None):
             running.append(pod)
-    return Muster(max(gangs), running, succeeded, waiting)
+        else:
+            continue
+        gangs.append(pod.membership.gang)
+    return Muster(max(gangs, default=Gang("", 0)), running, succeeded, waiting)

@@ -1,10 +1,11 @@
 """A project's waiting pods, sorted into lanes. Only the head of a lane can be next, so a line never looks further."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum
+from functools import cache, reduce
 from typing import NamedTuple
 
 from gpufence.quota.consumers import Consumer, Gang, Shape
@@ -12,7 +13,7 @@ from gpufence.quota.gangs import Muster, muster
 from gpufence.quota.headroom import Excess
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING, Usage, total
-from gpufence.quota.waiting_index import WaitingIndex, age_order
+from gpufence.quota.waiting_index import Vacancy, WaitingIndex, age_order
 
 
 class Cause(Enum):
@@ -44,8 +45,11 @@ class Lane:
     """Pods that differ only in age and go one by one, or a gang that goes at once. A vacancy has no pods."""
 
     pods: Sequence[Consumer]
-    charges: dict[str, Usage]
-    """Of its head, by user. Only a gang can have several."""
+    user: str
+    charge: Usage
+    """Of its head."""
+    by_user: dict[str, Usage] | None = None
+    """The same, for a gang whose members have several users."""
     priority: int
     gang: Gang | None = None
     at_once: int = 1
@@ -55,14 +59,6 @@ class Lane:
     obstacle: Obstacle | None = None
     """One that no free quota can remove."""
     served: int = 0
-
-    @property
-    def user(self) -> str:
-        return next(iter(self.charges))
-
-    @property
-    def charge(self) -> Usage:
-        return total(self.charges.values())
 
     @property
     def head(self) -> Sequence[Consumer]:
@@ -78,57 +74,81 @@ class Lane:
         return age_order(self.pods[self.served]) if self.pods else (math.inf, "")
 
 
-def lanes_of(
-    index: WaitingIndex, project: Project, namespaces: Collection[str], *, granted: Set[str], now: float
-) -> Iterator[Lane]:
-    """`granted` has the UIDs of the pods that are still gated, but have left the line."""
-    for namespace in sorted(index.namespaces.intersection(namespaces)):
-        for alike in index.alike_in(namespace):
-            if pods := [pod for pod in alike if pod.uid not in granted] if granted else alike:
-                yield _one_by_one(pods, project)
-        for members in index.gangs_waiting_in(namespace):
-            yield from _gang_lanes(muster(members, granted=granted), project)
-    for vacancy in index.vacancies_in(namespaces, now=now) if project.waits else ():
-        yield _lane_of(vacancy.shape, (), project)
+class LaneSorter:
+    """Makes one project's lanes. `granted` has the UIDs of the pods that are still gated, but have left the line."""
 
+    def __init__(self, index: WaitingIndex, project: Project, *, granted: Set[str]) -> None:
+        self._index = index
+        self._project = project
+        self._granted = granted
+        self._charge_of = cache(lambda shape: shape.basis.charge(project))
 
-def _lane_of(shape: Shape, pods: Sequence[Consumer], project: Project) -> Lane:
-    return Lane(pods=pods, charges={shape.user: shape.basis.charge(project)}, priority=shape.priority)
+    def lanes(self, namespaces: Collection[str], *, now: float) -> Iterator[Lane]:
+        for namespace in sorted(self._index.namespaces.intersection(namespaces)):
+            for alike in self._index.alike_in(namespace):
+                if pods := [pod for pod in alike if pod.uid not in self._granted] if self._granted else alike:
+                    yield self._one_by_one(pods)
+            for members in self._index.gangs_waiting_in(namespace):
+                yield from self._gang_lanes(muster(members, granted=self._granted))
+        if self._project.waits:
+            yield from self._vacancy_lanes(self._index.vacancies_in(namespaces, now=now))
 
+    def _vacancy_lanes(self, vacancies: Iterable[Vacancy]) -> Iterator[Lane]:
+        open_places: dict[tuple[str, str], int] = {}
+        for namespace, shape, _, name in vacancies:
+            if name is None:
+                yield self._lane_of(shape, ())
+                continue
+            if (namespace, name) not in open_places:
+                gang = muster(self._index.members_of(namespace, name), granted=self._granted)
+                open_places[namespace, name] = gang.lacking - len(gang.waiting) if gang.has_started else 0
+            if open_places[namespace, name] > 0:
+                open_places[namespace, name] -= 1
+                yield self._lane_of(shape, (), replaces=True)
 
-def _one_by_one(pods: Sequence[Consumer], project: Project) -> Lane:
-    lane = _lane_of(pods[0].shape, pods, project)
-    # Under Refuse, a pod is charged from its creation, whatever other gates it has.
-    if pods[0].behind_other_gate and project.waits:
-        lane.obstacle = Obstacle(Cause.OTHER_GATE)
-    return lane
+    def _lane_of(self, shape: Shape, pods: Sequence[Consumer], *, replaces: bool = False) -> Lane:
+        charge = self._charge_of(shape)
+        return Lane(pods=pods, user=shape.user, charge=charge, priority=shape.priority, replaces=replaces)
 
+    def _one_by_one(self, pods: Sequence[Consumer]) -> Lane:
+        lane = self._lane_of(pods[0].shape, pods)
+        # Under Refuse, a pod is charged from its creation, whatever other gates it has.
+        if pods[0].behind_other_gate and self._project.waits:
+            lane.obstacle = Obstacle(Cause.OTHER_GATE)
+        return lane
 
-def _singly(pods: Iterable[Consumer], project: Project) -> Iterator[Lane]:
-    kinds: defaultdict[tuple[Shape, bool], list[Consumer]] = defaultdict(list)
-    for pod in pods:
-        kinds[pod.shape, pod.behind_other_gate].append(pod)
-    return (_one_by_one(alike, project) for alike in kinds.values())
+    def _singly(self, pods: Iterable[Consumer]) -> Iterator[Lane]:
+        kinds: defaultdict[tuple[Shape, bool], list[Consumer]] = defaultdict(list)
+        for pod in pods:
+            kinds[pod.shape, pod.behind_other_gate].append(pod)
+        return map(self._one_by_one, kinds.values())
 
+    def _gang_lanes(self, gang: Muster) -> Iterator[Lane]:
+        waiting, lacking = sorted(gang.waiting, key=age_order), gang.lacking
+        joined = [pod for pod in waiting if not pod.behind_other_gate]
+        is_complete = len(joined) >= lacking
+        # Under Refuse the missing members may be refused, so nobody waits for them.
+        if not lacking or not joined or not (is_complete or self._project.waits):
+            yield from self._singly(waiting)
+            return
+        if len(joined) < len(waiting):
+            yield from self._singly(pod for pod in waiting if pod.behind_other_gate)
+        shapes, by_user = Counter(pod.shape for pod in joined[:lacking]), dict[str, Usage]()
+        for shape, count in shapes.items():
+            by_user[shape.user] = by_user.get(shape.user, NOTHING).plus(self._charge_of(shape).times(count))
+        yield Lane(
+            pods=joined,
+            user=joined[0].shape.user,
+            charge=total(by_user.values()),
+            by_user=by_user if len(by_user) > 1 else None,
+            priority=min(shape.priority for shape in shapes),
+            gang=gang.gang,
+            at_once=shapes.total(),
+            replaces=gang.has_started and self._are_like_the_others(shapes, gang),
+            obstacle=None if is_complete else Obstacle(Cause.GANG, members=gang.gang.size - lacking + len(joined)),
+        )
 
-def _gang_lanes(gang: Muster, project: Project) -> Iterator[Lane]:
-    waiting = sorted(gang.waiting, key=age_order)
-    joined = [pod for pod in waiting if not pod.behind_other_gate]
-    is_complete = len(joined) >= gang.lacking
-    # Under Refuse the missing members may be refused, so nobody waits for them.
-    if not gang.lacking or not joined or not (is_complete or project.waits):
-        yield from _singly(waiting, project)
-        return
-    yield from _singly((pod for pod in waiting if pod.behind_other_gate), project)
-    head, charges = joined[: gang.lacking], dict[str, Usage]()
-    for pod in head:
-        charges[pod.shape.user] = charges.get(pod.shape.user, NOTHING).plus(pod.shape.basis.charge(project))
-    yield Lane(
-        pods=joined,
-        charges=charges,
-        priority=min(pod.shape.priority for pod in head),
-        gang=gang.gang,
-        at_once=len(head),
-        replaces=bool(gang.running),
-        obstacle=None if is_complete else Obstacle(Cause.GANG, members=gang.gang.size - gang.lacking + len(joined)),
-    )
+    def _are_like_the_others(self, shapes: Iterable[Shape], gang: Muster) -> bool:
+        """Otherwise one small pod that runs would take any other to the front."""
+        largest = reduce(Usage.largest, (self._charge_of(pod.shape) for pod in gang.running))
+        return all(self._charge_of(shape).beyond(largest) == NOTHING for shape in shapes)

@@ -12,21 +12,26 @@ Three things must stay true:
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 
 from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.headroom import Excess, Headroom, InUse, excesses, headroom
-from gpufence.quota.lanes import Cause, Lane, Obstacle, lanes_of
+from gpufence.quota.lanes import Cause, Lane, LaneSorter, Obstacle
 from gpufence.quota.ledger import Batch, Ledger, LineSummary, Reservation
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING, Usage, total
 
 # These two keep a ledger small. The next write goes on where one has stopped.
 _MAX_OPEN_GRANTS = 500
-_MAX_TIMED_USERS = 500
-_Rank = tuple[bool, int, float, tuple[float, str]]
+_MAX_CLOCKS = 500
+_MAX_SET_ASIDE = 8
+# A pod keeps its clock while a more urgent one of its user's is first.
+_CLOCKS_PER_USER = 3
+_Rank = tuple[bool, int, tuple[float, str]]
+_Heap = list[tuple[_Rank, int, Lane]]
 
 
 class Line:
@@ -42,17 +47,25 @@ class Line:
         self._rooms: dict[str, list[Headroom]] = {}
         self._empty_rooms: dict[str, list[Headroom]] = {}
         granted = {each.uid for each in ledger.reservations}
-        self._lanes = list(lanes_of(consumers.waiting, project, ledger.namespaces, granted=granted, now=now))
-        self._lanes_by_user: defaultdict[str, list[Lane]] = defaultdict(list)
+        self._lanes = list(LaneSorter(consumers.waiting, project, granted=granted).lanes(ledger.namespaces, now=now))
         for lane in self._lanes:
             if lane.obstacle is None and (found := _excesses(lane, self._empty_rooms_of)):
                 lane.obstacle = Obstacle(Cause.TOO_LARGE, found)
-            if lane.obstacle is None and lane.pods:
-                self._lanes_by_user[lane.user].append(lane)
-        self._first_since = dict(ledger.line.first_since)
-        self._firsts: dict[str, Lane] = {}
-        for user in self._lanes_by_user:
-            self._find_first(user)
+        eligible, since = (
+            [lane for lane in self._lanes if lane.obstacle is None and lane.pods],
+            dict(ledger.line.first_since),
+        )
+        self._user_lines = _heaps_by_user(eligible)
+        self._clocks: defaultdict[str, dict[Lane, float]] = defaultdict(dict)
+        """By user: the lanes whose head has been first in that user's line, and since when."""
+        for lane in eligible:
+            if lane.pods[0].uid in since:
+                self._clocks[lane.user][lane] = since[lane.pods[0].uid]
+        self._overdue: dict[Lane, tuple[int, float, tuple[float, str]]] = {}
+        """Those whose clock has run out, each with its seniority."""
+        self._senior: list[Lane] | None = None
+        for user in self._user_lines:
+            self._update_clocks(user)
 
     def serve(self, *, audit: bool, max_pods: int) -> Ledger:
         """Return the ledger with a grant for each pod that may go now. In Audit they all may."""
@@ -97,23 +110,25 @@ class Line:
             if pod.shape.is_endless:
                 self._endless = self._endless.plus(charge)
         lane.served += lane.at_once
-        self._find_first(lane.user)
+        self._clocks[lane.user].pop(lane, None)
+        self._overdue.pop(lane, None)
+        self._update_clocks(lane.user)
 
     def _obstacle(self, lane: Lane) -> Obstacle | None:
         if lane.obstacle:
             return lane.obstacle
         if found := _excesses(lane, self._rooms_of):
             return Obstacle(Cause.USER_QUOTA if found[0].room.user else Cause.QUOTA, found)
-        if any(self._must_wait_for(first, lane) for first in self._firsts.values()):
+        if any(self._must_wait_for(first, lane) for first in self._most_senior()):
             return Obstacle(Cause.TURN)
         return None
 
     def _must_wait_for(self, first: Lane, lane: Lane) -> bool:
-        """Whether a lane that fits would take room that is set aside for the first of some user's line."""
+        """Whether a lane that fits would take room that is set aside for an overdue one."""
         # A replacement's gang holds quota, which `first` may be waiting for.
-        if first is lane or lane.replaces or lane.priority > first.priority or not self._is_overdue(first):
+        if first is lane or lane.replaces or lane.priority > first.priority:
             return False
-        if self._is_overdue(lane) and self._seniority(lane) < self._seniority(first):
+        if lane in self._overdue and self._overdue[lane] < self._overdue[first]:
             return False
         rooms = [room for room in self._rooms_of(lane.user) if not room.user]
         wanted, asked = first.charge, lane.charge
@@ -123,24 +138,25 @@ class Line:
             asked[room.dimension] and asked[room.dimension] + wanted[room.dimension] > room.free for room in rooms
         )
 
-    def _is_overdue(self, lane: Lane) -> bool:
-        if self._firsts.get(lane.user) is not lane:
-            return False
-        if self._now - self._first_since[lane.head[0].uid] < self._project.spec.queue.overtake_for:
-            return False
-        if any(excess.room.user for excess in _excesses(lane, self._rooms_of)):
-            return False
-        return not excesses(headroom(self._project, None, InUse(self._endless)), lane.charge)
+    def _most_senior(self) -> list[Lane]:
+        """Return the overdue lanes that quota is set aside for. The others' turn comes when these have gone."""
+        if self._senior is None:
+            beside_endless = headroom(self._project, None, InUse(self._endless))
+            in_order = sorted(self._overdue, key=self._overdue.__getitem__)
+            can_be_helped = (lane for lane in in_order if not excesses(beside_endless, lane.charge))
+            self._senior = list(islice(can_be_helped, _MAX_SET_ASIDE))
+        return self._senior
 
-    def _seniority(self, first: Lane) -> tuple[int, float, tuple[float, str]]:
-        return -first.priority, self._first_since[first.head[0].uid], first.age
-
-    def _find_first(self, user: str) -> None:
-        if lanes := [lane for lane in self._lanes_by_user[user] if lane.has_next]:
-            first = self._firsts[user] = min(lanes, key=lambda lane: _rank(lane, share=0))
-            self._first_since.setdefault(first.head[0].uid, self._now)
-        else:
-            self._firsts.pop(user, None)
+    def _update_clocks(self, user: str) -> None:
+        clocks = self._clocks[user]
+        if (first := _first_in(self._user_lines.get(user, []))) and len(clocks) < _CLOCKS_PER_USER:
+            clocks.setdefault(first, self._now)
+        for lane, since in clocks.items():
+            self._overdue.pop(lane, None)
+            has_waited = self._now - since >= self._project.spec.queue.overtake_for
+            if has_waited and not any(excess.room.user for excess in _excesses(lane, self._rooms_of)):
+                self._overdue[lane] = -lane.priority, since, lane.age
+        self._senior = None
 
     def _share_of(self, user: str, *, more: Usage = NOTHING) -> float:
         """Return the largest fraction that a user holds of any of the project's limits."""
@@ -165,11 +181,11 @@ class Line:
         counts: Counter[str] = Counter()
         for lane in lanes:
             counts[lane.user] += len(lane.pods) - lane.served
-        firsts = sorted(self._firsts.values(), key=self._seniority)[:_MAX_TIMED_USERS]
+        clocks = ((since, lane.head[0].uid) for each in self._clocks.values() for lane, since in each.items())
         return LineSummary(
             pods=counts.total(),
             oldest=min((lane.age[0] for lane in lanes), default=0),
-            first_since=tuple((uid, self._first_since[uid]) for uid in (first.head[0].uid for first in firsts)),
+            first_since=tuple((uid, since) for since, uid in heapq.nsmallest(_MAX_CLOCKS, clocks)),
             crowding=crowding_users(counts, max_pods),
             promised=NOTHING if self._project.waits else total(map(self._promised_to, lanes)),
         )
@@ -193,28 +209,55 @@ def is_full(line: LineSummary, user: str, *, max_pods: int) -> bool:
 
 
 def _excesses(lane: Lane, rooms_of: Callable[[str], list[Headroom]]) -> list[Excess]:
-    if len(lane.charges) == 1:
-        return excesses(rooms_of(lane.user), lane.charges[lane.user])
-    own = (excesses((room for room in rooms_of(user) if room.user), each) for user, each in lane.charges.items())
+    if lane.by_user is None:
+        return excesses(rooms_of(lane.user), lane.charge)
+    own = (excesses((room for room in rooms_of(user) if room.user), each) for user, each in lane.by_user.items())
     # As nobody's, so that no member's hold is taken for the others.
     return next(filter(None, own), None) or excesses(rooms_of(""), lane.charge)
 
 
-def _rank(lane: Lane, *, share: float) -> _Rank:
-    return not lane.replaces, -lane.priority, share, lane.age
+def _rank(lane: Lane) -> _Rank:
+    """Within one user's line."""
+    return not lane.replaces, -lane.priority, lane.age
 
 
-def _by_rank(lanes: Iterator[Lane], share_of: Callable[[str], float]) -> Iterator[Lane]:
-    """Yield the lane whose head is next. It comes again only if the caller has served it."""
-    heap = [(_rank(lane, share=0), number, lane) for number, lane in enumerate(lanes)]
-    heapq.heapify(heap)
+def _heaps_by_user(lanes: Iterable[Lane]) -> dict[str, _Heap]:
+    heaps: dict[str, _Heap] = {}
+    for number, lane in enumerate(lanes):
+        heaps.setdefault(lane.user, []).append((_rank(lane), number, lane))
+    for heap in heaps.values():
+        heapq.heapify(heap)
+    return heaps
+
+
+def _first_in(heap: _Heap) -> Lane | None:
+    """Serving a lane only makes its head younger, so an entry that is out of date comes up in time to be mended."""
     while heap:
-        rank, number, lane = heapq.heappop(heap)
-        # Shares only grow, so a rank that is out of date is too good, and is noticed here.
-        if (current := _rank(lane, share=share_of(lane.user))) > rank:
-            heapq.heappush(heap, (current, number, lane))
-            continue
+        rank, number, lane = heap[0]
+        if lane.served and not lane.has_next:
+            heapq.heappop(heap)
+        elif lane.served and (current := _rank(lane)) != rank:
+            heapq.heapreplace(heap, (current, number, lane))
+        else:
+            return lane
+    return None
+
+
+def _by_rank(lanes: Iterable[Lane], share_of: Callable[[str], float]) -> Iterator[Lane]:
+    """Yield the lane whose head is next. It comes again only if the caller has served it."""
+
+    def entry(user: str) -> tuple[bool, int, float, tuple[float, str], str]:
+        is_ordinary, priority, age = heaps[user][0][0]
+        return is_ordinary, priority, share_of(user), age, user
+
+    heaps = _heaps_by_user(lanes)
+    users = sorted(map(entry, heaps))
+    while users:
+        heap = heaps[user := heapq.heappop(users)[-1]]
+        lane = heap[0][2]
         served = lane.served
         yield lane
-        if lane.served > served and lane.has_next:
-            heapq.heappush(heap, (_rank(lane, share=0), number, lane))
+        if lane.served == served:
+            heapq.heappop(heap)
+        if _first_in(heap):
+            heapq.heappush(users, entry(user))

@@ -9,6 +9,8 @@ from gpufence.quota.consumers import Consumer, Shape
 
 # A StatefulSet, for one, creates a replacement only when the old pod is gone, and by then its quota is free.
 VACANCY_SECONDS = 3
+# A Job backs off for 10 s after a failure, and for 20 s after the next. The rest of the gang is idle anyway.
+GANG_VACANCY_SECONDS = 30
 
 
 class Vacancy(NamedTuple):
@@ -17,6 +19,7 @@ class Vacancy(NamedTuple):
     namespace: str
     shape: Shape
     until: float
+    gang: str | None
 
 
 def age_order(pod: Consumer) -> tuple[float, str]:
@@ -60,8 +63,13 @@ class WaitingIndex:
         return [each for each in self._vacancies if each.until > now and each.namespace in namespaces]
 
     def note_ended(self, pod: Consumer, *, now: float) -> None:
-        if pod.shape.is_endless and pod.shape.has_controller:
-            self._vacancies.append(Vacancy(pod.namespace, pod.shape, now + VACANCY_SECONDS))
+        if not pod.shape.has_controller:
+            return
+        if pod.membership:
+            until = now + GANG_VACANCY_SECONDS
+            self._vacancies.append(Vacancy(pod.namespace, pod.shape, until, pod.membership.gang.name))
+        elif pod.shape.is_endless:
+            self._vacancies.append(Vacancy(pod.namespace, pod.shape, now + VACANCY_SECONDS, None))
 
     def forget_old(self, *, now: float) -> None:
         self._vacancies = [each for each in self._vacancies if each.until > now]

@@ -31,6 +31,7 @@ from gpufence_webhook.ledger.writer import LedgerWriter
 # A new pod only turns a reservation into use, so it can wait for the next admission's write to carry it.
 # This stays well below the time that a refusal waits.
 _UNHURRIED_SECONDS = 0.1
+_SLOW_COUNT_SECONDS = 0.02
 _RELIST_PAUSE_SECONDS = 0.5
 _FIRST_LOOK_PAUSE_SECONDS = 0.5
 _RETRY_SECONDS = 1.0
@@ -103,12 +104,17 @@ class Accountant:
 
     async def _write(self, project: str) -> float | None:
         counted_at = self._recounter.counted_at.get(project, -math.inf)
-        if project not in self._urgent and (wait := counted_at + _UNHURRIED_SECONDS - time.monotonic()) > 0:
-            # Admission's own writes are carrying the news.
+        # Unless it is urgent, admission's own writes may be carrying the news.
+        pause = 0 if project in self._urgent else _UNHURRIED_SECONDS
+        # A line with thousands of kinds of pod takes a while to serve, and must leave time for the other projects.
+        if (seconds := self._recounter.seconds_to_count.get(project, 0)) > _SLOW_COUNT_SECONDS:
+            pause = max(pause, 3 * seconds)
+        if (wait := counted_at + pause - time.monotonic()) > 0:
             return wait
         self._urgent.discard(project)
         if (stored := self._policies.projects.get(project)) is None:
             self._recounter.counted_at.pop(project, None)
+            self._recounter.seconds_to_count.pop(project, None)
             return None
         if stored.ledger is None or stored.ledger.namespaces != self._policies.assignments.namespaces_of(project):
             # Another ledger may have to let go of a namespace first, which will show as a change of its project.

@@ -1,7 +1,8 @@
 """Telling each waiting pod why: in its PodScheduled message, and in an Event, which is what `describe` shows.
 
-A line can have thousands of pods, and each costs two writes. So this goes slowly, from the front, and leaves alone the
-pods that are released at once. Further back, a message is not rewritten just because another limit binds now.
+A line can have thousands of pods, and each costs two writes. So this goes slowly, from the front of each lane, and
+leaves alone the pods that are released at once. Further back, a message is not rewritten just because another limit
+binds now.
 """
 
 from collections.abc import Iterator
@@ -53,7 +54,7 @@ class Explainer:
 
     async def _reconcile(self, project: str) -> float | None:
         stored = self._policies.projects.get(project)
-        untold = sorted(self._untold(stored), key=lambda each: each[0]) if stored else []
+        untold = sorted(self._untold(stored), key=lambda each: (each[0], each[1].created)) if stored else []
         settled_at = self._api.clock.now() - _PAUSE_SECONDS
         for _, pod, message in untold[:_PODS_PER_LOOK]:
             if pod.created <= settled_at:

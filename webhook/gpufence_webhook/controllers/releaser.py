@@ -16,6 +16,8 @@ from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import timestamp
 from gpufence.kube.controller import Controller
+from gpufence.kube.errors import ApiError
+from gpufence.kube.events import post_event
 from gpufence.kube.gates import remove_gate
 from gpufence.kube.informer import Informer
 from gpufence.kube.objects import labels_of
@@ -96,9 +98,17 @@ class Releaser:
             return
         now = self._api.clock.now()
         stamp = {names.RELEASED_AT_ANNOTATION: timestamp(datetime.fromtimestamp(now, UTC))} if pod.membership else None
-        if await remove_gate(self._api, reference, names.QUOTA_GATE, annotations=stamp) and project:
+        try:
+            was_there = await remove_gate(self._api, reference, names.QUOTA_GATE, annotations=stamp)
+        except ApiError as error:
+            if error.status in (400, 403, 409, 422):
+                message = f"This pod has its GPU quota, but the removal of its gate was refused: {str(error)[:500]}"
+                await post_event(self._api, reference, reason="GPUNotReleased", message=message, identity="release")
+            raise
+        if was_there and project:
             self._metrics.wait_seconds.labels(project).observe(max(0, now - pod.created))
-        if (latest := self._pods.consumers.get(pod.namespace, pod.name)) and latest.is_waiting:
+        latest = self._pods.consumers.get(pod.namespace, pod.name)
+        if was_there and latest and latest.uid == pod.uid and latest.is_waiting:
             self._released.add(pod.uid)
 
     def _granting_project(self, pod: Consumer) -> str | None:

@@ -27,6 +27,7 @@ class Recounter:
         self.expiry = Expiry()
         self.counted_at: dict[str, float] = {}
         """When each project was last counted."""
+        self.seconds_to_count: dict[str, float] = {}
         self.needs_relist = True
         self.relists: WorkQueue[None] = WorkQueue()
         """Gets its one key when a ledger turns out to know more than this view."""
@@ -39,7 +40,7 @@ class Recounter:
         """Return None when this replica is in no position to say."""
         if self._resettable is None or not self._election.leads(self._epoch):
             return None
-        name = stored.project.name
+        name, began = stored.project.name, time.monotonic()
         view = View(
             consumers=self._pods.consumers,
             stamp=Stamp(*self._epoch, self._pods.informer.version),
@@ -58,4 +59,5 @@ class Recounter:
             self.relists.add(None)
             return None
         self.counted_at[name] = time.monotonic()
+        self.seconds_to_count[name] = self.counted_at[name] - began
         return ledger
