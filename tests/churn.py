@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
+from gpufence.kube.pods import has_ended
 
 
 class Churn:
@@ -26,7 +27,8 @@ class Churn:
         while not stop.is_set():
             response = self.team.create(**fields)
             listed = rest.request("GET", f"/api/v1/namespaces/{self.team.namespace}/pods")
-            pods = listed.body["items"] if listed.ok else []
+            # A real kubelet reports that a deleted pod has ended a moment before the pod goes.
+            pods = [pod for pod in listed.body["items"] if not has_ended(pod)] if listed.ok else []
             with self._lock:
                 self.statuses[response.status] += 1
                 self.messages.add(response.message)

@@ -12,6 +12,7 @@ from gpufence.api import names
 from tests.builders import container, pod
 from tests.churn import churn
 from tests.ledgers import read_ledger
+from tests.lines import is_gated
 from tests.reviews import CONFIGURATIONS, path_in_use, post, review, stored_pod_review
 from tests.teams import bind
 
@@ -101,10 +102,15 @@ def test_the_released_paths_stay_until_the_released_replicas_are_gone(installati
 
     replica("0.2.0", "new")
     released = replica(chart, "old")
-    team = new_team(quota={"gpus": 1000})
+    team, behind_a_quota = new_team(quota={"gpus": 1000}), new_team()
+    metadata = {"name": "native", "namespace": behind_a_quota.namespace}
+    rest.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata}).checked()
+    wait_for(lambda: is_gated(behind_a_quota.create(dry_run=True).checked()))
     with churn(team, workers=2, pause=0.05) as load:
         set_paths(installation, "/{phase}")
         load.wait_for_creates(50)
+        # Those replicas would never remove a gate.
+        assert not is_gated(behind_a_quota.create(dry_run=True).checked())
         assert [path_in_use(rest, phase) for phase in CONFIGURATIONS] == ["/mutate", "/validate"]
         rest.delete(path_of(released)).checked()
         wait_for(lambda: post(installation, "/validate", review()).status == 404, pause=0.5)

@@ -89,7 +89,8 @@ class Handlers:
         if verdict.refusals and not context.audit:
             return _answer(verdict, context)
         # In Audit, validation reports the would-be refusals, so that each is counted once.
-        context = context._replace(creates_may_fail=self._creates_may_fail(context))
+        # Replicas of 0.1.0 remove no gate, and after a rollback nobody else would.
+        context = context._replace(creates_may_fail=not review.by_released_path and self._creates_may_fail(context))
         patch = build_patch(review.pod, grant, context, now=lease_timestamp() if context.waits else "")
         return Answer(Verdict(warnings=verdict.warnings), context.project_name, patch=patch)
 
@@ -124,9 +125,6 @@ class Handlers:
         return context._replace(reach_of=self._nodes.reach_of)
 
     def _creates_may_fail(self, context: Context) -> bool:
-        # Replicas of 0.1.0 remove no gate, and after a rollback nobody else would.
-        if self._paths.are_shared_with_released_replicas:
-            return False
         ledger = self._ledger_of(context)
         has_failures = ledger is not None and ledger.has_failing_creates(now=self._api.clock.now())
         return has_failures or self._resource_quotas.any_in(context.namespace)

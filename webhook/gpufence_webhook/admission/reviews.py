@@ -33,6 +33,8 @@ class Review(NamedTuple):
     dry_run: bool
     body: Json
     old_body: Json | None
+    by_released_path: bool = False
+    """It came by a path of 0.1.0, whose replicas are therefore still there, or on their way back."""
 
     @property
     def pod(self) -> Pod:

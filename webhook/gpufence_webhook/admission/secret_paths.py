@@ -91,10 +91,6 @@ class SecretPaths:
         self._controller.queue.add(phase)
 
     @property
-    def are_shared_with_released_replicas(self) -> bool:
-        return self._served_until["mutate"].get("/mutate") == math.inf
-
-    @property
     def ca_expires_at(self) -> float | None:
         webhooks = self.informers["mutate"].records.get(names.WEBHOOKS_NAME, {}).get("webhooks")
         return authority_expiry(webhooks[0]["clientConfig"].get("caBundle", "")) if webhooks else None

@@ -69,7 +69,7 @@ class _Server:
     async def _review(self, request: web.Request, phase: Phase, deadline: float) -> web.Response:
         began = time.perf_counter()
         # request.read() would keep the bytes for as long as the connection stays open.
-        review = parse_review(await request.content.read())
+        review = parse_review(await request.content.read())._replace(by_released_path=request.path == f"/{phase}")
         answer = await self._answer(review, phase, deadline)
         kind = review.kind if review.kind in KINDS else "other"
         if phase == "validate" or answer.result not in ("admitted", "replied"):
