@@ -90,6 +90,9 @@ class _Tour:
         self._kubectl("--as=alice", "-n", "vision-dev", "patch", "mpsconfig", "default", "--type=merge", "-p", patch)
         self._deployment()
 
+        self._heading("Another project has allocation: DRA. The same manifests get slices of any size, on one GPU")
+        self._slices()
+
         self._heading("Each node's VRAM and health (simulated GPUs)")
         self._nodes()
 
@@ -139,12 +142,28 @@ class _Tour:
         self._kubectl("-n", "vision-dev", "get", "pods", "-l", "app=infer", "-o", fields, expect="0=3072M")
         self._show_use("50Gi")
 
+    def _slices(self) -> None:
+        namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "speech"}}
+        spec = {"namespaces": ["speech"], "quota": {"gpus": 8, "memory": "80Gi"}, "allocation": "DRA"}
+        project = namespace | {"apiVersion": names.API_VERSION, "kind": "GPUProject", "spec": spec}
+        self._kubectl("apply", "-f", "-", stdin=yaml.safe_dump_all([namespace, project]), remark="project speech")
+        wait_for(lambda: self._cluster.has_service_account("speech"))
+        pods = [_pod(name, "speech") for name in ("notebook", "finetune", "serve")]
+        for pod, memory in zip(pods, ("2Gi", "16Gi", "60Gi"), strict=True):
+            pod["metadata"]["annotations"] = {names.MEMORY_ANNOTATION: memory}
+        self._apply("pods of 2Gi, 16Gi and 60Gi", *pods)
+        output_of(self._cluster.admin.kubectl("-n", "speech", "wait", "--for=condition=Ready", "pods", "--all"))
+        result = ".status.allocation.devices.results[0]"
+        fields = f"custom-columns=NAME:.metadata.name,NODE:{result}.pool,GPU:{result}.device"
+        fields += f",MEMORY:{result}.consumedCapacity.memory"
+        self._kubectl("-n", "speech", "get", "resourceclaims", "-o", fields, expect="60Gi")
+
     def _nodes(self) -> None:
         def listed() -> int:
             nodes = self._cluster.rest.items("/api/v1/nodes")
             return sum(node["metadata"]["annotations"][names.INVENTORY_ANNOTATION].count("podUid") for node in nodes)
 
-        wait_for(lambda: listed() == 6, "the agents to list every container")
+        wait_for(lambda: listed() == 9, "the agents to list every container")
         self._kubectl("get", "nodes", "-L", f"{names.HEALTH_LABEL},{names.SHARING_LABEL}", expect="warning")
         self._gpufence("gpus", expect="simulated")
 
@@ -189,6 +208,7 @@ def _start(cluster: ControlPlane) -> None:
         SimulatedNode(
             installation=installation, name="whole-1", gpus=[gpu(), gpu(temperatureCelsius=88, memoryUsed="30Gi")]
         ),
+        SimulatedNode(installation=installation, name="dra-1", gpus=[gpu()], sharing="dra"),
     ]
     for node in nodes:
         node.register()
@@ -209,10 +229,10 @@ def up(keep: bool = False) -> None:
         down()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _interrupted)
-    typer.echo("Starting a real Kubernetes control plane, the webhook and two agents.")
+    typer.echo("Starting a real Kubernetes control plane, the webhook and three agents.")
     typer.secho("The GPUs are SIMULATED, and no container runs: the nodes have no kubelet.", fg="yellow")
     folder = Path(tempfile.mkdtemp(prefix="gpufence-demo-"))
-    cluster, kept = ControlPlane(folder), False
+    cluster, kept = ControlPlane(folder, dra=True), False
     try:
         cluster.start()
         _start(cluster)

@@ -52,7 +52,7 @@ def finish(rest, *pods):
 
 def message_of(rest, pod):
     def told():
-        message = find_condition(rest.get(path_to(pod)), "PodScheduled")["message"]
+        message = find_condition(rest.get(path_to(pod)), "PodScheduled").get("message", "")
         return "gpufence" in message and message
 
     return wait_for(told, "the pod to say why it waits")

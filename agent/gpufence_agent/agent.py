@@ -7,6 +7,7 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import structlog
 from prometheus_client import CollectorRegistry
@@ -27,6 +28,7 @@ from gpufence_agent.exporters.pacing import Pacing
 from gpufence_agent.monitor import health
 from gpufence_agent.monitor.energy.meter import Meter
 from gpufence_agent.monitor.observer import Observer
+from gpufence_agent.sources.dra import Claims
 from gpufence_agent.sources.gpus.readings import Gpus
 from gpufence_agent.sources.kubelet.pods import local_pod
 
@@ -66,7 +68,8 @@ class _Agent:
     def __init__(self, api: Api, gpus: Gpus, options: AgentOptions, settings: Settings) -> None:
         self._api = api
         self._options = options
-        self._observer = Observer(gpus, settings, kubelet_socket=options.kubelet_socket)
+        self._claims = Claims(api, options.node_name)
+        self._observer = Observer(gpus, settings, kubelet_socket=options.kubelet_socket, claims=self._claims)
         self._pacing = Pacing(interval_seconds=options.interval_seconds)
         self._meter = Meter(idle_watts=options.idle_watts)
         name = options.node_name
@@ -89,9 +92,10 @@ class _Agent:
             serve_probes(host=options.host, port=options.metrics_port, registry=registry, is_ready=self._is_ready),
             asyncio.TaskGroup() as tasks,
         ):
-            watches = [tasks.create_task(self._nodes.run()), tasks.create_task(self._pods.run())]
-            await self._nodes.synced.wait()
-            await self._pods.synced.wait()
+            informers: list[Informer[Any]] = [self._nodes, self._pods, self._claims.slices]
+            watches = [tasks.create_task(informer.run()) for informer in informers]
+            for informer in informers:
+                await informer.synced.wait()
             while True:
                 began = time.monotonic()
                 inventory = None

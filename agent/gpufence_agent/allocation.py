@@ -1,7 +1,7 @@
 """Who has been given which device, whichever source says so.
 
-Snapshots, findings and energy know only this. A source translates its own spelling of devices into it: today the
-device plugin's IDs, in sources/kubelet/device_plugin.py.
+Snapshots, findings and energy know only this. A source translates its own spelling of devices into it: the
+device plugin's IDs in sources/kubelet/device_plugin.py, and claims in sources/dra.py.
 """
 
 from collections.abc import Mapping
@@ -23,6 +23,11 @@ class Allocation(NamedTuple):
     device_uuid: str
     """The device may not be there any more."""
     units: int
+    claimed_bytes: int | None = None
+    """From a claim: its share, or 0 for all of the device."""
+    share_id: str = ""
+    sharers: int = 1
+    """How many containers use that same share."""
 
 
 class Allocations(NamedTuple):
@@ -31,3 +36,5 @@ class Allocations(NamedTuple):
     held: tuple[Allocation, ...]
     offered_units: Mapping[str, int]
     """By device UUID."""
+    dra_devices: Mapping[str, bool] = {}
+    """The UUID of each device that DRA hands out, and whether it is shareable."""

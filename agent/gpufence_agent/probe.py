@@ -1,13 +1,18 @@
-"""Whether the MPS limits in this process's environment really hold, asked of the CUDA driver itself."""
+"""Whether the limits in this process's environment really hold, asked of the CUDA driver itself."""
 
 import ctypes
 import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpufence.api import names
 from gpufence.errors import InputError, UnhealthyError
 from gpufence.quantities import MIB, QuantityError, format_mib, parse_mps_memory_mib
+from gpufence.text import quoted
 
 MULTIPROCESSOR_COUNT = 16
 _MPS_ENABLED = 133
@@ -29,15 +34,23 @@ class Report:
     under_allocated: bool
     over_mib: int
     over_allocated: bool
+    hard_limit_mib: int = 0
+    each_process_mib: int = 0
+    """Two of these are over the hard limit."""
+    first_allocated: bool = False
+    second_allocated: bool = False
 
     @property
     def problems(self) -> list[str]:
+        each, hard = format_mib(self.each_process_mib), self.hard_limit_mib
         found = {
-            "MPS is not in effect, so no limit applies": self.mps is False,
+            "MPS is not in effect, so no limit applies": self.mps is False and not hard,
             f"{names.MEMORY_VARIABLE} is not set, so there is no cap to test": not self.cap_mib,
             f"{format_mib(self.under_mib)} is under the cap, and could not be allocated": self.cap_mib
             and not self.under_allocated,
             f"{format_mib(self.over_mib)} is over the cap, and was allocated": self.over_allocated,
+            f"{each} is under the hard limit, and could not be allocated": hard and not self.first_allocated,
+            f"two processes together held more than the hard limit of {format_mib(hard)}": self.second_allocated,
         }
         return [problem for problem, applies in found.items() if applies]
 
@@ -74,10 +87,18 @@ class Cuda:
         value = c_int()
         return None if self.library.cuDeviceGetAttribute(byref(value), number, self._device) else value.value
 
-    def can_allocate(self, mib: int) -> bool:
+    @contextmanager
+    def holding(self, mib: int) -> Iterator[bool]:
+        """Yield whether it could be allocated."""
         address = c_uint64()
         allocated = self.call("cuMemAlloc_v2", byref(address), c_size_t(mib * MIB), tolerate=OUT_OF_MEMORY)
-        return allocated and self.call("cuMemFree_v2", address)
+        yield allocated
+        if allocated:
+            self.call("cuMemFree_v2", address)
+
+    def can_allocate(self, mib: int) -> bool:
+        with self.holding(mib) as allocated:
+            return allocated
 
 
 def probe() -> Report:
@@ -85,10 +106,13 @@ def probe() -> Report:
         cap = parse_mps_memory_mib(text) if (text := os.environ.get(names.MEMORY_VARIABLE)) else 0
     except QuantityError as error:
         raise InputError(f"{names.MEMORY_VARIABLE}: {error}") from error
-    cuda = Cuda()
+    if not (text := os.environ.get(names.HARD_LIMIT_VARIABLE) or "0").isdecimal():
+        raise InputError(f"{names.HARD_LIMIT_VARIABLE}: {quoted(text)} is not a number of MiB")
+    hard_limit = int(text)
+    cap, cuda = cap or hard_limit, Cuda()
     # The context itself counts against the cap.
     under, over, mps = cap // 4, cap + _MARGIN_MIB, cuda.attribute(_MPS_ENABLED)
-    return Report(
+    report = Report(
         device=cuda.name(),
         mps=None if mps is None else bool(mps),
         multiprocessors=cuda.attribute(MULTIPROCESSOR_COUNT) or 0,
@@ -99,3 +123,26 @@ def probe() -> Report:
         over_mib=over,
         over_allocated=bool(cap) and cuda.can_allocate(over),
     )
+    return _with_two_processes(report, cuda, hard_limit) if hard_limit else report
+
+
+def _with_two_processes(report: Report, cuda: Cuda, hard_limit_mib: int) -> Report:
+    """MPS would let each of them have its own cap. The hard limit is on their sum."""
+    each = hard_limit_mib // 2 + 1
+    with cuda.holding(each) as first:
+        second = first and _another_process_can_allocate(each)
+    return replace(
+        report, hard_limit_mib=hard_limit_mib, each_process_mib=each, first_allocated=first, second_allocated=second
+    )
+
+
+def _another_process_can_allocate(mib: int) -> bool:
+    done = subprocess.run([sys.executable, "-P", "-m", __name__, str(mib)], capture_output=True, text=True, check=False)
+    # Under a small limit, there may be no room for its context either.
+    if done.returncode and not done.stderr.rstrip().endswith(f"({OUT_OF_MEMORY})"):
+        raise UnhealthyError(f"the second process failed: {done.stderr.strip().rpartition(': ')[2]}")
+    return done.stdout.strip() == "True"
+
+
+if __name__ == "__main__":
+    print(Cuda().can_allocate(int(sys.argv[1])))

@@ -17,7 +17,8 @@ mode: Enforce
 # every quota behind.
 unassignedNamespaces: Deny
 
-# ResourceClaims for NVIDIA's DRA driver, which no quota can count. Deny or Allow.
+# The ResourceClaims for NVIDIA's DRA driver that no quota can count: those with allocationMode All, adminAccess or a
+# sharing configuration, and all of them before Kubernetes 1.34. Deny or Allow.
 unmeteredClaims: Deny
 
 # The webhook is never called for these, nor for kube-system and the release's own namespace. The GPU operator must

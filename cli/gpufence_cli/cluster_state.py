@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from gpufence.admission.decision import Context
+from gpufence.admission.dra import DraSupport, is_gpu, is_shareable_gpu
 from gpufence.admission.fleet import Fleet, KnownNode, Reach, constraints_of, known_node
 from gpufence.admission.quota_view import ANSWER_PREFIX, STANDING_QUERY, QuotaView, query_pod, quota_view_in
 from gpufence.api import names
@@ -18,6 +19,7 @@ from gpufence.kube.conditions import is_ready
 from gpufence.kube.errors import ApiError
 from gpufence.kube.objects import Json, Node, Pod, labels_of
 from gpufence.quota.charges import NodeShare
+from gpufence.quota.claim_index import Claim
 from gpufence.quota.codec import decode_ledger
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.headroom import InUse
@@ -26,6 +28,7 @@ from gpufence.quota.ownership import Ownership
 from gpufence.quota.policy import Policy, Project, config_of, policy_for
 from gpufence.quota.reserved import Reserved, reserved_in
 from gpufence.quota.usage import Usage
+from gpufence.requests.claims import claim_record
 from gpufence.requests.consumers import pod_consumer
 from gpufence.settings import Settings
 from gpufence_cli.cluster import if_allowed, installed_settings
@@ -47,6 +50,8 @@ class ClusterState:
     node_bodies: list[Node] | None = None
     answers: dict[str, QuotaView | None] = field(default_factory=dict)
     """By namespace, from the webhook, for a user who may not read projects."""
+    dra: DraSupport | None = None
+    """Read only where a project has allocation: DRA."""
     _ownership: Ownership | None = None
     _policies: dict[str, Policy | None] = field(default_factory=dict)
     _nodes: list[KnownNode] | None = None
@@ -68,7 +73,9 @@ class ClusterState:
             labels = {**self.labels.get(namespace, {}), "kubernetes.io/metadata.name": namespace}
             owner = self._ownership.owner(namespace, labels)
             self._policies[namespace] = policy_for(owner, self.configs.get(namespace)) if owner else None
-        return Context(namespace, self._policies[namespace], self.settings, partial(self._reach_of, namespace))
+        return Context(
+            namespace, self._policies[namespace], self.settings, partial(self._reach_of, namespace), dra=self.dra
+        )
 
     def _reach_of(self, namespace: str, pod: Pod) -> Reach | None:
         if self.nodes is None:
@@ -155,6 +162,30 @@ async def ask_reach(api: Api, namespace: str, constraints: Json) -> Reach | None
     return view.reach if view else None
 
 
+async def read_claims(api: Api, namespace: str | None = None) -> list[Claim]:
+    """Return the GPU claims. There are none for someone who may not list them, or on a cluster without the API."""
+    path = f"{names.DRA_PATH}{f'/namespaces/{namespace}' if namespace else ''}/resourceclaims"
+    try:
+        return [claim async for body in api.each(path) if (claim := claim_record(body))]
+    except ApiError as error:
+        if error.status not in (403, 404):
+            raise
+        return []
+
+
+async def _read_dra_support(api: Api) -> DraSupport:
+    if await api.find(names.DRA_PATH) is None:
+        return DraSupport(has_api=False, has_class=False, has_gpus=False, has_shareable_gpus=False)
+    slices = await api.items(f"{names.DRA_PATH}/resourceslices", {"fieldSelector": f"spec.driver={names.DRA_DRIVER}"})
+    devices = [device for each in slices for device in each["spec"].get("devices") or ()]
+    return DraSupport(
+        has_api=True,
+        has_class=await api.find(f"{names.DRA_PATH}/deviceclasses/{names.GPU_CLASS}") is not None,
+        has_gpus=any(map(is_gpu, devices)),
+        has_shareable_gpus=any(map(is_shareable_gpu, devices)),
+    )
+
+
 async def read_cluster_state(api: Api, *, namespaces: Collection[str] | None) -> ClusterState:
     """None means every namespace."""
     projects, settings, nodes = await asyncio.gather(
@@ -164,6 +195,7 @@ async def read_cluster_state(api: Api, *, namespaces: Collection[str] | None) ->
     if projects is None:
         state.answers = {name: await ask_webhook(api, name) for name in namespaces or [api.namespace]}
         state.settings = next((answer.settings for answer in state.answers.values() if answer), settings)
+        state.dra = next((answer.dra for answer in state.answers.values() if answer), None)
         for name, answer in state.answers.items():
             if answer and (policy := answer.context().policy):
                 known = state.projects.get(policy.project.name, policy.project)
@@ -175,6 +207,8 @@ async def read_cluster_state(api: Api, *, namespaces: Collection[str] | None) ->
 
     state.bodies = {body["metadata"]["name"]: body for body in projects}
     state.projects = {name: Project.from_object(body) for name, body in state.bodies.items()}
+    if any(project.uses_dra for project in state.projects.values()):
+        state.dra = await if_allowed(_read_dra_support(api))
     if namespaces is None:
         spaces, configs = await asyncio.gather(api.items("/api/v1/namespaces"), api.items(names.CONFIGS_PATH))
     else:

@@ -90,7 +90,7 @@ def report(
 
 @app.command()
 def probe(output: options.Output = "table") -> None:
-    """Test, where a GPU is, whether the MPS limits hold."""
+    """Test, where a GPU is, whether the limits on its memory hold."""
     from gpufence_agent.probe import probe as run_probe
     from gpufence_cli.probe import print_report
 

@@ -167,7 +167,9 @@ async def create_pod(api: Api, request: Request, *, dry_run: bool, output: Forma
         print_document(pod | {"metadata": {k: v for k, v in pod["metadata"].items() if k != "managedFields"}}, output)
         return
     say(f"pod/{request.name} {'would be created' if dry_run else 'created'} in namespace {api.namespace}")
-    for name in (names.MEMORY_VARIABLE, names.THREADS_VARIABLE):
+    for claim in pod["spec"].get("resourceClaims", ()):
+        say(f"  claim from {claim.get('resourceClaimTemplateName')}")
+    for name in (names.MEMORY_VARIABLE, names.THREADS_VARIABLE, names.HARD_LIMIT_VARIABLE):
         if entry := variable_of(pod["spec"]["containers"][0], name):
             say(f"  {name}={entry['value']}")
     if names.QUOTA_GATE in gates_of(cast(Pod, pod)) and (

@@ -124,6 +124,8 @@ class Container(_Model):
     mig_uuid: str | None = None
     units: int | None = None
     """How many the kubelet gave it here, if that is known and not 1."""
+    held_by: Literal["driver", "mps", "nothing"] | str | None = None
+    """What really holds it to its cap on memory. None if it has no cap, or that cannot be told."""
     idle_since: AwareDatetime | None = None
     """`observed_at`, less the time for which this agent has seen it without any activity."""
 
@@ -168,6 +170,8 @@ class Gpu(Device):
     compute_capability: str | None = None
     pci_bus_id: str | None = None
     persistence_mode: bool | None = None
+    shareable: bool | None = None
+    """Whether DRA shares it by memory."""
     health: Health
     energy_joules: float | None = None
     """The device's counter, while there are Xids to remember. A lower value later means that it has been reset."""
@@ -193,6 +197,10 @@ class Inventory(_Model):
     fault: Health | None = None
     """Set when NVML as a whole hangs or cannot be read."""
     sharing: Sharing | None = None
+    allocation: str | None = None
+    """DRA, where NVIDIA's DRA driver hands out the GPUs. `sharing` is then about plain nvidia.com/gpu requests."""
+    hard_limits: bool | None = None
+    """Whether the driver can limit a container's memory here."""
     share_bytes: int | None = None
     """The most memory that one unit can get."""
     share_thread_percentage: int | None = None

@@ -4,6 +4,7 @@ Every error says how to spell the value. The grammar is Kubernetes' own, matched
 library's parser also accepts `NaN`, `Infinity` and `1_0Gi`.
 """
 
+import math
 import re
 from fractions import Fraction
 from functools import lru_cache
@@ -61,6 +62,13 @@ def parse_memory_mib(text: str) -> int:
         unit = near[2] or ("M" if float(number) >= MIN_CONTAINER_MIB else "G")
         spelling = f"{number}{unit.upper()}i"
     raise QuantityError(f"{quoted(text)} is not a memory amount: write {spelling}")
+
+
+def capacity_mib(text: str) -> int:
+    """Any Kubernetes quantity of bytes, in whole MiB, rounded up."""
+    if (amount := _quantity(text)) is None or amount < 0:
+        raise QuantityError(f"{quoted(text)} is not a memory amount: write a quantity such as 2Gi or 2048Mi")
+    return min(math.ceil(amount / MIB), MAX_CONTAINER_MIB)
 
 
 def parse_mps_memory_mib(text: str) -> int:

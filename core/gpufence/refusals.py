@@ -6,7 +6,7 @@ Code that refuses says only what is wrong. gpufence.admission.sentences has the 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpufence.quota.dimensions import Dimension
+from gpufence.quota.dimensions import EXCLUSIVE_GPUS, Dimension
 from gpufence.quota.headroom import Excess
 
 # Of refusals, and of warnings. A pod can have any number of faults, and the API server drops warnings beyond 4 KiB.
@@ -65,6 +65,8 @@ class NoProject(Refusal):
 
     namespace: str
     container: str
+    """Or the name of a claim."""
+    kind: str = "container"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +168,50 @@ class UnmeteredClaim(Refusal):
 
     kind: str
     device_class: str
+    cause: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClaimOverCeiling(Refusal):
+    """A claim that asks for more than any one container may."""
+
+    claim: str
+    dimension: Dimension
+    asked: int
+    ceiling: int
+
+    @property
+    def reason(self) -> str:
+        return "ExclusiveNotAllowed" if self.dimension == EXCLUSIVE_GPUS else "OverCeiling"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClaimOverQuota(Refusal):
+    """A claim that does not fit its project's quota, or its user's."""
+
+    claim: str
+    excesses: tuple[Excess, ...]
+    could_fit: bool
+
+    @property
+    def reason(self) -> str:
+        return "UserQuotaExceeded" if self.excesses[0].room.user else "QuotaExceeded"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoHardLimit(Refusal):
+    """A pod that could not be given its project's hard limit: for the node that it names, or a claim that it does."""
+
+    node: str = ""
+    claim: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CannotAllocate(Refusal):
+    """A pod whose GPUs cannot be made into claims."""
+
+    lack: str
+    cure: str
 
 
 @dataclass(frozen=True, kw_only=True)

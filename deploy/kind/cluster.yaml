@@ -5,3 +5,4 @@ name: gpufence
 nodes:
   - role: control-plane
   - role: worker
+featureGates: {DRAConsumableCapacity: true}

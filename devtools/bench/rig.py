@@ -3,10 +3,10 @@
 import asyncio
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import uvloop
 
@@ -15,6 +15,7 @@ from devtools.local.installation import Installation
 from devtools.local.rest import collection_of
 from gpufence.api import names
 from gpufence.kube.client import Api, connect
+from gpufence.kube.informer import version_of
 from gpufence.kube.objects import Json
 
 
@@ -26,10 +27,10 @@ class Row(NamedTuple):
 
 @contextmanager
 def fresh_installation(
-    api_flags: Sequence[str] = (), values: Json | None = None, *, scheduler: bool = False
+    api_flags: Sequence[str] = (), values: Json | None = None, *, scheduler: bool = False, dra: bool = False
 ) -> Iterator[Installation]:
     """With the chart applied and nothing of gpufence running. A scheduler mostly competes for the cores."""
-    with tempfile.TemporaryDirectory() as folder, ControlPlane(Path(folder), api_flags=api_flags) as cluster:
+    with tempfile.TemporaryDirectory() as folder, ControlPlane(Path(folder), api_flags=api_flags, dra=dra) as cluster:
         if not scheduler:
             cluster.processes["kube-scheduler"].kill()
         installation = Installation(cluster)
@@ -84,3 +85,35 @@ def resident_mib(pid: int, *, peak: bool = True) -> float:
 
 def cpu_seconds(pid: int) -> float:
     return sum(int(task.read_text().split()[0]) for task in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+
+
+Result = TypeVar("Result")
+
+
+def on_cluster(cluster: ControlPlane, work: Callable[[Api], Awaitable[Result]]) -> Result:
+    async def connected() -> Result:
+        async with connect(kubeconfig=cluster.admin.path) as api:
+            return await work(api)
+
+    return uvloop.run(connected())
+
+
+def add_node(cluster: ControlPlane, name: str = "node", *, gpus: int = 1000) -> None:
+    capacity = {"cpu": "64", "memory": "512Gi", "pods": "1000", "nvidia.com/gpu": str(gpus)}
+    status = {"capacity": capacity, "allocatable": capacity, "conditions": [{"type": "Ready", "status": "True"}]}
+    cluster.rest.create(
+        {
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name}},
+            "status": status,
+        }
+    ).checked()
+
+
+@asynccontextmanager
+async def pod_changes(api: Api, namespace: str, params: dict[str, str]) -> AsyncIterator[AsyncIterator[Json]]:
+    path = f"/api/v1/namespaces/{namespace}/pods"
+    version = version_of(await api.get(path, {"limit": "1"}))
+    async with aclosing(api.watch(path, params, since=version)) as events:
+        yield events

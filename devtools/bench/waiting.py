@@ -2,20 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import Awaitable, Callable, Iterator
 from statistics import median
-from typing import TypeVar
 
-import uvloop
-
-from devtools.bench.rig import Row, create_all, fresh_installation, gpu_pod, gpu_project, resident_mib
+from devtools.bench.rig import (
+    Row,
+    add_node,
+    create_all,
+    fresh_installation,
+    gpu_pod,
+    gpu_project,
+    on_cluster,
+    pod_changes,
+    resident_mib,
+)
 from devtools.local.control_plane import ControlPlane
 from devtools.waiting import wait_for
 from gpufence.api import names
-from gpufence.kube.client import Api, connect
+from gpufence.kube.client import Api
 from gpufence.kube.gates import remove_gate
-from gpufence.kube.informer import version_of
 from gpufence.kube.objects import Json
 from gpufence.kube.pods import PodReference
 
@@ -23,40 +28,25 @@ HANDOVERS = 50
 CROWD = 200
 ROUNDS = 5
 _OTHER_GATE = "example.com/bench"
-Result = TypeVar("Result")
 
 
 def measure() -> Iterator[Row]:
     with fresh_installation(scheduler=True) as installation:
         cluster = installation.cluster
         installation.start_webhooks(1)
-        _add_node(cluster)
+        add_node(cluster)
         for name in ("line", "crowd"):
             cluster.create_namespace(name)
             cluster.rest.create(gpu_project(name, [name], gpus=1, whenFull="Wait")).checked()
 
         _fill_line(cluster, "line", HANDOVERS + 10)
-        short = _on_cluster(cluster, _handovers)
+        short = on_cluster(cluster, _handovers)
         yield Row("Freed quota to the next pod bound, median", f"{short:.0f} ms", "≤ 50 ms")
         yield _crowd(cluster)
         _fill_line(cluster, "line", 10_000 + HANDOVERS)
-        long, memory = _on_cluster(cluster, _handovers), resident_mib(installation.webhooks[0].process.pid)
+        long, memory = on_cluster(cluster, _handovers), resident_mib(installation.webhooks[0].process.pid)
         result = f"{long:.0f} ms, {long / short:.1f}x the above; {memory:.0f} MiB at peak"
         yield Row("Freed quota to the next pod bound, with 10,000 waiting", result, "≤ 3x, ≤ 200 MiB")
-
-
-def _on_cluster(cluster: ControlPlane, work: Callable[[Api], Awaitable[Result]]) -> Result:
-    async def connected() -> Result:
-        async with connect(kubeconfig=cluster.admin.path) as api:
-            return await work(api)
-
-    return uvloop.run(connected())
-
-
-def _add_node(cluster: ControlPlane) -> None:
-    capacity = {"cpu": "64", "memory": "512Gi", "pods": "1000", "nvidia.com/gpu": "1000"}
-    status = {"capacity": capacity, "allocatable": capacity, "conditions": [{"type": "Ready", "status": "True"}]}
-    cluster.rest.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node"}, "status": status}).checked()
 
 
 def _status(cluster: ControlPlane, project: str) -> Json:
@@ -72,21 +62,13 @@ def _fill_line(cluster: ControlPlane, project: str, waiting: int) -> None:
     wait_for(lambda: _status(cluster, project)["waitingPods"] == waiting)
 
 
-@asynccontextmanager
-async def _changes(api: Api, namespace: str, params: dict[str, str]) -> AsyncIterator[AsyncIterator[Json]]:
-    path = f"/api/v1/namespaces/{namespace}/pods"
-    version = version_of(await api.get(path, {"limit": "1"}))
-    async with aclosing(api.watch(path, params, since=version)) as events:
-        yield events
-
-
 async def _handovers(api: Api) -> float:
     """From sending the delete until the watch shows the next pod with a node."""
     path, bound = "/api/v1/namespaces/line/pods", {"fieldSelector": "spec.nodeName=node"}
     while not (holders := await api.items(path, bound)):
         await asyncio.sleep(0.1)
     holder, milliseconds = holders[0]["metadata"]["name"], []
-    async with _changes(api, "line", bound) as events:
+    async with pod_changes(api, "line", bound) as events:
         for _ in range(HANDOVERS):
             began = time.perf_counter()
             await api.request("DELETE", f"{path}/{holder}", {"gracePeriodSeconds": 0})
@@ -114,7 +96,7 @@ def _crowd(cluster: ControlPlane) -> Row:
 
     def seconds_to_ungate(namespace: str, act: Callable[[Api], Awaitable[None]]) -> float:
         async def timed(api: Api) -> float:
-            async with _changes(api, namespace, {}) as events:
+            async with pod_changes(api, namespace, {}) as events:
                 began, ungated = time.perf_counter(), set[str]()
                 acting = asyncio.ensure_future(act(api))
                 while len(ungated) < CROWD:
@@ -124,7 +106,7 @@ def _crowd(cluster: ControlPlane) -> Row:
                 await acting
                 return time.perf_counter() - began
 
-        seconds = _on_cluster(cluster, timed)
+        seconds = on_cluster(cluster, timed)
         path = f"/api/v1/namespaces/{namespace}/pods"
         wait_for(lambda: not rest.items(f"{path}?fieldSelector=spec.nodeName="), pause=0.2)
         rest.request("DELETE", path, {"gracePeriodSeconds": 0}).checked()

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*devtools/device_plugin/device_plugin.proto\x12\x07v1beta1\"H\n\x0cRegistration\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\x12\x15\n\rresource_name\x18\x03 \x01(\t\"$\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\"+\n\x07\x44\x65vices\x12 \n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x0f.v1beta1.Device\"&\n\x10\x43ontainerRequest\x12\x12\n\ndevice_ids\x18\x01 \x03(\t\"8\n\x07Request\x12-\n\ncontainers\x18\x01 \x03(\x0b\x32\x19.v1beta1.ContainerRequest\"p\n\x0f\x43ontainerAnswer\x12\x30\n\x04\x65nvs\x18\x01 \x03(\x0b\x32\".v1beta1.ContainerAnswer.EnvsEntry\x1a+\n\tEnvsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"6\n\x06\x41nswer\x12,\n\ncontainers\x18\x01 \x03(\x0b\x32\x18.v1beta1.ContainerAnswerb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*devtools/device_plugin/device_plugin.proto\x12\x07v1beta1\"H\n\x0cRegistration\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\x12\x15\n\rresource_name\x18\x03 \x01(\t\"$\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\"+\n\x07\x44\x65vices\x12 \n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x0f.v1beta1.Device\"&\n\x10\x43ontainerRequest\x12\x12\n\ndevice_ids\x18\x01 \x03(\t\"8\n\x07Request\x12-\n\ncontainers\x18\x01 \x03(\x0b\x32\x19.v1beta1.ContainerRequest\"p\n\x0f\x43ontainerAnswer\x12\x30\n\x04\x65nvs\x18\x01 \x03(\x0b\x32\".v1beta1.ContainerAnswer.EnvsEntry\x1a+\n\tEnvsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"6\n\x06\x41nswer\x12,\n\ncontainers\x18\x01 \x03(\x0b\x32\x18.v1beta1.ContainerAnswer\"V\n\nPluginInfo\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\x12\x1a\n\x12supported_versions\x18\x04 \x03(\t\"\x14\n\x05\x43laim\x12\x0b\n\x03uid\x18\x02 \x01(\t\"(\n\x06\x43laims\x12\x1e\n\x06\x63laims\x18\x01 \x03(\x0b\x32\x0e.v1beta1.Claim\"\x06\n\x04\x44one\"}\n\x0b\x44oneByClaim\x12\x30\n\x06\x63laims\x18\x01 \x03(\x0b\x32 .v1beta1.DoneByClaim.ClaimsEntry\x1a<\n\x0b\x43laimsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1c\n\x05value\x18\x02 \x01(\x0b\x32\r.v1beta1.Done:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,6 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CONTAINERANSWER_ENVSENTRY']._loaded_options = None
   _globals['_CONTAINERANSWER_ENVSENTRY']._serialized_options = b'8\001'
+  _globals['_DONEBYCLAIM_CLAIMSENTRY']._loaded_options = None
+  _globals['_DONEBYCLAIM_CLAIMSENTRY']._serialized_options = b'8\001'
   _globals['_REGISTRATION']._serialized_start=55
   _globals['_REGISTRATION']._serialized_end=127
   _globals['_DEVICE']._serialized_start=129
@@ -49,4 +51,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CONTAINERANSWER_ENVSENTRY']._serialized_end=422
   _globals['_ANSWER']._serialized_start=424
   _globals['_ANSWER']._serialized_end=478
+  _globals['_PLUGININFO']._serialized_start=480
+  _globals['_PLUGININFO']._serialized_end=566
+  _globals['_CLAIM']._serialized_start=568
+  _globals['_CLAIM']._serialized_end=588
+  _globals['_CLAIMS']._serialized_start=590
+  _globals['_CLAIMS']._serialized_end=630
+  _globals['_DONE']._serialized_start=632
+  _globals['_DONE']._serialized_end=638
+  _globals['_DONEBYCLAIM']._serialized_start=640
+  _globals['_DONEBYCLAIM']._serialized_end=765
+  _globals['_DONEBYCLAIM_CLAIMSENTRY']._serialized_start=705
+  _globals['_DONEBYCLAIM_CLAIMSENTRY']._serialized_end=765
 # @@protoc_insertion_point(module_scope)

@@ -97,7 +97,7 @@ def _start_kubelet(cluster: ControlPlane) -> None:
 
 def main(folder: Path, pytest_arguments: list[str]) -> int:
     _isolate(folder)
-    with ControlPlane(folder, node_address=_ADDRESS) as cluster:
+    with ControlPlane(folder, node_address=_ADDRESS, dra=True) as cluster:
         _start_containerd(cluster)
         _start_kubelet(cluster)
         command = [sys.executable, "-m", "pytest", "tests/e2e", f"--kubeconfig={cluster.admin.path}", *pytest_arguments]

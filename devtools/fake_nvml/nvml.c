@@ -170,3 +170,12 @@ int nvmlDeviceGetFieldValues(device d, int count, struct field *out) {
     return OK;
 }
 #endif
+
+struct limits { const char *cgroup; ull soft, hard, used; };
+/* "limit" is the bytes, and the folder of the one cgroup that has any. */
+int nvmlDeviceGetMemoryLimits_v1(device d, struct limits *out) {
+    char folder[4096];
+    READ(d, "limit");
+    sscanf(value, "%llu %4095s", &out->hard, folder);
+    return strcmp(folder, out->cgroup) ? NOT_FOUND : OK;
+}

@@ -3,7 +3,6 @@
 import json
 import re
 
-from gpufence.admission.claims import GPU_CLASSES
 from gpufence.admission.workloads import TEMPLATE_PATHS, resource_of
 from gpufence.api import names
 from gpufence.requests.pods import NO_DEVICES
@@ -15,7 +14,7 @@ def _cel_list(items: tuple[str, ...]) -> str:
 
 
 def _immutable_annotations() -> str:
-    records = (names.USER_ANNOTATION, names.QUEUED_AT_ANNOTATION, names.RELEASED_AT_ANNOTATION)
+    records = (names.USER_ANNOTATION, names.CLAIMS_ANNOTATION, names.QUEUED_AT_ANNOTATION, names.RELEASED_AT_ANNOTATION)
     whole = [f"{key}$" for key in (*records, *names.REQUEST_ANNOTATIONS, *names.LINE_ANNOTATIONS)]
     # A backslash would need escaping again in CEL.
     return re.sub("[.]", "[.]", f"^({'|'.join([*whole, *names.CONTAINER_PREFIXES])})")
@@ -41,6 +40,10 @@ def template() -> str:
         "projectLabel": names.PROJECT_LABEL,
         "sharingLabel": names.SHARING_LABEL,
         "pauseLabel": names.PAUSE_LABEL,
+        "convertedLabel": names.CONVERTED_LABEL,
+        "meteringLabel": names.METERING_LABEL,
+        "podUidAnnotation": names.POD_UID_ANNOTATION,
+        "templatePrefix": names.TEMPLATE_PREFIX,
         "quotaGate": names.QUOTA_GATE,
         "releasedAtAnnotation": names.RELEASED_AT_ANNOTATION,
         "userAnnotation": names.USER_ANNOTATION,
@@ -50,7 +53,7 @@ def template() -> str:
         "healthCondition": names.HEALTH_CONDITION,
         "devicesVariable": names.DEVICES_VARIABLE,
         "noDevices": _cel_list(NO_DEVICES),
-        "gpuClasses": _cel_list(GPU_CLASSES),
+        "gpuClasses": _cel_list(names.GPU_CLASSES),
         "workloadResources": _workload_rules(),
     }
     parts = ["{{/* Written by `make generate` from devtools/generate/constants.py. */}}"]

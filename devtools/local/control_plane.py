@@ -9,6 +9,7 @@ from typing import Self
 import trustme
 
 from devtools import programs
+from devtools.local.dra import FEATURE_GATES
 from devtools.local.kubeconfig import Kubeconfig
 from devtools.local.processes import Process, free_port
 from devtools.paths import ROOT
@@ -29,14 +30,18 @@ class ControlPlane:
         version: str = programs.KUBERNETES_VERSION,
         node_address: str | None = None,
         api_flags: Sequence[str] = (),
+        dra: bool = False,
     ) -> None:
+        """`dra` turns on what sharing GPUs by memory needs, where the release has it."""
+        self.has_dra = dra and not version.startswith("1.30.")
+        self._gates = FEATURE_GATES if self.has_dra else ()
         self.folder = folder
         self.version = version
         self.processes: dict[str, Process] = {}
         self.ca = trustme.CA()
         self._hollow = node_address is None
         self._address = node_address or "127.0.0.1"
-        self._api_flags = api_flags
+        self._api_flags = (*api_flags, *self._gates)
         self._port = free_port()
         self.etcd_url = f"http://127.0.0.1:{free_port()}"
         self._tokens = {user: secrets.token_hex(16) for user in (*_GROUPS, *PEOPLE)}
@@ -94,7 +99,7 @@ class ControlPlane:
         self.ca.cert_pem.write_to_path(folder / "ca.crt")
         self._start_etcd()
         signing_key = self._start_api_server(binaries)
-        shared = ["--leader-elect=false", "--secure-port=0", "--kube-api-qps=200", "--kube-api-burst=400"]
+        shared = ["--leader-elect=false", "--secure-port=0", "--kube-api-qps=200", "--kube-api-burst=400", *self._gates]
         self.spawn(
             "kube-controller-manager",
             [

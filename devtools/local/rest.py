@@ -1,6 +1,7 @@
 """A small blocking client that shows statuses and warnings as they came. It is safe to share between threads."""
 
 import json
+import re
 import ssl
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ class Response(NamedTuple):
 def collection_of(body: Json) -> str:
     version, kind = body["apiVersion"], body["kind"]
     namespace = body["metadata"].get("namespace")
-    plural = (f"{kind[:-1]}ies" if kind.endswith("Policy") else f"{kind}s").lower()
+    plural = (re.sub("y$", "ie", re.sub("ss$", "sse", kind)) + "s").lower()
     return f"/{'apis' if '/' in version else 'api'}/{version}{f'/namespaces/{namespace}' if namespace else ''}/{plural}"
 
 

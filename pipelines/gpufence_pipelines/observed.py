@@ -162,7 +162,7 @@ class Observed:
         name, (grant, verdict) = service.spec.name, service.decision
         if wanted and service.workload is None:
             raise TargetNotFound(f"service {name}: there is no {service.target}")
-        if (wanted or service.replicas) and grant.containers and not service.footprint(1).memory_mib:
+        if (wanted or service.replicas) and grant.uses_gpus and not service.footprint(1).memory_mib:
             raise InvalidService(f"service {name}: its pods have no memory cap, so state its memory in the pipeline")
         judged = not self.context.audit and self.context.namespace not in self.context.settings.exempt
         if wanted and judged and verdict.refusals and service.replicas < service.spec.replicas:

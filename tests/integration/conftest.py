@@ -7,16 +7,22 @@ from pathlib import Path
 
 import pytest
 
+from devtools import programs
 from devtools.local.control_plane import ControlPlane
 from devtools.local.installation import Installation
 from tests.teams import Team
+
+# test_settings.py has what Kubernetes 1.30 does without DRA.
+collect_ignore_glob = ["test_dra_*.py"] if programs.KUBERNETES_VERSION.startswith("1.30.") else []
 
 
 @pytest.fixture(scope="module")
 def cluster(request):
     # Short, because a socket's path has about 100 characters at most.
     folder, failures = Path(tempfile.mkdtemp(prefix="gpufence-test-")), request.session.testsfailed
-    with ControlPlane(folder, api_flags=getattr(request.module, "API_FLAGS", ())) as cluster:
+    with ControlPlane(
+        folder, api_flags=getattr(request.module, "API_FLAGS", ()), dra=getattr(request.module, "DRA", False)
+    ) as cluster:
         yield cluster
     if request.session.testsfailed == failures:
         shutil.rmtree(folder)

@@ -9,6 +9,7 @@ from devtools import programs
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence.api import names
+from gpufence.kube.conditions import find_condition
 from tests.builders import MEMORY, container, pod, variables, workload
 from tests.teams import new_namespace
 
@@ -19,9 +20,10 @@ if not HAS_V1_CLAIMS:
     API_FLAGS += ["--feature-gates=DynamicResourceAllocation=true", "--runtime-config=resource.k8s.io/v1alpha2=true"]
 
 
-def claim(kind, namespace, device_class):
+def claim(kind, namespace, device_class, mode="All"):
     if HAS_V1_CLAIMS:
-        version, spec = "v1", {"devices": {"requests": [{"name": "gpu", "exactly": {"deviceClassName": device_class}}]}}
+        exactly = {"deviceClassName": device_class, "allocationMode": mode}
+        version, spec = "v1", {"devices": {"requests": [{"name": "gpu", "exactly": exactly}]}}
     else:
         version, spec = "v1alpha2", {"resourceClassName": device_class}
     metadata = {"generateName": "claim-", "namespace": namespace}
@@ -30,7 +32,7 @@ def claim(kind, namespace, device_class):
 
 
 @pytest.mark.parametrize("kind", ["ResourceClaim", "ResourceClaimTemplate"])
-def test_a_claim_for_an_nvidia_gpu_is_refused(new_team, rest, kind):
+def test_a_claim_that_cannot_be_counted_is_refused(new_team, rest, kind):
     namespace = new_team().namespace
     for device_class in ("gpu.nvidia.com", "mig.nvidia.com"):
         response = rest.create(claim(kind, namespace, device_class))
@@ -38,22 +40,29 @@ def test_a_claim_for_an_nvidia_gpu_is_refused(new_team, rest, kind):
     assert rest.create(claim(kind, namespace, "nic.example.com")).ok
 
 
-def test_the_scheduler_may_make_a_claim_only_for_a_metered_request(new_team, rest):
-    team = new_team()
+def test_a_cluster_without_nvidias_dra_driver_says_what_a_project_lacks(new_team, rest):
+    team, lack = new_team(allocation="DRA"), "no DeviceClass" if HAS_V1_CLAIMS else "needs Kubernetes 1.34"
+    assert lack in team.create().message
+    assert lack in find_condition(rest.get(team.path), "CannotAllocate")["message"]
+
+
+def test_a_claim_that_the_scheduler_makes_for_a_metered_request_is_not_charged_again(new_team, rest):
+    team = new_team(quota={"gpus": 1})
     reference = {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"}
     binding = {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "RoleBinding", "roleRef": reference}
     binding |= {"metadata": {"name": "claims", "namespace": team.namespace}}
     rest.create(binding | {"subjects": [{"kind": "User", "name": "system:kube-scheduler"}]}).checked()
 
     def made_for(owner):
-        body = claim("ResourceClaim", team.namespace, "gpu.nvidia.com")
+        body = claim("ResourceClaim", team.namespace, "gpu.nvidia.com", "ExactCount")
         keys = {key: owner["metadata"][key] for key in ("name", "uid")}
         body["metadata"]["ownerReferences"] = [{"apiVersion": "v1", "kind": "Pod", **keys}]
         return rest.acting_as("system:kube-scheduler").create(body)
 
     metered = team.create().checked()
-    wait_for(lambda: made_for(metered).ok)
-    assert "no GPU quota can count" in made_for(team.create(container(gpus=None)).checked()).message
+    wait_for(lambda: made_for(metered).ok or (not HAS_V1_CLAIMS and "can count" in made_for(metered).message))
+    refusal = "in use 1 of 1" if HAS_V1_CLAIMS else "no GPU quota can count"
+    assert refusal in made_for(team.create(container(gpus=None)).checked()).message
 
 
 def test_with_the_webhook_stopped_only_new_gpu_pods_fail(new_team, installation, rest):

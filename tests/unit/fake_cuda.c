@@ -48,6 +48,11 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 }
 int cuMemAlloc_v2(unsigned long long *address, size_t bytes) {
     if (held + (int)(bytes >> 20) > limit) return 2;
+    if (getenv("FAKE_CGROUP")) {
+        /* A hard limit: the link is there while any process holds over half of it. */
+        int is_large = (int)(bytes >> 20) > limit / 2;
+        if (is_large && symlink("held", getenv("FAKE_CGROUP"))) return 2;
+    }
     held += *address = bytes >> 20;
     return 0;
 }

@@ -246,3 +246,27 @@ def test_nvml_that_cannot_start_names_its_cure(nvml, system, cure):
     nvml.show(h100(), **system)
     result = CliRunner().invoke(app, ["agent", "--once"])
     assert (result.exit_code, cure in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("driver", "v2", "able"), [("615.41.3", True, True), ("595.9", True, False), ("615.41.3", False, False)]
+)
+async def test_hard_limits_need_the_driver_and_cgroup_v2_and_are_read_by_cgroup(
+    nvml, tmp_path, monkeypatch, driver, v2, able
+):
+    limited, other, root = "a" * 64, "b" * 64, tmp_path / "cgroups"
+    folders = [
+        root / f"kubepods.slice/pod1/{prefix}{each}.scope"
+        for each in (limited, other)
+        for prefix in ("crio-", "crio-conmon-")
+    ]
+    for folder in folders:
+        folder.mkdir(parents=True)
+    if v2:
+        (root / "cgroup.controllers").touch()
+    monkeypatch.setenv("GPUFENCE_CGROUP_ROOT", str(root))
+    nvml.show(h100(limit=f"{2 * GIB} {folders[0]}"), h100(1), driver=driver)
+    async with aclosing(NvmlProcess(deadline_seconds=2)) as gpus:
+        sample = await gpus.sample([limited, other, "c" * 64])
+    assert sample.can_set_hard_limits == able
+    assert [(gpu.hard_limits, gpu.fault) for gpu in sample.gpus] == [(((limited, 2 * GIB),), None), ((), None)]

@@ -41,3 +41,14 @@ def test_the_probe_says_whether_the_cap_holds(library, changes, code, words):
         [GPUFENCE, "probe"], env=os.environ | library | SOUND | changes, capture_output=True, text=True
     )
     assert (done.returncode, words in done.stdout + done.stderr) == (code, True), done
+
+
+@pytest.mark.parametrize(
+    ("on_the_sum", "code", "words"),
+    [(True, 0, "together over the hard limit: the second was refused"), (False, 1, "two processes together held more")],
+)
+def test_the_probe_tests_a_hard_limit_with_two_processes_and_needs_no_mps(library, tmp_path, on_the_sum, code, words):
+    env = {"FAKE_MPS": "0", "FAKE_LIMIT_MIB": "8192", "NVIDIA_GPU_MEMORY_LIMIT": "8192"}
+    env |= {"FAKE_CGROUP": str(tmp_path / "cgroup")} if on_the_sum else {}
+    done = subprocess.run([GPUFENCE, "probe"], env=os.environ | library | env, capture_output=True, text=True)
+    assert (done.returncode, words in done.stdout) == (code, True), done

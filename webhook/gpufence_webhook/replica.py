@@ -13,6 +13,7 @@ from gpufence_webhook.cache.nodes import NodeCache
 from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.cache.resource_quotas import ResourceQuotaCache
 from gpufence_webhook.controllers.accountant import Accountant
+from gpufence_webhook.controllers.claim_templates import ClaimTemplates
 from gpufence_webhook.controllers.config_status import ConfigStatuses
 from gpufence_webhook.controllers.explainer import Explainer
 from gpufence_webhook.controllers.gang_starts import GangStarts
@@ -49,7 +50,10 @@ class Replica:
     def informers(self) -> dict[str, Informer[Any]]:
         if self._accountant is None:
             return self._shared_informers
-        return self._shared_informers | {"pods": self._accountant.pods.informer}
+        return self._shared_informers | {
+            "pods": self._accountant.pods.informer,
+            "resourceclaims": self._accountant.pods.claims,
+        }
 
     async def run_caches(self) -> None:
         with self.policies.subscription(self.writer.project_changed):
@@ -79,6 +83,7 @@ class Replica:
                 group.create_task(Releaser(api, policies, accountant.pods, self.metrics, leads=leads).run())
                 group.create_task(Explainer(api, policies, accountant.pods).run())
                 group.create_task(GangStarts(api, policies, accountant.pods, self.metrics, leads=leads).run())
+                group.create_task(ClaimTemplates(api, policies.dra, accountant.pods.informer).run())
                 group.create_task(ConfigStatuses(api, policies).run())
                 group.create_task(NodeHealth(api, nodes, self._settings).run())
                 group.create_task(Watchdog(api, policies, nodes, evictor, self.metrics).run())

@@ -33,6 +33,7 @@ def node_labels(inventory: Inventory) -> dict[str, str | None]:
     return {
         names.HEALTH_LABEL: inventory.status,
         names.SHARING_LABEL: inventory.sharing,
+        names.HARD_LIMITS_LABEL: "true" if inventory.hard_limits else None,
         names.SHARE_MEMORY_LABEL: _mib(inventory.share_bytes),
         names.SHARE_GIB_LABEL: None if inventory.share_bytes is None else str(inventory.share_bytes // MIB // 1024),
         names.SHARE_THREADS_LABEL: str(threads) if (threads := inventory.share_thread_percentage) else None,

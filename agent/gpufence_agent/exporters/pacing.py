@@ -63,12 +63,12 @@ def _facts(inventory: Inventory) -> object:
             set(gpu.health.reasons) - PASSING_REASONS,
             gpu.health.xids,
             [(device.uuid, device.units) for device in (gpu, *gpu.mig_devices)],
-            [(each.pod_uid, each.name, each.granted_bytes, each.mig_uuid) for each in gpu.containers],
+            [(each.pod_uid, each.name, each.granted_bytes, each.mig_uuid, each.held_by) for each in gpu.containers],
         )
         for gpu in inventory.gpus
     ]
     node = inventory.driver_version, inventory.fault, inventory.sharing, inventory.share_bytes, inventory.notes
-    return node, gpus, _findings(inventory)
+    return node, inventory.allocation, inventory.hard_limits, gpus, _findings(inventory)
 
 
 def _findings(inventory: Inventory) -> set[tuple[str, str, str]]:

@@ -1,12 +1,12 @@
 """What is wrong with each container, once it has lasted. A reading that is unknown is never evidence."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from typing import get_args
 
-from gpufence.inventory import Container, Finding, FindingKind
+from gpufence.inventory import Container, Finding, FindingKind, Gpu
 from gpufence_agent.monitor.holders import Holder
 from gpufence_agent.monitor.snapshot import Snapshot
 from gpufence_agent.sources.gpus.readings import OVERUSE_TOLERANCE_BYTES, GpuReading, MigReading, Sample
@@ -38,7 +38,10 @@ class Findings:
         runs = {key: self._idle.get(key, (now, 0)) for key in _idle_now(snapshot)}
         self._idle = {key: (since, samples + 1) for key, (since, samples) in runs.items()}
         dated = partial(self._dated, observed_at=inventory.observed_at, now=now)
-        gpus = tuple(gpu.model_copy(update={"containers": tuple(map(dated, gpu.containers))}) for gpu in inventory.gpus)
+        gpus = tuple(
+            gpu.model_copy(update={"containers": tuple(map(dated, _with_enforcers(gpu, snapshot)))})
+            for gpu in inventory.gpus
+        )
         update = {"gpus": gpus, "findings": tuple(lasting[:MAX_FINDINGS]) or None, "notes": notes}
         return replace(snapshot, inventory=inventory.model_copy(update=update))
 
@@ -62,7 +65,7 @@ def _seen_now(snapshot: Snapshot) -> Iterator[Finding]:
         for holder in holders:
             if holder.pod.exempt:
                 continue
-            cap = min(holder.container.cap_bytes, holder.granted_bytes or holder.container.cap_bytes)
+            cap = _cap_beside_its_sharers(holder, holders)
             found: dict[FindingKind, object] = {"GpuGone": holder.units and _is_gone(uuid, snapshot.sample)}
             if device := devices.get(uuid):
                 found = {
@@ -75,6 +78,16 @@ def _seen_now(snapshot: Snapshot) -> Iterator[Finding]:
                 yield Finding(
                     kind=kind, pod_uid=holder.pod.uid, container=holder.container.name, gpu_uuid=uuid, **amounts
                 )
+
+
+def _cap_beside_its_sharers(holder: Holder, holders: Sequence[Holder]) -> int:
+    """Containers that use one claim have its share between them. Each may use what the others leave, and an even part
+    in any case."""
+    shares = {each.share_id for each in holder.allocations if each.sharers > 1}
+    if not shares or not holder.cap_bytes:
+        return holder.cap_bytes
+    others = (each for each in holders if each is not holder and any(a.share_id in shares for a in each.allocations))
+    return max(holder.granted_bytes or 0, holder.cap_bytes - sum(each.used_bytes or 0 for each in others))
 
 
 def _is_gone(uuid: str, sample: Sample) -> bool:
@@ -93,9 +106,46 @@ def _is_ungranted(holder: Holder, placed: set[_ContainerId]) -> bool:
     return holder.units == 0 and not could_be_its_own and any(each.used_bytes != 0 for each in holder.processes)
 
 
+def _with_enforcers(gpu: Gpu, snapshot: Snapshot) -> Iterator[Container]:
+    reading = _devices(snapshot.sample).get(gpu.uuid)
+    holders = {holder.id: holder for holder in snapshot.holders.get(gpu.uuid, ())}
+    for container in gpu.containers:
+        holder = holders.get((container.pod_uid, container.name))
+        if reading is None or holder is None or not holder.cap_bytes or holder.units == 0:
+            yield container
+        else:
+            yield container.model_copy(update={"held_by": _enforcer(holder, reading, snapshot)})
+
+
+def _enforcer(holder: Holder, device: GpuReading | MigReading, snapshot: Snapshot) -> str | None:
+    if _has_its_hard_limit(holder, device):
+        return "driver"
+    if holder.container.hard_cap_bytes and not holder.container.is_running:
+        return None
+    if _escapes_mps(holder, device, snapshot):
+        return "nothing"
+    return "mps" if snapshot.inventory.sharing == "mps" or holder.processes else None
+
+
+def _has_its_hard_limit(holder: Holder, device: GpuReading | MigReading) -> bool:
+    """Only if it reads back as the grant. An older toolkit sets none, and an image's own variable can win."""
+    container = holder.container
+    limits = device.hard_limits if isinstance(device, GpuReading) else ()
+    grant = holder.cap_bytes if container.has_claimed_gpus else container.hard_cap_bytes
+    return (container.runtime_id, grant) in limits
+
+
 def _is_not_enforced(holder: Holder, device: GpuReading | MigReading, snapshot: Snapshot) -> bool:
-    capped = holder.container.cap_bytes or holder.container.cap_threads
-    if not capped or any(each.is_mps_client for each in holder.processes):
+    container = holder.container
+    if container.hard_cap_bytes:
+        return container.is_running and holder.units != 0 and not _has_its_hard_limit(holder, device)
+    # Nothing is meant to hold a claim's share but a hard limit.
+    capped = (container.cap_bytes or container.cap_threads) and not container.has_claimed_gpus
+    return bool(capped) and _escapes_mps(holder, device, snapshot)
+
+
+def _escapes_mps(holder: Holder, device: GpuReading | MigReading, snapshot: Snapshot) -> bool:
+    if any(each.is_mps_client for each in holder.processes):
         return False
     processes = device.processes or ()
     if any(each.pid in snapshot.mps_servers for each in processes) and not any(

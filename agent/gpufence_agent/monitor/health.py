@@ -82,6 +82,10 @@ def judge_health(reading: GpuReading, *, previous: Health | None, driver_reloade
     )
 
 
+def with_warning(health: Health, reason: str) -> Health:
+    return health.model_copy(update={"status": worst((health.status, "warning")), "reasons": (*health.reasons, reason)})
+
+
 def _temperature_limits(reading: GpuReading) -> tuple[int, int]:
     """Above which it is a warning, and critical. Critical begins where the device slows down, and well before it
     shuts down."""

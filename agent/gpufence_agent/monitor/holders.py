@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpufence.inventory import Memory
-from gpufence_agent.allocation import Allocations, ContainerKey
+from gpufence_agent.allocation import Allocation, Allocations, ContainerKey
 from gpufence_agent.monitor.sharing import NodeSharing
 from gpufence_agent.sources.gpus.readings import GpuReading, MemoryReading, MigReading, ProcessReading
 from gpufence_agent.sources.kubelet.pods import LocalContainer, LocalPod
@@ -24,10 +24,19 @@ class Holder:
     container: LocalContainer
     units: int | None = None
     """How many the kubelet gave it here. None without the kubelet's socket."""
+    allocations: list[Allocation] = field(default_factory=list)
     processes: list[ProcessReading] = field(default_factory=list)
     granted_bytes: int | None = None
     granted_threads: float = 100
     used_bytes: int | None = None
+
+    @property
+    def cap_bytes(self) -> int:
+        """What it is held to on this device, and 0 for nothing."""
+        if not self.container.has_claimed_gpus:
+            return min(self.container.cap_bytes, self.granted_bytes or self.container.cap_bytes)
+        shares = [each.claimed_bytes or 0 for each in self.allocations]
+        return sum(shares) if all(shares) else 0
 
     @property
     def id(self) -> tuple[str, str]:
@@ -49,7 +58,7 @@ class Join:
         self._sharing = sharing
         self._no_units = None if allocations is None else 0
         self._pods = {pod.uid: pod for pod in pods}
-        self.given: dict[str, list[tuple[LocalPod, LocalContainer, int]]] = defaultdict(list)
+        self.given: dict[str, list[tuple[LocalPod, LocalContainer, Allocation]]] = defaultdict(list)
         """By device UUID, including devices that are not there any more."""
         containers = {
             ContainerKey(pod.namespace, pod.name, container.name): (pod, container)
@@ -58,13 +67,15 @@ class Join:
         }
         for allocation in allocations.held if allocations else ():
             if found := containers.get(allocation.container):
-                self.given[allocation.device_uuid].append((*found, allocation.units))
+                self.given[allocation.device_uuid].append((*found, allocation))
 
     def holders(self, uuid: str, device: GpuReading | MigReading | None) -> list[Holder]:
-        holders = {
-            (pod.uid, container.name): Holder(pod=pod, container=container, units=units)
-            for pod, container, units in self.given.get(uuid, ())
-        }
+        holders: dict[tuple[str, str], Holder] = {}
+        for pod, container, allocation in self.given.get(uuid, ()):
+            holder = holders.setdefault(
+                (pod.uid, container.name), Holder(pod=pod, container=container, units=allocation.units)
+            )
+            holder.allocations.append(allocation)
         processes = device.processes if device else None
         some_unplaced = processes is None
         for process in processes or ():
@@ -100,6 +111,11 @@ class Join:
     def _grant(self, holder: Holder, uuid: str, memory: MemoryReading | None) -> int | None:
         if not holder.container.asks_for_gpu:
             return 0
+        if holder.container.has_claimed_gpus:
+            total = memory.total_bytes if memory else 0
+            # Containers that use one claim have a part of it each, so that it counts once in any sum.
+            parts = [(each.claimed_bytes or total) // each.sharers for each in holder.allocations]
+            return sum(parts) if all(parts) else None
         cap = holder.container.cap_bytes
         if memory is None:
             return cap or None

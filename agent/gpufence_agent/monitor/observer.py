@@ -14,6 +14,7 @@ from gpufence_agent.allocation import Allocations
 from gpufence_agent.monitor import health
 from gpufence_agent.monitor.findings import Findings
 from gpufence_agent.monitor.snapshot import NodeFacts, Snapshot, fault_snapshot, process_ids, take_snapshot
+from gpufence_agent.sources.dra import Claims, with_claimed_caps
 from gpufence_agent.sources.gpus.readings import Gpus, GpusHungError, GpusUnavailableError, Sample
 from gpufence_agent.sources.kubelet.device_plugin import allocations_from
 from gpufence_agent.sources.kubelet.pod_resources import KubeletUnavailableError, read_device_ids
@@ -24,7 +25,10 @@ from gpufence_agent.sources.kubelet.processes import find_owners
 class Observer:
     """Reads every source, and keeps the latest snapshot."""
 
-    def __init__(self, gpus: Gpus, settings: Settings, *, kubelet_socket: Path | None) -> None:
+    def __init__(
+        self, gpus: Gpus, settings: Settings, *, kubelet_socket: Path | None, claims: Claims | None = None
+    ) -> None:
+        self._claims = claims
         self._gpus = gpus
         self._settings = settings
         self._kubelet_socket = kubelet_socket
@@ -40,19 +44,27 @@ class Observer:
         previous = self.latest or _published_on(node)
         status = node.get("status") or {}
         boot_id = (status.get("nodeInfo") or {}).get("bootID") or None
+        limited = [
+            each.runtime_id for pod in pods for each in pod.containers if each.hard_cap_bytes and each.is_running
+        ]
         try:
-            sample = await self._gpus.sample()
+            sample = await self._gpus.sample(limited)
         except (GpusHungError, GpusUnavailableError) as error:
             fault = health.HUNG if isinstance(error, GpusHungError) else health.UNREADABLE
             return fault_snapshot(fault, str(error), previous=previous, boot_id=boot_id, now=_now())
         capacity = status.get("capacity") or status.get("allocatable") or {}
+        allocations = await self._allocations(sample)
+        if self._claims and (claimed := await self._claims.allocations(pods)).dra_devices:
+            from_plugin = allocations or Allocations((), {})
+            allocations = Allocations(from_plugin.held + claimed.held, from_plugin.offered_units, claimed.dra_devices)
+            pods = with_claimed_caps(pods, claimed.held)
         facts = NodeFacts(
             labels=labels_of(node),
             capacity=sum(parse_count(capacity.get(name, "0")) for name in self._settings.shareable_resources),
             boot_id=boot_id,
             pods=pods,
             owners=find_owners(process_ids(sample)),
-            allocations=await self._allocations(sample),
+            allocations=allocations,
         )
         return take_snapshot(sample, facts, previous=previous, now=_now())
 

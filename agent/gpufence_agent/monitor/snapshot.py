@@ -66,6 +66,10 @@ def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None
         offered_units=offered,
         mps_seen=bool(mps_servers),
     )
+    dra_devices = facts.allocations.dra_devices if facts.allocations else {}
+    if dra_devices and not offered:
+        # The scheduler gives a plain nvidia.com/gpu request a whole device here.
+        sharing = sharing._replace(mode="mig" if sharing.mode == "mig" else "none")
     join = Join(pods=facts.pods, allocations=facts.allocations, owners=facts.owners, sharing=sharing)
     holders: dict[str, Sequence[Holder]] = {uuid: join.holders(uuid, None) for uuid in join.given}
 
@@ -83,7 +87,10 @@ def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None
         if reading.fault and before:
             gpus.append(_without_readings(before, status, holders))
         else:
-            gpus.append(_gpu(reading, reading.uuid, status, holders, units))
+            if _is_overcommitted(reading, holders[reading.uuid]):
+                status = health.with_warning(status, "Overcommitted")
+            gpu = _gpu(reading, reading.uuid, status, holders, units)
+            gpus.append(gpu.model_copy(update={"shareable": dra_devices.get(reading.uuid)}))
     gpus += _missing_gpus(sample, list(known.values()), holders)
 
     notes = []
@@ -98,6 +105,8 @@ def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None
         cuda_version=sample.cuda_version,
         boot_id=facts.boot_id,
         sharing=sharing.mode,
+        allocation="DRA" if dra_devices else None,
+        hard_limits=sample.can_set_hard_limits or None,
         share_bytes=most_per_unit(sample.gpus, sharing),
         share_thread_percentage=threads_per_unit(sample.gpus, sharing),
         gpus=tuple(sorted(gpus, key=lambda gpu: (gpu.index or 0, gpu.uuid))),
@@ -122,12 +131,24 @@ def fault_snapshot(
         boot_id=boot_id,
         fault=fault,
         sharing=previous.inventory.sharing if previous else None,
+        allocation=previous.inventory.allocation if previous else None,
+        hard_limits=previous.inventory.hard_limits if previous else None,
         share_bytes=previous.inventory.share_bytes if previous else None,
         share_thread_percentage=previous.inventory.share_thread_percentage if previous else None,
         gpus=gpus,
         notes=(why,),
     )
     return Snapshot(inventory=inventory)
+
+
+def _is_overcommitted(reading: GpuReading, holders: Sequence[Holder]) -> bool:
+    """DRA's capacity includes what the driver keeps for itself, and nothing on the node checks the shares' sum."""
+    claimed = [each for holder in holders for each in holder.allocations if each.claimed_bytes is not None]
+    shares = sum((each.claimed_bytes or 0) // each.sharers for each in claimed)
+    if reading.memory is None or not shares:
+        return False
+    has_whole = any(each.claimed_bytes == 0 for each in claimed)
+    return has_whole or shares > reading.memory.used_bytes + reading.memory.free_bytes
 
 
 def _remembered(previous: Snapshot | None, boot_id: str | None) -> Sequence[Gpu]:

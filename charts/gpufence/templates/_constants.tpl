@@ -16,6 +16,22 @@ gpufence.dev/sharing
 gpufence.dev/pause-agent
 {{- end -}}
 
+{{- define "gpufence.convertedLabel" -}}
+gpufence.dev/dra
+{{- end -}}
+
+{{- define "gpufence.meteringLabel" -}}
+gpufence.dev/metering
+{{- end -}}
+
+{{- define "gpufence.podUidAnnotation" -}}
+gpufence.dev/pod-uid
+{{- end -}}
+
+{{- define "gpufence.templatePrefix" -}}
+gpufence-
+{{- end -}}
+
 {{- define "gpufence.quotaGate" -}}
 gpufence.dev/quota
 {{- end -}}
@@ -37,7 +53,7 @@ gpufence.dev/prepare
 {{- end -}}
 
 {{- define "gpufence.immutableAnnotations" -}}
-^(gpufence[.]dev/user$|gpufence[.]dev/queued-at$|gpufence[.]dev/released-at$|gpufence[.]dev/memory$|gpufence[.]dev/thread-percentage$|gpufence[.]dev/exclusive$|gpufence[.]dev/gang-size$|gpufence[.]dev/gang$|gpufence[.]dev/preemptible$|memory[.]gpufence[.]dev/|thread-percentage[.]gpufence[.]dev/)
+^(gpufence[.]dev/user$|gpufence[.]dev/claims$|gpufence[.]dev/queued-at$|gpufence[.]dev/released-at$|gpufence[.]dev/memory$|gpufence[.]dev/thread-percentage$|gpufence[.]dev/exclusive$|gpufence[.]dev/gang-size$|gpufence[.]dev/gang$|gpufence[.]dev/preemptible$|memory[.]gpufence[.]dev/|thread-percentage[.]gpufence[.]dev/)
 {{- end -}}
 
 {{- define "gpufence.healthCondition" -}}
@@ -53,7 +69,7 @@ NVIDIA_VISIBLE_DEVICES
 {{- end -}}
 
 {{- define "gpufence.gpuClasses" -}}
-['gpu.nvidia.com', 'mig.nvidia.com']
+['gpu.nvidia.com', 'mig.nvidia.com', 'vfio.gpu.nvidia.com']
 {{- end -}}
 
 {{- define "gpufence.workloadResources" -}}

@@ -69,10 +69,35 @@ matchConditions:
     expression: >-
       [has(object.spec.jobTemplate) ? object.spec.jobTemplate.?spec.?template.orValue({})
         : object.spec.?template.orValue({})].exists(pod,
-        {{- include "gpufence.cel.concernsUs" (list . "pod") | nindent 8 }})
+        {{- include "gpufence.cel.concernsUs" (list . "pod") | nindent 8 }}
+        || pod.?spec.?resourceClaims.hasValue())
       || {{ include "gpufence.cel.carriesOurKeys" "object" | indent 6 | trim }}
   - name: changed
     expression: >-
       oldObject == null || object.spec != oldObject.spec
       || object.metadata.?annotations.orValue({}) != oldObject.metadata.?annotations.orValue({})
+{{- end -}}
+
+{{- define "gpufence.cel.claimsOurGpus" -}}
+[object.spec.?spec.orValue(object.spec)].exists(claim, {{ include "gpufence.gpuClasses" $ }}.exists(class,
+  claim.?resourceClassName.orValue('') == class
+  || claim.?devices.?requests.orValue([]).exists(r,
+    ([r, r.?exactly.orValue({})] + r.?firstAvailable.orValue([])).exists(option,
+      option.?deviceClassName.orValue('') == class))))
+{{- end -}}
+
+{{/* Takes (list $ resources). */}}
+{{- define "gpufence.claimRules" -}}
+{{- $root := first . -}}
+failurePolicy: {{ ternary "Ignore" "Fail" (eq $root.Values.mode "Audit") }}
+timeoutSeconds: {{ $root.Values.webhook.timeoutSeconds }}
+{{ include "gpufence.namespaceSelector" $root }}
+rules:
+  - {apiGroups: [resource.k8s.io], apiVersions: ["*"], resources: {{ toJson (last .) }}, operations: [CREATE]}
+matchConditions:
+  - name: not-our-own-template
+    expression: request.userInfo.username != '{{ include "gpufence.webhookAccount" $root }}'
+  - name: nvidia-class
+    expression: >-
+      {{- include "gpufence.cel.claimsOurGpus" $root | nindent 6 }}
 {{- end -}}

@@ -76,6 +76,7 @@ spec:
             {{- include "gpufence.env" . | trim | nindent 12 }}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - {name: GPUFENCE_CGROUP_ROOT, value: /cgroups}
             {{- if $agent.driverRoot }}
             - {name: GPUFENCE_DRIVER_ROOT, value: /driver}
             {{- else if not (or $agent.simulate $agent.nri) }}
@@ -109,6 +110,8 @@ spec:
           volumeMounts:
             # The folder and not the socket, which a restarted kubelet makes anew.
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            # The driver knows a container's hard limit by its cgroup's folder.
+            - {name: cgroups, mountPath: /cgroups, readOnly: true}
             {{- if $agent.driverRoot }}
             - {name: driver, mountPath: /driver, readOnly: true, mountPropagation: HostToContainer}
             {{- end }}
@@ -118,6 +121,8 @@ spec:
       volumes:
         - name: pod-resources
           hostPath: {path: {{ printf "%s/pod-resources" $agent.kubeletRoot | quote }}}
+        - name: cgroups
+          hostPath: {path: /sys/fs/cgroup}
         {{- with $agent.driverRoot }}
         - name: driver
           hostPath: {path: {{ quote . }}}

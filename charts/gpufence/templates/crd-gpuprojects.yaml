@@ -238,6 +238,18 @@ spec:
                     - message: write a duration in h, m and s, such as 90s, 1h30m or 24h
                       rule: self.matches('^(0|([0-9]{1,6}[hms]){1,3})$')
                 type: object
+              allocation:
+                description: How pods that ask for nvidia.com/gpu get it. DevicePlugin, if absent, leaves the request
+                  as it is. DRA replaces it with a claim for NVIDIA's DRA driver, of the granted memory or of whole
+                  GPUs.
+                enum:
+                - DevicePlugin
+                - DRA
+                type: string
+              hardMemoryLimit:
+                description: Whether the driver holds each capped container to its memory. Such pods then go only
+                  to nodes that can do it.
+                type: boolean
               mode:
                 default: Enforce
                 description: Enforce injects limits and refuses pods. Audit admits and counts every pod, and warns
@@ -300,7 +312,8 @@ spec:
                 description: The generation of the spec that this status is about.
                 type: integer
               conditions:
-                description: Ready; and NamespaceConflict, OverQuota or UnknownFields while they hold.
+                description: Ready; and NamespaceConflict, OverQuota, CannotAllocate or UnknownFields while they
+                  hold.
                 items:
                   properties:
                     type:
@@ -347,7 +360,7 @@ spec:
                   pods:
                     type: integer
                     description: GPU pods.
-                description: The sums over the project's live pods.
+                description: The sums over the project's live pods and claims.
               uncappedPods:
                 description: 'Live GPU pods that lack a limit: older than gpufence or the limit, or from Audit.'
                 type: integer

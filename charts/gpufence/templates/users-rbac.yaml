@@ -33,4 +33,5 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [namespaces, nodes, pods], verbs: [get, list, watch]}
   - {apiGroups: [gpufence.dev], resources: [gpuprojects, mpsconfigs, gpupipelines], verbs: [get, list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices, resourceclaims], verbs: [get, list, watch]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [gpufence-viewer], verbs: [get]}

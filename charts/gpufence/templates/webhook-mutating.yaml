@@ -15,6 +15,45 @@ webhooks:
     # A later webhook may add a GPU container.
     reinvocationPolicy: IfNeeded
 
+  # A pod's claims may be for GPUs. Fails open, since most are not, and an unrecorded claim is charged by itself.
+  - name: pods-with-claims.gpufence.dev
+    {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
+    {{- include "gpufence.namespaceSelector" . | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    sideEffects: None
+    reinvocationPolicy: IfNeeded
+    objectSelector:
+      matchExpressions: [{key: {{ include "gpufence.projectLabel" $ }}, operator: DoesNotExist}]
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
+    matchConditions:
+      - {name: has-claims, expression: "object.spec.?resourceClaims.hasValue()"}
+
+  # Lets the manifest of a pod whose GPUs have become claims be applied again.
+  - name: reapplied-pods.gpufence.dev
+    {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
+    {{- include "gpufence.namespaceSelector" . | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    sideEffects: None
+    objectSelector:
+      matchExpressions: [{key: {{ include "gpufence.convertedLabel" $ }}, operator: Exists}]
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE], scope: Namespaced}
+    matchConditions:
+      - name: resources-changed
+        expression: >-
+          [[oldObject, object].map(pod, (pod.spec.containers + pod.spec.?initContainers.orValue([])).map(c,
+            c.?resources.orValue({})))].exists(both, both[0] != both[1])
+
+  # Marks a claim with its user, and with how it is paid for.
+  - name: claims.gpufence.dev
+    {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
+    {{- include "gpufence.claimRules" (list . (list "resourceclaims")) | nindent 4 }}
+    sideEffects: None
+    reinvocationPolicy: IfNeeded
+
   # Records the creator, on the workload's own metadata. Its template is never changed.
   - name: workloads.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}

@@ -19,6 +19,11 @@ rules:
   # To record who scaled one up. The policy gpufence-own-workload-keys allows nothing else.
   - {apiGroups: [""], resources: [replicationcontrollers], verbs: [patch]}
   - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [get, patch]}
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceslices, resourceclaims, resourceclaimtemplates]
+    verbs: [get, list, watch]
+  # For allocation: DRA. The policy gpufence-claim-templates keeps this to templates of its own.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create, delete]}
   # To keep its paths secret. The policy gpufence-own-paths allows nothing else.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]

@@ -62,28 +62,30 @@ webhooks:
       - name: not-an-autoscaler
         expression: >-
           {{- include "gpufence.cel.isNoAutoscaler" . | nindent 10 }}
-  {{- if eq .Values.unmeteredClaims "Deny" }}
 
   - name: claims.gpufence.dev
+    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
+    {{- include "gpufence.claimRules" (list . (list "resourceclaims" "resourceclaimtemplates")) | nindent 4 }}
+    sideEffects: NoneOnDryRun
+
+  # A claim that was not charged at its creation must have been paid for by the time it gets its devices.
+  - name: allocations.gpufence.dev
     {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
     {{- include "gpufence.namespaceSelector" . | nindent 4 }}
     failurePolicy: {{ $failurePolicy }}
     timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
-    sideEffects: None
+    sideEffects: NoneOnDryRun
+    objectSelector:
+      matchExpressions: [{key: {{ include "gpufence.meteringLabel" $ }}, operator: Exists}]
     rules:
-      - apiGroups: [resource.k8s.io]
-        apiVersions: ["*"]
-        resources: [resourceclaims, resourceclaimtemplates]
-        operations: [CREATE]
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims/status], operations: [UPDATE]}
     matchConditions:
-      - name: nvidia-class
+      - name: allocated
+        expression: object.?status.?allocation.hasValue() && !oldObject.?status.?allocation.hasValue()
+      - name: not-for-its-own-pod
         expression: >-
-          [object.spec.?spec.orValue(object.spec)].exists(claim, {{ include "gpufence.gpuClasses" $ }}.exists(class,
-            claim.?resourceClassName.orValue('') == class
-            || claim.?devices.?requests.orValue([]).exists(r,
-              ([r, r.?exactly.orValue({})] + r.?firstAvailable.orValue([])).exists(option,
-                option.?deviceClassName.orValue('') == class))))
-  {{- end }}
+          object.?status.?reservedFor.orValue([]).map(consumer, consumer.uid)
+          != [object.metadata.?annotations[?'{{ include "gpufence.podUidAnnotation" $ }}'].orValue('')]
 
   # Fails open: the tighter value wins whatever is stored, and a project must be editable during an outage.
   - name: policies.gpufence.dev

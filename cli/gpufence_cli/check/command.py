@@ -110,7 +110,8 @@ def _print_results(results: Sequence[Result]) -> None:
             if variables:
                 say(f"  container {quoted(container)}: {' '.join(f'{k}={v}' for k, v in variables.items())}")
         if result.charge:
-            say(f"  charge per pod: {format_amounts(result.charge | {'pods': 0})}")
+            what = "charge" if result.kind == "ResourceClaim" else "charge per pod"
+            say(f"  {what}: {format_amounts(result.charge | {'pods': 0})}")
         for label, lines in (("warning", result.warnings), ("note", result.notes)):
             for line in lines:
                 say(f"  {label}: {line}")

@@ -6,13 +6,15 @@ from typing import Literal, cast
 
 from gpufence.admission import claims, policy_edits, workloads
 from gpufence.admission.decision import Context, Decision, decide, quota_refusal
-from gpufence.admission.patch import wanted_variables
+from gpufence.admission.patch import variables_by_container
 from gpufence.admission.sentences import describe, describe_excesses, quota_owner
 from gpufence.admission.verdict import Verdict
 from gpufence.documents import FieldPath, format_path
 from gpufence.kube.objects import Json, Pod
+from gpufence.quota.dimensions import EXCLUSIVE_GPUS
 from gpufence.quota.headroom import excesses, headroom
 from gpufence.quota.usage import Usage
+from gpufence.requests.templates import templates_named_by
 from gpufence.text import quoted
 from gpufence_cli.check import shapes
 from gpufence_cli.check.groups import Group, group_warnings, replicas_at
@@ -65,8 +67,7 @@ def judge(manifest: Manifest, state: ClusterState, *, user: str) -> list[Result]
         return [_with_verdict(blank, verdict)]
     if manifest.kind in claims.CLAIM_KINDS:
         document.validate(shapes.Claim, body, manifest.path)
-        verdict = claims.decide_claim(body, context)
-        results = [_with_verdict(blank, verdict, audit=context.audit) if verdict.refusals else blank]
+        results = [_claim(body, blank, context, state)]
     elif manifest.kind in workloads.TEMPLATE_PATHS:
         results = [_workload(manifest, blank, context, state)]
     elif manifest.kind == ("", "Pod"):
@@ -76,6 +77,17 @@ def judge(manifest: Manifest, state: ClusterState, *, user: str) -> list[Result]
     if context.namespace in state.settings.exempt:
         return [blank if all(each.verdict == "no GPU" for each in results) else replace(blank, verdict="exempt")]
     return results
+
+
+def _claim(body: Json, blank: Result, context: Context, state: ClusterState) -> Result:
+    request, verdict = claims.decide_claim(body, context)
+    if request is None or context.project is None:
+        return _with_verdict(blank, verdict, audit=context.audit) if verdict.refusals else blank
+    found = excesses(headroom(context.project, context.user, state.in_use(context)), request.charge)
+    if found and not verdict.refusals and body["kind"] == "ResourceClaim" and not context.waits:
+        verdict = Verdict((claims.claim_over_quota(body, context, found, could_fit=True),))
+    result = _with_verdict(blank, verdict, audit=context.audit)
+    return result if result.verdict == "refused" else replace(result, charge=request.charge.to_json())
 
 
 def _workload(manifest: Manifest, blank: Result, context: Context, state: ClusterState) -> Result:
@@ -156,13 +168,14 @@ def _with_decision(result: Result, pod: Pod, decision: Decision, context: Contex
     result = replace(_with_verdict(result, verdict, audit=context.audit), notes=notes)
     if result.verdict == "refused":
         return result
-    if not grant.containers:
+    if not grant.uses_gpus:
         return result if verdict.refusals else replace(result, verdict="not judged" if notes else "no GPU")
     variables = {
-        container.request.name: {
-            name: value for name, value in wanted_variables(container, grant, context).items() if value is not None
-        }
-        for container in (() if context.audit else grant.containers)
+        container: {name: value for name, value in wanted.items() if value is not None}
+        for container, wanted in ({} if context.audit else variables_by_container(grant, context)).items()
     }
+    if grant.conversion:
+        templates = templates_named_by(grant.conversion.pod)
+        result = replace(result, notes=[*notes, f"its GPUs become claims, from {', '.join(templates)}."])
     charge = grant.charge.to_json() if context.policy else {}
-    return replace(result, exclusive=grant.exclusive, variables=variables, charge=charge)
+    return replace(result, exclusive=bool(grant.charge[EXCLUSIVE_GPUS]), variables=variables, charge=charge)

@@ -64,7 +64,7 @@ def unmetered_notes(pod: Pod, settings: Settings) -> Iterator[str]:
     for key in filter(_OTHER_SCHEDULERS.fullmatch, annotations_of(pod)):
         yield f"annotation {quoted(key)} asks another scheduler for a GPU, which gpufence does not meter."
     if pod["spec"].get("resourceClaims"):
-        yield "the pod uses resource claims. A claim for a GPU is judged by itself, when it is created."
+        yield "the pod uses resource claims. Each claim or template is judged by itself, and is not in this charge."
 
 
 def _unchecked_pod(metadata: Any, spec: Any) -> Pod:

@@ -31,6 +31,7 @@ class _Variable(_Shape):
 class _Resources(_Shape):
     limits: dict[str, Any] | None = None
     requests: dict[str, Any] | None = None
+    claims: list[dict[str, str]] | None = None
 
 
 class _Mount(_Shape):
@@ -73,6 +74,12 @@ class _NodeAffinity(_Shape):
 
 class _Affinity(_Shape):
     nodeAffinity: _NodeAffinity | None = None
+    podAffinity: dict[str, list[Any] | None] | None = None
+
+
+class _PodClaim(_Shape):
+    name: str = ""
+    resourceClaimTemplateName: str | None = None
 
 
 class _PodSpec(_Shape):
@@ -82,6 +89,7 @@ class _PodSpec(_Shape):
     nodeSelector: Texts = None
     tolerations: list[_Toleration] | None = None
     affinity: _Affinity | None = None
+    resourceClaims: list[_PodClaim] | None = None
 
 
 class _RollingUpdate(_Shape):
@@ -112,6 +120,9 @@ class Workload(_Shape):
 
 class _ClaimDevice(_Shape):
     deviceClassName: str | None = None
+    count: Count = None
+    selectors: list[dict[str, dict[str, str]]] | None = None
+    capacity: dict[str, dict[str, Any] | None] | None = None
 
 
 class _ClaimRequest(_ClaimDevice):
@@ -119,8 +130,13 @@ class _ClaimRequest(_ClaimDevice):
     firstAvailable: list[_ClaimDevice] | None = None
 
 
+class _ClaimConfig(_Shape):
+    opaque: dict[str, Any] | None = None
+
+
 class _ClaimDevices(_Shape):
     requests: list[_ClaimRequest] | None = None
+    config: list[_ClaimConfig] | None = None
 
 
 class _ClaimSpec(_Shape):
@@ -131,6 +147,7 @@ class _ClaimSpec(_Shape):
 class Claim(_Shape):
     """The fields of a ResourceClaim or its template that gpufence reads."""
 
+    metadata: _Metadata = _Metadata()
     spec: _ClaimSpec
 
 

@@ -17,6 +17,7 @@ from gpufence.api.statuses import project_status_of
 from gpufence.inventory import Inventory
 from gpufence.kube.objects import Container, Pod, annotations_of, containers_of, labels_of
 from gpufence.quantities import format_mib
+from gpufence.quota.claim_index import Claim
 from gpufence.quota.codec import decode_ledger, is_of_later_format
 from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.headroom import InUse, headroom, overdrawn
@@ -46,6 +47,7 @@ class Facts:
     state: ClusterState
     pods: list[Pod]
     """The live ones outside exempt namespaces that ask for a GPU, or would be refused."""
+    claims: list[Claim]
 
     @cached_property
     def nodes(self) -> list[KnownNode]:
@@ -116,8 +118,36 @@ def _unhealthy_gpus(facts: Facts) -> Iterator[str]:
 
 
 def _no_mps(facts: Facts) -> Iterator[str]:
-    if not facts.mps_nodes:
+    if not facts.mps_nodes and not any(node.has_hard_limits for node in facts.nodes):
         yield "no node runs MPS, so memory and thread limits hold nowhere"
+
+
+def _cannot_allocate(facts: Facts) -> Iterator[str]:
+    dra = facts.state.dra
+    for name, project in facts.state.projects.items():
+        if project.uses_dra and dra and (lack := dra.lack(for_shares=True)):
+            yield f"project {name} has allocation: DRA, but {lack}"
+        elif project.uses_dra and dra and not dra.has_gpus:
+            yield f"project {name} has allocation: DRA, but no node publishes a GPU in a ResourceSlice"
+
+
+def hard_limits_outcome(facts: Facts) -> Outcome:
+    title, able = "Hard memory limits", sum(node.has_hard_limits for node in facts.nodes)
+    projects = facts.state.projects.items()
+    if not able:
+        lacking = [
+            f"project {name} has hardMemoryLimit, and no node can set one"
+            for name, each in projects
+            if each.spec.hard_memory_limit
+        ]
+        return outcome_of(title, lacking, "failed", "It needs driver R615, cgroup v2 and container toolkit 1.20.1.")
+    where = f"{able} of {counted(len(facts.nodes), 'GPU node')} can"
+    could = [
+        f"project {name} could set hardMemoryLimit: {where}"
+        for name, each in projects
+        if not each.spec.hard_memory_limit
+    ]
+    return Outcome(title, "ok", could)
 
 
 def _oversized_defaults(facts: Facts) -> Iterator[str]:
@@ -141,7 +171,7 @@ def _unassigned_namespaces(facts: Facts) -> Iterator[str]:
     counts: defaultdict[str, int] = defaultdict(int)
     for pod in facts.pods:
         namespace = pod["metadata"]["namespace"]
-        if facts.state.context(namespace).policy is None and read_request(pod, facts.state.settings).containers:
+        if facts.state.context(namespace).policy is None and read_request(pod, facts.state.settings).uses_gpus:
             counts[namespace] += 1
     yield from (f"{namespace} has {counted(count, 'GPU pod')}" for namespace, count in sorted(counts.items()))
 
@@ -199,6 +229,8 @@ def _ledger_drift(facts: Facts) -> Iterator[str]:
     state, consumers, owned = facts.state, ConsumerIndex(), defaultdict(list)
     for pod in facts.pods:
         consumers.observe(None, state.as_counted(pod), now=0)
+    for claim in facts.claims:
+        consumers.observe_claim(None, claim, now=0)
     for namespace in state.labels:
         owned[state.context(namespace).project_name].append(namespace)
     for name, body in state.bodies.items():
@@ -256,6 +288,12 @@ CHECKS = (
         _no_mps,
         "warning",
         "Turn on MPS sharing in NVIDIA's device plugin: see deploy/mps-device-plugin-config.yaml.",
+    ),
+    Check(
+        "What allocation: DRA needs",
+        _cannot_allocate,
+        "failed",
+        "Install what is missing, or take allocation out of that project.",
     ),
     Check(
         "Defaults against the nodes' shares",

@@ -8,8 +8,16 @@ from gpufence.kube.client import Api
 from gpufence.kube.objects import Pod
 from gpufence.requests.pods import read_request
 from gpufence_cli.cluster import VIEWER_HINT, live_pods, require
-from gpufence_cli.cluster_state import read_cluster_state
-from gpufence_cli.doctor.checks import CHECKS, LEDGER, Facts, Outcome, open_reservations, reservations_outcome
+from gpufence_cli.cluster_state import read_claims, read_cluster_state
+from gpufence_cli.doctor.checks import (
+    CHECKS,
+    LEDGER,
+    Facts,
+    Outcome,
+    hard_limits_outcome,
+    open_reservations,
+    reservations_outcome,
+)
 from gpufence_cli.doctor.probes import probe_nodes
 from gpufence_cli.doctor.waiting import check_waiting
 from gpufence_cli.doctor.webhook import check_webhook
@@ -27,6 +35,7 @@ async def run_doctor(api: Api, *, probe: bool, output: Format) -> int:
     outcomes = [
         *await check_webhook(api, facts.state.settings),
         *(check.run(facts) for check in CHECKS),
+        hard_limits_outcome(facts),
         *await check_waiting(api, facts),
         *await _check_ledgers(api, facts),
     ]
@@ -67,11 +76,10 @@ async def _gather(api: Api) -> Facts:
 
     def concerns_us(pod: Pod) -> bool:
         request = read_request(pod, state.settings)
-        return (
-            bool(request.containers or request.problems) and pod["metadata"]["namespace"] not in state.settings.exempt
-        )
+        return bool(request.uses_gpus or request.problems) and pod["metadata"]["namespace"] not in state.settings.exempt
 
-    return Facts(state, await require(live_pods(api, "/api/v1/pods", keep=concerns_us), "pods in every namespace"))
+    pods = await require(live_pods(api, "/api/v1/pods", keep=concerns_us), "pods in every namespace")
+    return Facts(state, pods, await read_claims(api))
 
 
 def _print(outcomes: list[Outcome]) -> None:

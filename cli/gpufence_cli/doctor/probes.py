@@ -54,7 +54,7 @@ async def _has_gpu_work(api: Api, node: str, settings: Settings) -> bool:
     inventory = Inventory.if_readable(await api.get(f"/api/v1/nodes/{node}"))
     holders = {each.pod_uid for gpu in (inventory.gpus if inventory else ()) for each in gpu.containers}
     async for pod in api.each("/api/v1/pods", {"fieldSelector": f"spec.nodeName={node}"}):
-        if not has_ended(pod) and (pod["metadata"]["uid"] in holders or read_request(pod, settings).containers):
+        if not has_ended(pod) and (pod["metadata"]["uid"] in holders or read_request(pod, settings).uses_gpus):
             return True
     return False
 

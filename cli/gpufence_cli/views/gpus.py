@@ -99,7 +99,12 @@ def _entries(node: Node, pod_names: Mapping[str, str], settings: Settings) -> It
             yield {"node": name, "health": {"status": "unknown", "reasons": ["NoAgent"]}}
         return
     stale = inventory.staleness(node)
-    shared: Json = {"node": name, "sharing": inventory.sharing, "simulated": bool(inventory.simulated), "stale": stale}
+    shared: Json = {
+        "node": name,
+        "sharing": "dra" if inventory.allocation == "DRA" else inventory.sharing,
+        "simulated": bool(inventory.simulated),
+        "stale": stale,
+    }
     if not inventory.gpus:
         yield shared | {
             "health": (
@@ -122,6 +127,7 @@ def _entries(node: Node, pod_names: Mapping[str, str], settings: Settings) -> It
                     "container": each.name,
                     "grantedBytes": each.granted_bytes,
                     "usedBytes": each.used_bytes,
+                    "capHeldBy": each.held_by,
                 }
                 for each in gpu.containers
                 if each.mig_uuid == mig_uuid

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gpufence.admission.fleet import KnownNode
+from gpufence.admission.fleet import LARGEST_FREE_SHARE, KnownNode
 from gpufence.admission.placement import capped_placement, exclusive_placement, suits
 from gpufence.admission.quota_view import QuotaView
+from gpufence.api import names
 from gpufence.quantities import MIN_CONTAINER_MIB, format_mib
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, PODS, THREADS, Dimension, format_amount
 from gpufence.quota.headroom import headroom
@@ -57,6 +58,9 @@ class _Offers:
 
     def all(self) -> Iterator[Offer]:
         settings, nodes = self._view.settings, self._view.known_nodes
+        if self._project.uses_dra:
+            yield from self._claims(settings.shareable_resources[0])
+            return
         offered = sorted({name for node in nodes for name, units in node.units.items() if units})
         shareable = [name for name in offered if name in settings.shareable_resources]
         for resource in shareable or settings.shareable_resources[:1]:
@@ -70,6 +74,21 @@ class _Offers:
                 yield self._offer(
                     resource.rpartition("/")[2], resource, Usage({GPUS: 1, MEMORY: size}), Placement(), too_large
                 )
+
+    def _claims(self, resource: str) -> Iterator[Offer]:
+        """Nodes count claimed GPUs under the driver's name, and pods still ask for `resource`."""
+        limited = Placement(needs_hard_limits=self._project.spec.hard_memory_limit)
+        free_mib = max(
+            (node.free.get(LARGEST_FREE_SHARE, 0) for node in self._nodes(names.GPU_CLASS, limited)), default=0
+        )
+        on_nodes = [] if self._view.nodes is None else [Bound(free_mib, "the most that is unclaimed on one GPU")]
+        memory = _least([*self._ceiling(self._limits.max_memory_mib), *self._room(MEMORY), *on_nodes])
+        least = Usage({GPUS: 1, MEMORY: MIN_CONTAINER_MIB})
+        share = self._offer("share", names.GPU_CLASS, least, limited, [Bound(1, "one share at a time")])
+        now = share.allowed if not on_nodes or free_mib >= MIN_CONTAINER_MIB else Bound(0, "no GPU has any unclaimed")
+        yield share._replace(resource=resource, now=now, memory_mib=memory)
+        whole = self._offer("whole", names.GPU_CLASS, Usage({GPUS: 1, EXCLUSIVE_GPUS: 1}), Placement())
+        yield whole._replace(resource=resource)
 
     def _share(self, resource: str) -> Offer:
         placement = capped_placement(self._project)

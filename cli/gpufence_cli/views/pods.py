@@ -19,14 +19,33 @@ from gpufence.quota.usage import NOTHING
 from gpufence.requests.pods import read_request
 from gpufence.text import counted, quoted
 from gpufence_cli.cluster import if_allowed, live_pods
-from gpufence_cli.cluster_state import ClusterState, ask_reach, read_cluster_state
+from gpufence_cli.cluster_state import ClusterState, ask_reach, read_claims, read_cluster_state
 from gpufence_cli.failures import complain
 from gpufence_cli.lines import read_lines
 from gpufence_cli.options import Format, Target
 from gpufence_cli.rendering import Cell, Coloured, gib, print_document, print_table, say, short_uuid
-from gpufence_cli.views.reservations import print_holds, print_reservations, reservation_entry
+from gpufence_cli.views.reservations import (
+    claim_entry,
+    print_claims,
+    print_holds,
+    print_reservations,
+    reservation_entry,
+)
 
-_HEADINGS = ("NAMESPACE", "NAME", "PROJECT", "USER", "STATUS", "NODE", "GPUS", "SINCE", "GRANTED", "USED", "FINDINGS")
+_HEADINGS = (
+    "NAMESPACE",
+    "NAME",
+    "PROJECT",
+    "USER",
+    "STATUS",
+    "NODE",
+    "GPUS",
+    "SINCE",
+    "GRANTED",
+    "USED",
+    "CAP HELD BY",
+    "FINDINGS",
+)
 _REMARKS = {"noNode": "NoNode", "uncapped": "Uncapped"}
 _MAX_REASONS_SHOWN = 5
 
@@ -36,6 +55,7 @@ class _Measured:
     uuids: list[str] = field(default_factory=list)
     used: list[int | None] = field(default_factory=list)
     granted: list[int | None] = field(default_factory=list)
+    held_by: dict[str, str] = field(default_factory=dict)
     idle_seconds: float = 0
     findings: set[str] = field(default_factory=set)
     simulated: bool = False
@@ -49,7 +69,7 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
     measured = await _from_events(api) if state.node_bodies is None else _from_nodes(state.node_bodies)
 
     def uses_gpus(pod: Pod) -> bool:
-        return pod["metadata"]["uid"] in measured or bool(read_request(pod, state.settings).containers)
+        return pod["metadata"]["uid"] in measured or read_request(pod, state.settings).uses_gpus
 
     path = "/api/v1/pods"
     pods = await if_allowed(live_pods(api, path, keep=uses_gpus)) if everywhere else None
@@ -88,12 +108,22 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
         for reserved in state.reserved_in(name)
         if user in (None, reserved.user)
     ]
+    live = {pod["metadata"]["uid"] for pod in pods}
+    claims = [
+        claim_entry(state.context(claim.namespace).project_name, claim)
+        for claim in await read_claims(api, None if everywhere and not hidden else api.namespace)
+        if claim.is_charged and claim.pod_uid not in live
+    ]
+    claims = [each for each in claims if project in (None, each["project"]) and user in (None, each["user"])]
     if output == "table":
         whose = "".join(f" of {kind} {quoted(name)}" for kind, name in (("user", user), ("project", project)) if name)
         where = whose if everywhere and not hidden else f"{whose} in namespace {api.namespace}"
         _print(entries, holds, reservations, where=where)
+        print_claims(claims)
     else:
-        print_document({"pods": entries, "holds": holds, "reservations": reservations, "hidden": hidden}, output)
+        print_document(
+            {"pods": entries, "claims": claims, "holds": holds, "reservations": reservations, "hidden": hidden}, output
+        )
     if hidden:
         complain(f"{'; '.join(hidden)}. The ClusterRole gpufence-viewer shows them.", prefix="hidden")
 
@@ -126,6 +156,9 @@ def _from_nodes(nodes: Iterable[Node]) -> dict[str, _Measured]:
                 pod.uuids.append(container.mig_uuid or gpu.uuid)
                 pod.used.append(None if stale else container.used_bytes)
                 pod.granted.append(container.granted_bytes)
+                # On several GPUs, the weakest hold counts.
+                if container.held_by and not stale and pod.held_by.get(container.name) != "nothing":
+                    pod.held_by[container.name] = container.held_by
                 pod.simulated, pod.stale = bool(inventory.simulated), stale
                 if container.idle_since and not stale:
                     pod.idle_seconds = max(
@@ -176,6 +209,7 @@ def _entry(pod: Pod, measured: _Measured | None, state: ClusterState) -> Json | 
         "uncapped": basis is None or basis.is_uncapped(context.project),
         "grantedBytes": granted_bytes,
         "usedBytes": _total(measured.used),
+        "capHeldBy": measured.held_by,
         "findings": sorted(measured.findings | ({"Idle"} if idle else set())),
         "stale": measured.stale,
         "simulated": measured.simulated,
@@ -216,5 +250,6 @@ def _row(entry: Json) -> list[Cell]:
         format_duration(age.total_seconds()),
         gib(entry["grantedBytes"]),
         "stale" if entry["stale"] else gib(entry["usedBytes"]),
+        ",".join(sorted(set(entry["capHeldBy"].values()))) or "-",
         Coloured(",".join(remarks) or "-", "yellow" if remarks else None),
     ]

@@ -1,10 +1,22 @@
-"""Quota that is taken, but by no pod that a list would show: holds and reservations."""
+"""Quota that is taken, but by no pod that a list would show: claims, holds and reservations."""
 
 from collections.abc import Iterable
 
 from gpufence.kube.objects import Json
+from gpufence.quota.claim_index import Claim
 from gpufence.quota.reserved import Reserved
 from gpufence_cli.rendering import format_amounts, say
+
+
+def claim_entry(project: str, claim: Claim) -> Json:
+    about = {"project": project or None, "namespace": claim.namespace, "name": claim.name, "user": claim.user or None}
+    return about | {"charge": claim.charge.to_json()}
+
+
+def print_claims(entries: Iterable[Json]) -> None:
+    for each in entries:
+        whose = f" of {each['user']}" if each["user"] else ""
+        say(f"Claim {each['namespace']}/{each['name']}{whose} is charged by itself: {format_amounts(each['charge'])}")
 
 
 def print_holds(holds: Iterable[Json]) -> None:

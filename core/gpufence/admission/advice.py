@@ -7,14 +7,20 @@ from itertools import islice
 
 from gpufence.api import names
 from gpufence.kube.objects import Body, Pod, annotations_of, containers_of, labels_of, variable_of
-from gpufence.quantities import format_mib
+from gpufence.quantities import QuantityError, format_mib, parse_memory_mib
 from gpufence.refusals import MAX_MESSAGES
 from gpufence.requests.grants import ContainerGrant, Grant
-from gpufence.requests.pods import PLUGIN_VARIABLES
+from gpufence.requests.pods import HARD_LIMIT_VARIABLES, PLUGIN_VARIABLES
 from gpufence.text import quoted
 
 _SET_BY_USERS = (*names.REQUEST_ANNOTATIONS, *names.LINE_ANNOTATIONS)
-_RECORDS = (names.USER_ANNOTATION, names.CREATOR_ANNOTATION, names.QUEUED_AT_ANNOTATION, names.RELEASED_AT_ANNOTATION)
+_RECORDS = (
+    names.USER_ANNOTATION,
+    names.CREATOR_ANNOTATION,
+    names.QUEUED_AT_ANNOTATION,
+    names.RELEASED_AT_ANNOTATION,
+    names.CLAIMS_ANNOTATION,
+)
 _LOOKS_LIKE_OURS = re.compile(r"gpu[-_.]?fen", re.I)
 
 
@@ -38,7 +44,12 @@ def spelling_warnings(body: Body) -> Iterator[str]:
 def unused_key_warnings(pod: Pod, grant: Grant) -> Iterator[str]:
     cappable = {container.request.name for container in grant.containers if container.request.shareable_gpus}
     for key in filter(is_request_key, annotations_of(pod)):
-        if not grant.containers:
+        if grant.claim_caps and not grant.containers:
+            # It may be what those claims were made from.
+            if key != names.MEMORY_ANNOTATION or not _is_above_its_claims(annotations_of(pod)[key], grant):
+                continue
+            why = "its claims have a size of their own"
+        elif not grant.containers:
             why = "the pod asks for no GPU"
         elif key == names.EXCLUSIVE_ANNOTATION or key in names.LINE_ANNOTATIONS:
             continue
@@ -53,12 +64,22 @@ def unused_key_warnings(pod: Pod, grant: Grant) -> Iterator[str]:
         yield f"annotation {quoted(key)} has no effect: {why}."
 
 
+def _is_above_its_claims(amount: str, grant: Grant) -> bool:
+    caps = [cap for _, cap in grant.claim_caps]
+    try:
+        return all(caps) and parse_memory_mib(amount) > max(caps)
+    except QuantityError:
+        return True
+
+
 def removed_variable_warnings(pod: Pod, grant: Grant) -> Iterator[str]:
     granted = {container.request.name: container for container in grant.containers}
     for _, _, container in containers_of(pod):
         if not container.get("env") or (own := granted.get(container.get("name", ""))) is None:
             continue
         why = dict.fromkeys(PLUGIN_VARIABLES, "the device plugin sets it")
+        if not variable_of(container, names.QUOTA_VARIABLE):
+            why |= dict.fromkeys(HARD_LIMIT_VARIABLES, "it follows from the project's hardMemoryLimit")
         if grant.exclusive or not own.request.shareable_gpus:
             why |= dict.fromkeys((names.MEMORY_VARIABLE, names.THREADS_VARIABLE), "it gets whole devices, without MPS")
         for variable, reason in why.items():

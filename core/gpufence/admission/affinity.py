@@ -2,8 +2,8 @@
 
 Three rules keep other tools working. Each of the user's terms stays one term, because Karpenter tries them in order.
 Every expression is a NotIn, which holds on a node that has none of our labels yet, so that an autoscaler can add one
-(`cappedPodsRunOn: MPS` is the exception). And our expressions come last in a term, beginning with NOT_FAILED, so that
-a copy of a pod can have them replaced.
+(but for `cappedPodsRunOn: MPS` and `hardMemoryLimit`). And our expressions come last in a term, beginning with
+NOT_FAILED, so that a copy of a pod can have them replaced.
 """
 
 import math
@@ -29,7 +29,13 @@ def _avoiding(sharing: str) -> Json:
 
 NOT_FAILED = _not_in(names.HEALTH_LABEL, "failed")
 _ONLY_MPS = {"key": names.SHARING_LABEL, "operator": "In", "values": ["mps"]}
-_OUR_KEYS = (names.SHARING_LABEL, names.SHARE_MEMORY_LABEL, names.SHARE_GIB_LABEL, names.SHARE_THREADS_LABEL)
+_OUR_KEYS = (
+    names.HARD_LIMITS_LABEL,
+    names.SHARING_LABEL,
+    names.SHARE_MEMORY_LABEL,
+    names.SHARE_GIB_LABEL,
+    names.SHARE_THREADS_LABEL,
+)
 # Pods from 0.1.0 have the last of these preferences, and each term a second time with this expression.
 _OUR_PREFERENCES = (
     _avoiding("time-slicing"),
@@ -114,6 +120,8 @@ def _expressions(placement: Placement) -> Iterator[Json]:
         yield _ONLY_MPS
     elif placement.barred or placement.memory_mib or placement.smaller_thread_shares:
         yield _not_in(names.SHARING_LABEL, *placement.barred, names.SHARING_PENDING)
+    if placement.needs_hard_limits:
+        yield {"key": names.HARD_LIMITS_LABEL, "operator": "In", "values": ["true"]}
     # "Greater than" would be shorter, but fails on a node that has no label yet.
     round_off = math.ceil if placement.rounds_up else math.floor
     if gib := min(round_off(placement.memory_mib / 1024), _MAX_LISTED_GIB):

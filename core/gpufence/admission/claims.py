@@ -1,39 +1,122 @@
-"""Judging DRA claims, which reach NVIDIA GPUs without any resource count that could be metered."""
+"""Judging a ResourceClaim or its template, and marking a claim with how it is metered."""
 
+from collections.abc import Iterator
+from typing import cast
+
+from gpufence.admission.ceilings import claim_refusals
 from gpufence.admission.decision import Context
+from gpufence.admission.patch import annotation_operations, key_operations
+from gpufence.admission.users import UNRECORDED, user_of_pod
 from gpufence.admission.verdict import Verdict
-from gpufence.kube.objects import Json, Pod, containers_of
-from gpufence.refusals import UnmeteredClaim
+from gpufence.api import names
+from gpufence.kube.objects import Body, Json, Pod, annotations_of, containers_of, labels_of
+from gpufence.quantities import MIN_CONTAINER_MIB, QuantityError
+from gpufence.quota.headroom import Excess, InUse, excesses, headroom
+from gpufence.quota.usage import NOTHING
+from gpufence.refusals import ClaimOverQuota, Malformed, NoProject, Refusal, UnmeteredClaim
+from gpufence.requests.claims import ClaimRequest, Metering, read_claim
+from gpufence.requests.pod_claims import ClaimUse, recorded_uses
 from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
 
 CLAIM_KINDS = (("resource.k8s.io", "ResourceClaim"), ("resource.k8s.io", "ResourceClaimTemplate"))
-GPU_CLASSES = ("gpu.nvidia.com", "mig.nvidia.com")
-_CLASS_AS_RESOURCE = {f"deviceclass.resource.kubernetes.io/{name}" for name in GPU_CLASSES}
+SCHEDULER = "system:kube-scheduler"
+MAKERS = ("system:serviceaccount:kube-system:resource-claim-controller", "system:kube-controller-manager", SCHEDULER)
+"""Only these are believed about which pod a claim is for."""
+_POD_CLAIM_ANNOTATION = "resource.kubernetes.io/pod-claim-name"
+_CLASS_AS_RESOURCE = {f"deviceclass.resource.kubernetes.io/{name}" for name in names.GPU_CLASSES}
 
 
-def decide_claim(claim: Json, context: Context) -> Verdict:
-    classes = [name for name in _device_classes(claim) if name in GPU_CLASSES]
-    if not classes or context.settings.unmetered_claims == "Allow":
-        return Verdict()
-    return Verdict((UnmeteredClaim(project=context.project_name, kind=claim["kind"], device_class=classes[0]),))
+def decide_claim(claim: Body, context: Context) -> tuple[ClaimRequest | None, Verdict]:
+    """Judge by everything except what the project has in use now. The request is None unless it is to be charged."""
+    try:
+        request = read_claim(claim)
+    except QuantityError as error:
+        problem = Malformed(project=context.project_name, container=None, source="capacity", problem=str(error))
+        return None, Verdict((problem,))
+    if request is None:
+        return None, Verdict()
+    name = _name_of(claim)
+    if unbounded := request.unbounded or ("this cluster's API" if context.dra and not context.dra.has_api else None):
+        refusal = UnmeteredClaim(
+            project=context.project_name, kind=claim["kind"], device_class=request.device_class, cause=unbounded
+        )
+        return None, Verdict(() if context.settings.unmetered_claims == "Allow" else (refusal,))
+    if context.policy is None:
+        is_denied = context.settings.unassigned_namespaces == "Deny"
+        return None, Verdict(
+            (NoProject(namespace=context.namespace, container=name, kind=claim["kind"]),) if is_denied else ()
+        )
+    # The scheduler has made it for a pod's GPU count, which has been judged.
+    if labels_of(claim).get(names.METERING_LABEL) == "with-pod" and _POD_CLAIM_ANNOTATION not in annotations_of(claim):
+        return request, Verdict()
+    largest_mib = max(request.most_share_mib, request.largest_mig_mib)
+    refusals: list[Refusal] = list(claim_refusals(name, request.charge, largest_mib, context.policy))
+    if 0 < request.least_share_mib < MIN_CONTAINER_MIB:
+        problem_text = "that is too little: ask for at least 512Mi"
+        refusals.append(
+            Malformed(project=context.project_name, container=None, source="capacity", problem=problem_text)
+        )
+    if not refusals and (found := excesses(headroom(context.policy.project, context.user, InUse()), request.charge)):
+        refusals.append(claim_over_quota(claim, context, found, could_fit=False))
+    return request, Verdict(tuple(refusals))
 
 
-def asks_only_for_metered_gpus(pod: Pod, settings: Settings) -> bool:
-    """Whether a claim that the scheduler makes for this pod's extended resources has been charged."""
-    by_class = any(
-        _CLASS_AS_RESOURCE.intersection((container.get("resources") or {}).get("limits") or ())
-        for _, _, container in containers_of(pod)
+def claim_over_quota(claim: Body, context: Context, found: list[Excess], *, could_fit: bool) -> Refusal:
+    return ClaimOverQuota(
+        project=context.project_name, claim=_name_of(claim), excesses=tuple(found), could_fit=could_fit
     )
-    return bool(read_request(pod, settings).containers) and not by_class
 
 
-def _device_classes(claim: Json) -> list[str | None]:
-    spec = claim.get("spec") or {}
-    spec = spec.get("spec") or spec
-    # The class is named in a different place in each version of the API.
-    classes = [spec.get("resourceClassName")]
-    for request in (spec.get("devices") or {}).get("requests") or ():
-        options = (request, request.get("exactly") or {}, *(request.get("firstAvailable") or ()))
-        classes.extend(option.get("deviceClassName") for option in options)
-    return classes
+def use_of(entry_name: str, source: Body) -> ClaimUse | None:
+    """Return the record of one of a pod's claims, given the template or claim that it names."""
+    request = read_claim(source)
+    if request is None or request.unbounded:
+        return None
+    fields: Json = {"name": entry_name, "kind": "own", "cap_mib": request.cap_mib}
+    if source["kind"] == "ResourceClaim":
+        fields["kind"] = "charged"
+        if names.METERING_LABEL in labels_of(source):
+            fields |= {
+                "kind": "shared",
+                "uid": source["metadata"]["uid"],
+                "pod_uid": annotations_of(source).get(names.POD_UID_ANNOTATION, "")[:64],
+                "is_allocated": bool((source.get("status") or {}).get("allocation")),
+            }
+    return ClaimUse.charging(request.charge, **fields)
+
+
+def mark_operations(claim: Json, context: Context, *, requester: str, owner: Pod | None) -> Iterator[Json]:
+    """`owner` is the pod that one of MAKERS has made it for."""
+    metering: Metering | None = "in-use" if context.waits and requester != SCHEDULER else None
+    pod_uid, user = None, user_of_pod(cast(Pod, claim), requester=requester, workload=None, settings=context.settings)
+    if requester in MAKERS:
+        user = annotations_of(owner or {}).get(
+            names.USER_ANNOTATION, None if owner and _is_metered(owner) else UNRECORDED
+        )
+    if owner is not None and _is_charged_to(owner, claim, context.settings, by_scheduler=requester == SCHEDULER):
+        metering, pod_uid = "with-pod", owner["metadata"]["uid"]
+    yield from key_operations("/metadata/labels", labels_of(claim), names.METERING_LABEL, metering)
+    yield from annotation_operations(claim, {names.USER_ANNOTATION: user, names.POD_UID_ANNOTATION: pod_uid})
+
+
+def is_recorded_by(pod: Pod, claim: Body) -> bool:
+    return any(use.uid == claim["metadata"]["uid"] for use in recorded_uses(pod))
+
+
+def _is_metered(pod: Pod) -> bool:
+    return names.PROJECT_LABEL in labels_of(pod) or bool(recorded_uses(pod))
+
+
+def _is_charged_to(pod: Pod, claim: Json, settings: Settings, *, by_scheduler: bool) -> bool:
+    if by_scheduler:
+        limits = ((container.get("resources") or {}).get("limits") or () for _, _, container in containers_of(pod))
+        return bool(read_request(pod, settings).containers) and not any(map(_CLASS_AS_RESOURCE.intersection, limits))
+    request, name = read_claim(claim), annotations_of(claim).get(_POD_CLAIM_ANNOTATION)
+    recorded = (use for use in recorded_uses(pod) if use.kind == "own" and use.name == name)
+    return request is not None and any(request.charge.beyond(use.charge) == NOTHING for use in recorded)
+
+
+def _name_of(claim: Body) -> str:
+    metadata = claim.get("metadata") or {}
+    return str(metadata.get("name") or metadata.get("generateName") or "")

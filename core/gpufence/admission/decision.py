@@ -7,11 +7,12 @@ original, because validation and the accountant see only the stored form.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
-from gpufence.admission import advice, gangs, node_advice, whole_gpus
+from gpufence.admission import advice, dra, gangs, node_advice, whole_gpus
 from gpufence.admission.ceilings import ceiling_refusals
+from gpufence.admission.dra import DraSupport
 from gpufence.admission.fleet import Reach, ReachOf
 from gpufence.admission.placement import fitted_to_nodes, placement_of
 from gpufence.admission.verdict import Verdict
@@ -19,9 +20,18 @@ from gpufence.kube.objects import Pod, annotations_of
 from gpufence.quota.dimensions import GPUS
 from gpufence.quota.headroom import Excess, InUse, excesses, headroom
 from gpufence.quota.policy import NO_LIMITS, Limits, Policy, Project
-from gpufence.refusals import MAX_MESSAGES, ExclusiveDeclined, NoProject, QuotaExceeded, Refusal
+from gpufence.refusals import (
+    MAX_MESSAGES,
+    ExclusiveDeclined,
+    NoHardLimit,
+    NoProject,
+    NotMutated,
+    QuotaExceeded,
+    Refusal,
+)
 from gpufence.requests.gangs import gang_problems
 from gpufence.requests.grants import Grant, resolve
+from gpufence.requests.pod_claims import ClaimUse
 from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
 
@@ -37,6 +47,10 @@ class Context(NamedTuple):
     user: str | None = None
     creates_may_fail: bool = False
     """After we have admitted them. gpufence.quota.reserving says why that calls for the gate."""
+    claims: tuple[ClaimUse, ...] | None = None
+    """The pod's GPU claims, as they have just been read. None for those that it records."""
+    dra: DraSupport | None = None
+    """None where that is not known."""
 
     @property
     def audit(self) -> bool:
@@ -71,31 +85,39 @@ class Decision(NamedTuple):
     verdict: Verdict
 
 
+_Allocation = tuple[Grant, Iterator[Refusal], Iterator[str]]
+
+
 def decide(pod: Pod, context: Context, *, mutated: bool = False) -> Decision:
     """Judge a pod or template by everything except what the project has in use now.
 
     A mutated pod already carries all that depends on the nodes, and is not placed again.
     """
     policy = context.policy
-    request = read_request(pod, context.settings)
-    grant, reach = resolve(request, context.limits), None
-
+    request = read_request(pod, context.settings, context.claims)
+    grant = resolve(request, context.limits)
     refusals = [replace(problem, project=context.project_name) for problem in request.problems]
-    if request.containers and policy is not None:
-        if mutated:
-            grant = grant._replace(placement=placement_of(pod, grant, policy.project, context.settings))
-        else:
-            reach = context.reach_of(pod) if context.reach_of else None
-            grant = _place(pod, grant, policy.project, reach, context.settings)
-        refusals.extend(
-            islice(_policy_refusals(pod, grant, policy, reach, context.settings), MAX_MESSAGES - len(refusals))
-        )
-        if not refusals and (found := excesses(headroom(policy.project, context.user, InUse()), grant.charge)):
-            refusals.append(quota_refusal(policy.project, grant, found, could_fit=False))
-    elif request.containers and context.settings.unassigned_namespaces == "Deny":
-        refusals.append(NoProject(namespace=context.namespace, container=request.containers[0].name))
 
-    warnings = advice.spelling_warnings(pod) if refusals else _warnings(pod, grant, context, reach)
+    if policy is not None and policy.project.spec.hard_memory_limit:
+        unknown = (use.name for use in request.claims if use.kind == "unknown")
+        refusals.extend(NoHardLimit(project=policy.project.name, claim=name) for name in islice(unknown, 1))
+
+    if policy is None or not request.uses_gpus:
+        if request.uses_gpus and context.settings.unassigned_namespaces == "Deny":
+            refusals.append(NoProject(namespace=context.namespace, container=next(iter(grant.container_names), "")))
+        warnings = _warnings(pod, grant, context, None)
+    else:
+        converts = policy.project.uses_dra and any(each.shareable_gpus for each in request.containers)
+        allocate = _with_claims if converts else _as_it_asks
+        grant, found_refusals, warnings = allocate(pod, grant, policy, context, mutated)
+        refusals.extend(islice(found_refusals, max(0, MAX_MESSAGES - len(refusals))))
+
+    if policy is not None and grant.uses_gpus and not refusals:
+        rooms = headroom(policy.project, context.user, InUse())
+        if found := excesses(rooms, grant.charge.plus(grant.unallocated_claims)):
+            refusals.append(quota_refusal(policy.project, grant, found, could_fit=False))
+    if refusals:
+        warnings = advice.spelling_warnings(pod)
     return Decision(grant, Verdict(tuple(refusals), tuple(islice(warnings, MAX_MESSAGES))))
 
 
@@ -105,10 +127,38 @@ def quota_refusal(project: Project, grant: Grant, found: Sequence[Excess], *, co
         project=project.name,
         excesses=tuple(found),
         could_fit=could_fit,
-        containers=tuple(container.request.name for container in grant.containers),
-        gpus=grant.charge[GPUS],
+        containers=grant.container_names,
+        gpus=max(1, grant.charge[GPUS]),
         sized_resource=next((each.resource for each in units if each.size_mib), ""),
     )
+
+
+def _as_it_asks(pod: Pod, grant: Grant, policy: Policy, context: Context, mutated: bool) -> _Allocation:
+    """From the device plugin, or through the claims that it has already."""
+    reach = None
+    if mutated or not grant.containers:
+        grant = grant._replace(placement=placement_of(pod, grant, policy.project, context.settings))
+    else:
+        reach = context.reach_of(pod) if context.reach_of else None
+        grant = _place(pod, grant, policy.project, reach, context.settings)
+    refusals = _policy_refusals(pod, grant, policy, reach, context.settings)
+    return grant, refusals, _warnings(pod, grant, context, reach)
+
+
+def _with_claims(pod: Pod, asked: Grant, policy: Policy, context: Context, mutated: bool) -> _Allocation:
+    asked, project = dra.for_claims(asked), policy.project
+    found = chain(_limit_refusals(pod, asked, policy), dra.dra_refusals(pod, asked, project, context.dra))
+    refusals = list(islice(found, MAX_MESSAGES))
+    if mutated and not refusals:
+        refusals.append(NotMutated(project=project.name, paths=("/spec/resourceClaims",), variables=()))
+    warnings = chain(dra.dra_warnings(asked, context.dra), _warnings(pod, asked, context, None))
+    # In Audit a pod is left as it is, and so is charged as it is.
+    if refusals or context.audit:
+        return asked, iter(refusals), warnings
+    conversion, uses = dra.convert(pod, asked)
+    grant = resolve(read_request(conversion.pod, context.settings, (*asked.claims, *uses)), context.limits)
+    placement = placement_of(conversion.pod, grant, project, context.settings)
+    return grant._replace(conversion=conversion, placement=placement), iter(()), warnings
 
 
 def _place(pod: Pod, grant: Grant, project: Project, reach: Reach | None, settings: Settings) -> Grant:
@@ -117,21 +167,35 @@ def _place(pod: Pod, grant: Grant, project: Project, reach: Reach | None, settin
         # Read again as it will be stored, so that every later reading agrees with this one.
         added = whole_gpus.annotations_of_whole(grant)
         annotations = annotations_of(pod) | added
-        whole = resolve(read_request({**pod, "metadata": {"annotations": annotations}}, settings), NO_LIMITS)
+        whole = resolve(
+            read_request({**pod, "metadata": {"annotations": annotations}}, settings, grant.claims), NO_LIMITS
+        )
         grant = whole._replace(
             placement=placement_of(pod, whole, project, settings), why_whole=why, added_annotations=tuple(added.items())
         )
     return fitted_to_nodes(pod, grant, reach, settings)
 
 
-def _policy_refusals(
-    pod: Pod, grant: Grant, policy: Policy, reach: Reach | None, settings: Settings
-) -> Iterator[Refusal]:
+def _limit_refusals(pod: Pod, grant: Grant, policy: Policy) -> Iterator[Refusal]:
     yield from ceiling_refusals(grant, policy)
     if policy.project.waits:
         yield from (replace(problem, project=policy.project.name) for problem in gang_problems(pod))
+
+
+def _policy_refusals(
+    pod: Pod, grant: Grant, policy: Policy, reach: Reach | None, settings: Settings
+) -> Iterator[Refusal]:
+    yield from _limit_refusals(pod, grant, policy)
     yield from node_advice.several_units_refusals(pod, grant, policy.project, reach, settings)
-    # Without a nodeName, affinity keeps such a pod off unshared nodes.
+    # Without a nodeName, affinity keeps such pods off such nodes.
+    if (
+        pod["spec"].get("nodeName")
+        and reach
+        and grant.placement
+        and grant.placement.needs_hard_limits
+        and not any(node.has_hard_limits for node in reach.selected)
+    ):
+        yield NoHardLimit(project=policy.project.name, node=pod["spec"]["nodeName"])
     if pod["spec"].get("nodeName") and (why := whole_gpus.why_whole(pod, grant, policy.project, reach)):
         yield ExclusiveDeclined(project=policy.project.name, why_whole=why)
 
@@ -141,13 +205,13 @@ def _warnings(pod: Pod, grant: Grant, context: Context, reach: Reach | None) -> 
     yield from advice.unused_key_warnings(pod, grant)
     if not context.audit:
         yield from advice.removed_variable_warnings(pod, grant)
-    if context.project is None or not grant.containers:
+    if context.project is None or not grant.uses_gpus:
         return
     prefix = "Audit: under Enforce, " if context.audit else ""
     yield from (prefix + each for each in gangs.pod_warnings(pod, grant, context.project, context.user))
     if grant.why_whole:
         yield prefix + whole_gpus.made_whole_warning(grant, grant.why_whole)
-    for warning in node_advice.node_warnings(pod, grant, context.project, reach):
+    for warning in node_advice.node_warnings(pod, grant, context.project, reach) if grant.placement else ():
         yield prefix + warning
     for container in () if context.audit else grant.containers:
         yield from advice.cap_warnings(container)

@@ -12,14 +12,17 @@ from gpufence.api import names
 from gpufence.inventory import Inventory
 from gpufence.kube.objects import Json, Node, Pod, labels_of
 from gpufence.kube.selectors import REQUIRED, Taint, selects, tolerates
-from gpufence.quantities import parse_count
+from gpufence.quantities import MIB, parse_count
 from gpufence.quota.charges import NodeShare
 from gpufence.settings import Settings
 
+LARGEST_FREE_SHARE = f"{names.GPU_CLASS}/memory"
+"""In MiB, among the `free` of a node whose GPUs are handed out by DRA."""
 _SHARING_MODES = ("none", "mps", "time-slicing", "mig")
 _KIND_LABELS = (
     names.HEALTH_LABEL,
     names.SHARING_LABEL,
+    names.HARD_LIMITS_LABEL,
     names.SHARE_MEMORY_LABEL,
     names.SHARE_GIB_LABEL,
     names.SHARE_THREADS_LABEL,
@@ -59,6 +62,10 @@ class KnownNode(NamedTuple):
         return self.labels.get(names.SHARING_LABEL) == names.SHARING_PENDING
 
     @property
+    def has_hard_limits(self) -> bool:
+        return self.labels.get(names.HARD_LIMITS_LABEL) == "true"
+
+    @property
     def has_failed(self) -> bool:
         return self.labels.get(names.HEALTH_LABEL) == "failed"
 
@@ -94,6 +101,8 @@ class KnownNode(NamedTuple):
 def known_node(node: Node, settings: Settings, inventory: Inventory | None = None) -> KnownNode:
     allocatable = (node.get("status") or {}).get("allocatable") or {}
     units = {name: parse_count(text) for name, text in allocatable.items() if settings.unit_mib(name) is not None}
+    if inventory and inventory.allocation == "DRA" and not any(units.values()):
+        return _dra_node(node, inventory)
     free = Counter(units)
     shareable = max(settings.shareable_resources, key=free.__getitem__, default="")
     for gpu in inventory.gpus if inventory else ():
@@ -101,13 +110,26 @@ def known_node(node: Node, settings: Settings, inventory: Inventory | None = Non
         for holder in gpu.containers:
             resource = resources.get(holder.mig_uuid or "", "")
             free[resource if resource in units else shareable] -= 1 if holder.units is None else holder.units
-    taints = tuple(
+    return KnownNode(
+        node["metadata"]["name"], labels_of(node), units, {name: max(0, free[name]) for name in units}, _taints_of(node)
+    )
+
+
+def _dra_node(node: Node, inventory: Inventory) -> KnownNode:
+    gpus = [gpu for gpu in inventory.gpus if not gpu.mig_devices]
+    unclaimed = ((gpu.memory.total_bytes or 0) - (gpu.memory.allocated_bytes or 0) for gpu in gpus if gpu.shareable)
+    free = {
+        names.GPU_CLASS: sum(not gpu.containers for gpu in gpus),
+        LARGEST_FREE_SHARE: max([0, *unclaimed]) // MIB,
+    }
+    return KnownNode(node["metadata"]["name"], labels_of(node), {names.GPU_CLASS: len(gpus)}, free, _taints_of(node))
+
+
+def _taints_of(node: Node) -> tuple[Taint, ...]:
+    return tuple(
         Taint(each["key"], each.get("value", ""), each["effect"])
         for each in (node.get("spec") or {}).get("taints") or ()
         if each["effect"] != "PreferNoSchedule" and not each["key"].startswith(_IGNORED_TAINTS)
-    )
-    return KnownNode(
-        node["metadata"]["name"], labels_of(node), units, {name: max(0, free[name]) for name in units}, taints
     )
 
 

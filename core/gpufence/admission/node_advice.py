@@ -27,6 +27,7 @@ from gpufence.text import counted, listed, quoted
 
 _NODES = {"none": "unshared", "mps": "MPS", "time-slicing": "time-sliced", "mig": "MIG", None: "unlabelled"}
 _EXCLUSIVE = f'{names.EXCLUSIVE_ANNOTATION}: "true"'
+_ASK_AN_ADMIN = "Ask a platform admin."
 _ASK_FOR_WHOLE = f"Ask for a whole GPU ({_EXCLUSIVE})."
 
 
@@ -54,6 +55,8 @@ class _Nowhere:
     def explain(self) -> str:
         if not self._every:
             missing = [name for name in self._units if name not in self._offered] or list(self._units)
+            if self._offered == [names.GPU_CLASS]:
+                return "the nodes hand out their GPUs through DRA. Have the project's allocation set to DRA."
             cure = f"Ask for one of {listed(self._offered, most=5)}." if self._offered else self._about_autoscalers()
             return f"no node offers {' with '.join(missing[:3])}. {cure}"
         if not self._selected:
@@ -62,6 +65,8 @@ class _Nowhere:
             return "every node that could has a taint that it does not tolerate. Add a toleration."
         if not (nodes := [node for node in self._usable if self._placement.allows(node.sharing)]):
             return self._wrong_sharing()
+        if self._placement.needs_hard_limits and not (nodes := [node for node in nodes if node.has_hard_limits]):
+            return f"its project has hardMemoryLimit, and no node{self._that_it_may_use} can set one. {_ASK_AN_ADMIN}"
         for resource, count in self._units.items():
             if (most := max(node.units[resource] for node in nodes)) < count:
                 return self._too_few(resource, count, most)

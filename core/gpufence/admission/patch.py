@@ -20,35 +20,54 @@ from gpufence.kube.objects import (
 from gpufence.quantities import QuantityError, parse_mps_memory_mib, parse_percentage
 from gpufence.refusals import NotMutated, Refusal
 from gpufence.requests.grants import ContainerGrant, Grant
-from gpufence.requests.pods import PLUGIN_VARIABLES
+from gpufence.requests.pod_claims import encode_uses
+from gpufence.requests.pods import HARD_LIMIT_VARIABLES, PLUGIN_VARIABLES
 
 _LIMIT_VARIABLES = (names.MEMORY_VARIABLE, names.THREADS_VARIABLE)
 
 
 def build_patch(pod: Pod, grant: Grant, context: Context, *, now: str = "") -> list[Json]:
     """For a pod that is admitted: one with no refusals, or any in Audit. `now` is a timestamp with microseconds."""
-    is_gated = bool(grant.containers) and context.gates(pod)
+    patch, pod = (list(grant.conversion.operations), grant.conversion.pod) if grant.conversion else ([], pod)
+    is_gated = grant.uses_gpus and context.gates(pod)
     joins_the_line = is_gated and context.waits and names.QUOTA_GATE not in gates_of(pod)
     queued = {names.QUEUED_AT_ANNOTATION: now} if now and joins_the_line else {}
-    patch = [*_identity_operations(pod, grant, context, queued), *_gate_operations(pod, is_wanted=is_gated)]
+    patch += [*_identity_operations(pod, grant, context, queued), *_gate_operations(pod, is_wanted=is_gated)]
     if context.audit:
         return patch
-    for path, container, granted in _gpu_containers(pod, grant):
-        patch.extend(_env_operations(path, container, wanted_variables(granted, grant, context)))
-        patch.extend(_limit_operations(path, container, granted))
-    patch.extend(affinity_operations(pod, grant.placement))
+    variables, granted = variables_by_container(grant, context), {each.request.name: each for each in grant.containers}
+    for field, index, container in containers_of(pod):
+        path, name = f"/spec/{field}/{index}", container.get("name", "")
+        if name in variables:
+            patch.extend(_env_operations(path, container, variables[name]))
+        if name in granted:
+            patch.extend(_limit_operations(path, container, granted[name]))
+    # Our affinity is told from the user's by our variables, which only a container that has a GPU gets.
+    patch.extend(affinity_operations(pod, grant.placement if variables else None))
     return patch
 
 
-def wanted_variables(container: ContainerGrant, grant: Grant, context: Context) -> dict[str, str | None]:
-    """The variables that gpufence decides in a GPU container. None means that it must be absent."""
-    wanted: dict[str, str | None] = {}
-    if context.policy is not None:
-        wanted[names.QUOTA_VARIABLE] = str(context.policy.project.spec.quota.gpus)
-        wanted |= dict.fromkeys(_LIMIT_VARIABLES) | container.limit_variables()
-    elif grant.exclusive or not container.request.shareable_gpus:
-        wanted |= dict.fromkeys(_LIMIT_VARIABLES)
-    return wanted | dict.fromkeys(PLUGIN_VARIABLES)
+def variables_by_container(grant: Grant, context: Context) -> dict[str, dict[str, str | None]]:
+    """The variables that gpufence decides in each GPU container. None means that one must be absent."""
+    variables = {name: _common_variables(cap_mib, context) for name, cap_mib in grant.claim_caps}
+    for container in grant.containers:
+        wanted = _common_variables(container.memory_mib_in_force, context)
+        if context.policy is not None:
+            wanted |= dict.fromkeys(_LIMIT_VARIABLES) | container.limit_variables()
+        elif grant.exclusive or not container.request.shareable_gpus:
+            wanted |= dict.fromkeys(_LIMIT_VARIABLES)
+        variables[container.request.name] = wanted | dict.fromkeys(PLUGIN_VARIABLES)
+    return variables
+
+
+def _common_variables(cap_mib: int, context: Context) -> dict[str, str | None]:
+    if context.project is None:
+        return {}
+    wanted = {names.QUOTA_VARIABLE: str(context.project.spec.quota.gpus), **dict.fromkeys(HARD_LIMIT_VARIABLES)}
+    if cap_mib and context.project.spec.hard_memory_limit:
+        # A soft limit would leak into the parent cgroups.
+        wanted |= {names.HARD_LIMIT_VARIABLE: str(cap_mib), names.SOFT_LIMIT_VARIABLE: "0"}
+    return wanted
 
 
 def tampering_refusals(pod: Pod, grant: Grant, context: Context) -> Iterator[Refusal]:
@@ -61,13 +80,15 @@ def tampering_refusals(pod: Pod, grant: Grant, context: Context) -> Iterator[Ref
         # A namespace may have moved since mutation. The label's value decides nothing.
         if not (operation["op"] == "replace" and operation["path"].startswith("/metadata/labels"))
     ]
+    containers = {container.get("name", ""): container for _, _, container in containers_of(pod)}
+    lowered = tuple(_as_lowered_in(containers[each.request.name], each) for each in grant.containers)
     variables = []
-    for _, container, granted in _gpu_containers(pod, grant):
-        for name, value in wanted_variables(_as_lowered_in(container, granted), grant, context).items():
-            entry = variable_of(container, name)
+    for container, wanted in variables_by_container(grant._replace(containers=lowered), context).items():
+        for name, value in wanted.items():
+            entry = variable_of(containers[container], name)
             # Likewise the quota may have been edited since.
             if (entry and entry.get("value", "")) != value and not (entry and name == names.QUOTA_VARIABLE):
-                variables.append((name, granted.request.name))
+                variables.append((name, container))
     if paths or variables:
         yield NotMutated(project=context.project_name, paths=tuple(paths), variables=tuple(variables))
 
@@ -81,13 +102,6 @@ def _as_lowered_in(container: Container, granted: ContainerGrant) -> ContainerGr
     return granted
 
 
-def _gpu_containers(pod: Pod, grant: Grant) -> Iterator[tuple[str, Container, ContainerGrant]]:
-    granted = {container.request.name: container for container in grant.containers}
-    for field, index, container in containers_of(pod):
-        if (own := granted.get(container.get("name", ""))) is not None:
-            yield f"/spec/{field}/{index}", container, own
-
-
 def _gate_operations(pod: Pod, *, is_wanted: bool) -> Iterator[Json]:
     gates, ours = gates_of(pod), {"name": names.QUOTA_GATE}
     if is_wanted and not gates:
@@ -99,10 +113,13 @@ def _gate_operations(pod: Pod, *, is_wanted: bool) -> Iterator[Json]:
 
 
 def _identity_operations(pod: Pod, grant: Grant, context: Context, more: Mapping[str, str]) -> Iterator[Json]:
-    metered = bool(grant.containers) and context.policy is not None
+    metered = grant.uses_gpus and context.policy is not None
     metadata, project = pod.get("metadata") or {}, context.project_name if metered else None
     yield from key_operations("/metadata/labels", metadata.get("labels"), names.PROJECT_LABEL, project)
-    wanted = {names.USER_ANNOTATION: context.user if metered else None, **more}
+    # A claim that cannot be found yet may turn out to be for GPUs, and must then have a user.
+    recorded = metered or (bool(grant.claims) and context.policy is not None)
+    wanted = {names.USER_ANNOTATION: context.user if recorded else None, **more}
+    wanted[names.CLAIMS_ANNOTATION] = encode_uses(grant.claims) if recorded else None
     if not context.audit:
         wanted.update(grant.added_annotations)
     yield from annotation_operations(pod, wanted)

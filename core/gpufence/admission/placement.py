@@ -34,12 +34,19 @@ def capped_placement(project: Project, memory_mib: int = 0) -> Placement:
         barred=("none",) if run_on != "Any" or project.limits_whole_gpus else (),
         only_mps=run_on == "MPS",
         memory_mib=memory_mib,
+        needs_hard_limits=project.spec.hard_memory_limit,
         avoided="time-slicing" if run_on == "Shared" else "",
     )
 
 
 def placement_of(pod: Pod, grant: Grant, project: Project, settings: Settings) -> Placement:
     """By the pod and its project alone."""
+    caps = (*(each.memory_mib for each in grant.containers), *dict(grant.claim_caps).values())
+    needs_hard_limits = project.spec.hard_memory_limit and any(caps)
+    return _for_its_units(pod, grant, project, settings)._replace(needs_hard_limits=needs_hard_limits)
+
+
+def _for_its_units(pod: Pod, grant: Grant, project: Project, settings: Settings) -> Placement:
     shareable = [each for each in grant.containers if each.request.shareable_gpus]
     if grant.exclusive:
         also_mig = any(units.size_mib for each in grant.containers for units in each.request.units)
@@ -103,6 +110,8 @@ def candidates(pod: Pod, grant: Grant, reach: Reach | None) -> list[KnownNode]:
 
 
 def suits(node: KnownNode, placement: Placement) -> bool:
+    if placement.needs_hard_limits and not node.has_hard_limits:
+        return False
     return placement.allows(node.sharing) and is_large_enough(node, placement)
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from gpufence.admission.decision import Context
+from gpufence.admission.dra import DraSupport
 from gpufence.admission.fleet import KnownNode, Reach
 from gpufence.admission.line_view import Place
 from gpufence.api import names
@@ -53,6 +54,7 @@ class QuotaView(BaseModel):
     holds: list[HoldStatus] = []
     reserved: list[Reserved] = []
     """Part of `used`."""
+    dra: DraSupport | None = None
     waiting_pods: int = 0
     line: list[Place] | None = None
     """The first of this namespace's waiting pods, if the query asked for them."""
@@ -78,9 +80,9 @@ class QuotaView(BaseModel):
 
     def context(self) -> Context:
         if self.project is None:
-            return Context(self.namespace, None, self.settings, user=self.user)
+            return Context(self.namespace, None, self.settings, user=self.user, dra=self.dra)
         project = Project.from_object({"metadata": {"name": self.project}, "spec": self.spec})
-        return Context(self.namespace, Policy(project, self.limits), self.settings, user=self.user)
+        return Context(self.namespace, Policy(project, self.limits), self.settings, user=self.user, dra=self.dra)
 
 
 def quota_view_in(
@@ -98,6 +100,7 @@ def quota_view_in(
         project=context.project_name if project else None,
         spec={key: value for key, value in (project or {}).get("spec", {}).items() if key not in _OTHER_TEAMS_BUSINESS},
         limits=context.limits,
+        dra=context.dra,
         used=in_use.project,
         used_by_user=in_use.user,
         holds=project_status_of(project).get("holds", []),

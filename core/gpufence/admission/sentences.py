@@ -11,6 +11,8 @@ from gpufence.quantities import MAX_UNITS, MIN_CONTAINER_MIB, format_mib
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, THREADS, format_amount
 from gpufence.quota.headroom import Excess, Headroom
 from gpufence.refusals import Refusal, WhyWhole
+from gpufence.requests.claims import SHAREABLE
+from gpufence.requests.pod_claims import MAX_RECORDED
 from gpufence.text import counted, listed, quoted
 
 # Argo Workflows, Tekton, Flyte and Airflow wait and try again only if a 403 has the words "exceeded quota", as
@@ -65,8 +67,8 @@ def _device_variable(refusal: refusals.DeviceVariable) -> str:
 @describe.register
 def _no_project(refusal: refusals.NoProject) -> str:
     return (
-        f"container {quoted(refusal.container)} asks for a GPU, but namespace {quoted(refusal.namespace)} belongs to "
-        "no GPUProject.\nUse one of your project's namespaces, or ask a platform admin to add this one."
+        f"{refusal.kind} {quoted(refusal.container)} asks for a GPU, but namespace {quoted(refusal.namespace)} "
+        "belongs to no GPUProject.\nUse one of your project's namespaces, or ask a platform admin to add this one."
     )
 
 
@@ -248,10 +250,54 @@ def _not_mutated(refusal: refusals.NotMutated) -> str:
 def _unmetered_claim(refusal: refusals.UnmeteredClaim) -> str:
     return _in_project(
         refusal,
-        f"this {refusal.kind} asks for device class {quoted(refusal.device_class)}, which no GPU quota can count.\n"
-        "Ask for the GPU in resources.limits (nvidia.com/gpu: 1) instead, or ask a platform admin to set the chart's "
-        "unmeteredClaims to Allow.",
+        f"this {refusal.kind} asks for device class {quoted(refusal.device_class)} with {refusal.cause}, which no GPU "
+        "quota can count.\nAsk for a number of devices and nothing more, or for nvidia.com/gpu in resources.limits, or "
+        "ask a platform admin to set the chart's unmeteredClaims to Allow.",
     )
+
+
+@describe.register
+def _claim_over_ceiling(refusal: refusals.ClaimOverCeiling) -> str:
+    if refusal.dimension == EXCLUSIVE_GPUS:
+        return (
+            f'project "{refusal.project}" allows no exclusive GPUs, and claim {quoted(refusal.claim)} could get '
+            f"{refusal.asked}.\nFor a share, ask for memory in capacity.requests, with the selector {SHAREABLE}. Or "
+            "have quota.exclusiveGpus set."
+        )
+    asked, ceiling = (format_amount(refusal.dimension, each) for each in (refusal.asked, refusal.ceiling))
+    return (
+        f'claim {quoted(refusal.claim)} is over the ceiling of project "{refusal.project}": '
+        f"{refusal.dimension.resource}: asked {asked}, limit {ceiling}.\n"
+        f"Ask for {ceiling} or less, or have the ceiling raised."
+    )
+
+
+@describe.register
+def _claim_over_quota(refusal: refusals.ClaimOverQuota) -> str:
+    start = f"GPU quota of {quota_owner(refusal.project, refusal.excesses)} exceeded"
+    claim = f"claim {quoted(refusal.claim)}"
+    if not refusal.could_fit:
+        return f"{start}: {describe_whole_quota(refusal.excesses)}.\nAsk for less, or have the quota raised.\n({claim})"
+    return (
+        f"{start}: {describe_excesses(refusal.excesses)}.\nDelete a claim or end a pod, or see who holds it: "
+        f"gpufence pods --project {refusal.project}\n({_WORTH_RETRYING}: {claim})"
+    )
+
+
+@describe.register
+def _no_hard_limit(refusal: refusals.NoHardLimit) -> str:
+    start = f'project "{refusal.project}" has hardMemoryLimit, but'
+    if refusal.node:
+        return f"{start} node {quoted(refusal.node)} cannot set one.\nRemove the nodeName, or name another node."
+    return (
+        f"{start} the claim or template behind {quoted(refusal.claim)} cannot be found, so its limit is not known.\n"
+        f"Create it first. A pod can have {MAX_RECORDED} claims."
+    )
+
+
+@describe.register
+def _cannot_allocate(refusal: refusals.CannotAllocate) -> str:
+    return f'project "{refusal.project}" has allocation: DRA, but {refusal.lack}.\n{refusal.cure}.'
 
 
 @describe.register

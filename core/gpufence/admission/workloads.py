@@ -68,7 +68,7 @@ def decide_workload(workload: Json, context: Context, *, in_use: InUse, old: Jso
         known = {*islice(_annotation_warnings(old), MAX_MESSAGES), *advice.spelling_warnings(template_of(old))}
         warnings = [warning for warning in (*warnings, *advice.spelling_warnings(template)) if warning not in known]
         verdict = Verdict()
-    if context.policy is not None and grant.containers and not verdict.refusals:
+    if context.policy is not None and grant.uses_gpus and not verdict.refusals:
         if context.waits:
             known = set(_gang_warnings(old)) if old else set()
             warnings.extend(each for each in _gang_warnings(workload) if each not in known)

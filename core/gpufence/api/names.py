@@ -40,10 +40,27 @@ QUEUED_AT_ANNOTATION = f"{GROUP}/queued-at"
 """Orders the pods of one second, which is as exact as a creationTimestamp is."""
 RELEASED_AT_ANNOTATION = f"{GROUP}/released-at"
 """On the members of a gang, to time its start."""
+CLAIMS_ANNOTATION = f"{GROUP}/claims"
+"""The pod's GPU claims, as they were when it was admitted."""
+CONVERTED_LABEL = f"{GROUP}/dra"
+"""On the pods whose claims gpufence has made: "shares", which prefer each other's nodes, or "whole"."""
 QUERY_ANNOTATION = f"{GROUP}/query"
 
 # On workloads.
 CREATOR_ANNOTATION = f"{GROUP}/creator"
+
+# On claims. They also get the user annotation.
+METERING_LABEL = f"{GROUP}/metering"
+POD_UID_ANNOTATION = f"{GROUP}/pod-uid"
+TEMPLATE_PREFIX = "gpufence-"
+TEMPLATE_LABEL = f"{GROUP}/template"
+
+# NVIDIA's DRA driver.
+DRA_PATH = "/apis/resource.k8s.io/v1"
+DRA_DRIVER = "gpu.nvidia.com"
+GPU_CLASS = "gpu.nvidia.com"
+MIG_CLASS = "mig.nvidia.com"
+GPU_CLASSES = (GPU_CLASS, MIG_CLASS, "vfio.gpu.nvidia.com")
 
 # In containers.
 QUOTA_VARIABLE = "GPU_QUOTA"
@@ -51,6 +68,8 @@ MEMORY_VARIABLE = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 THREADS_VARIABLE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 DEVICES_VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
+HARD_LIMIT_VARIABLE = "NVIDIA_GPU_MEMORY_LIMIT"
+SOFT_LIMIT_VARIABLE = "NVIDIA_GPU_MEMORY_REQUEST"
 
 # On nodes.
 INVENTORY_ANNOTATION = f"{GROUP}/inventory"
@@ -64,6 +83,7 @@ SHARING_PENDING = "pending"
 SHARE_MEMORY_LABEL = f"{GROUP}/share-memory-mib"
 SHARE_GIB_LABEL = f"{GROUP}/share-memory-gib"
 SHARE_THREADS_LABEL = f"{GROUP}/share-thread-percentage"
+HARD_LIMITS_LABEL = f"{GROUP}/hard-limits"
 PAUSE_LABEL = f"{GROUP}/pause-agent"
 HEALTH_CONDITION = "GPUHealthy"
 

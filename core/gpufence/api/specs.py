@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, WithJsonSchema
 from pydantic.alias_generators import to_camel
@@ -73,8 +73,9 @@ NamespaceName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9]([-a-z0-9]*[
 Action = Literal["Report", "Evict"]
 
 
-def _refuse() -> Literal["Refuse"]:
-    return "Refuse"
+def _unstored_default(value: str) -> Any:
+    """Keeps a default out of the CRD, and so out of stored projects: 0.1.0 drops one that has a new field."""
+    return Field(default_factory=lambda: value)
 
 
 class Model(BaseModel):
@@ -186,12 +187,16 @@ class ProjectSpec(Model):
     """The most that one container may ask for. Also its grant, where nothing else gives one."""
     per_user: UserQuotaSpec = UserQuotaSpec()
     """Limits on the sums over one user's live pods in this project."""
-    # A factory keeps the default out of the CRD, and so out of stored projects: 0.1.0 drops one with a new field.
-    when_full: Literal["Refuse", "Wait"] = Field(default_factory=_refuse)
+    when_full: Literal["Refuse", "Wait"] = _unstored_default("Refuse")
     """What happens to a pod that does not fit the free quota. Refuse, if absent, fails its creation. Wait creates it
     behind a scheduling gate, and releases it in its turn."""
     queue: QueueSpec = QueueSpec()
     """How the line is served under whenFull: Wait."""
+    allocation: Literal["DevicePlugin", "DRA"] = _unstored_default("DevicePlugin")
+    """How pods that ask for nvidia.com/gpu get it. DevicePlugin, if absent, leaves the request as it is. DRA replaces
+    it with a claim for NVIDIA's DRA driver, of the granted memory or of whole GPUs."""
+    hard_memory_limit: Annotated[bool, Field(strict=True)] = False
+    """Whether the driver holds each capped container to its memory. Such pods then go only to nodes that can do it."""
     mode: Mode = "Enforce"
     """Enforce injects limits and refuses pods. Audit admits and counts every pod, and warns instead of refusing."""
     capped_pods_run_on: Literal["Shared", "MPS", "Any"] = "Shared"

@@ -45,13 +45,13 @@ class ProjectStatus(TypedDict, total=False):
     observedGeneration: int
     """The generation of the spec that this status is about."""
     conditions: Conditions
-    """Ready; and NamespaceConflict, OverQuota or UnknownFields while they hold."""
+    """Ready; and NamespaceConflict, OverQuota, CannotAllocate or UnknownFields while they hold."""
     mode: str
     """The mode in force: Audit if either the project or the chart says so."""
     namespaces: list[str]
     """The namespaces that belong to this project."""
     used: Amounts
-    """The sums over the project's live pods."""
+    """The sums over the project's live pods and claims."""
     uncappedPods: int
     """Live GPU pods that lack a limit: older than gpufence or the limit, or from Audit."""
     waitingPods: int

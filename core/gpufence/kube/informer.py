@@ -10,7 +10,7 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 import structlog
@@ -25,6 +25,7 @@ Listener = Callable[[Record | None, Record | None], None]
 """Given the old record and the new one."""
 
 _MAX_BACKOFF_SECONDS = 2.0
+_ABSENT_KIND_SECONDS = 60
 log = structlog.get_logger()
 
 
@@ -51,7 +52,11 @@ class Informer(Generic[Record]):
         convert: Callable[[Any], Record | None],
         on_change: Listener[Record] | None = None,
         params: Params | None = None,
+        optional: bool = False,
     ) -> None:
+        """`optional` is for a kind that the cluster may not have. It then counts as having no objects."""
+        self._optional = optional
+        self.is_served = True
         self._api = api
         self._path = path
         self._convert = convert
@@ -108,6 +113,10 @@ class Informer(Generic[Record]):
                 failures = 0
                 continue
             except ApiError as error:
+                if self._optional and error.status == 404:
+                    await self._wait_for_the_kind()
+                    needs_list = True
+                    continue
                 # Besides 410 Gone, a 504 says that our version is ahead of the server's, as after an etcd restore.
                 needs_list = needs_list or error.status in (410, 504)
                 if not failures or error.status == 410:
@@ -126,6 +135,19 @@ class Informer(Generic[Record]):
             for body in page["items"] or ():
                 if (record := self._record_of(body)) is not None:
                     listed[_key(body)] = record
+        self.is_served = True
+        self._replace_all(listed, version, waiters)
+
+    async def _wait_for_the_kind(self) -> None:
+        self.is_served = False
+        self._replace_all({}, 0, list(self._relist_waiters))
+        with suppress(TimeoutError):
+            # relist() ends this as it would a watch.
+            async with asyncio.timeout(_ABSENT_KIND_SECONDS) as self._watching:
+                await asyncio.Event().wait()
+        self._watching = None
+
+    def _replace_all(self, listed: dict[str, Record], version: int, waiters: list[asyncio.Future[None]]) -> None:
         self.version, self._heard_at = version, time.monotonic()
         self._ahead.clear()
         for key in self.records.keys() | listed.keys():

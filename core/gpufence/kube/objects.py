@@ -121,6 +121,7 @@ class PodStatus(TypedDict, total=False):
     initContainerStatuses: list[ContainerStatus]
     containerStatuses: list[ContainerStatus]
     ephemeralContainerStatuses: list[ContainerStatus]
+    resourceClaimStatuses: list[Json]
 
 
 class Pod(TypedDict, total=False):

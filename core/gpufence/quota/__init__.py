@@ -3,7 +3,7 @@
 Live pods are the truth, but a pod exists only some time after it is admitted, and several replicas admit at once. So
 each project has a ledger in its status: the sum over its live pods, plus a reservation for each pod on its way into
 etcd. These rules keep it from ever counting less than may come to run. The webhook's writer and accountant carry them
-out, and the two state machines in tests/unit fail when one is taken away.
+out, and the state machines in tests/unit fail when one is taken away.
 
 1. Validation reserves by pod UID. Each batch of one project's requests is one write, guarded by resourceVersion and
    judged against the spec in that same object. Nobody is admitted before it succeeds. (Batch; the writer)

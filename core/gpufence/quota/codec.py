@@ -29,7 +29,7 @@ class _Document(BaseModel):
     model_config = ConfigDict(strict=True)
 
     format: Literal[1]
-    stamp: Stamp
+    stamp: tuple[str, int, int]
     generation: int
     namespaces: frozenset[str]
     used: _Amounts
@@ -40,6 +40,7 @@ class _Document(BaseModel):
     provisional: tuple[tuple[_Reservation, str], ...] = ()
     missing: frozenset[str] = frozenset()
     failed: float = 0
+    claims: int = 0
     line: _Line | None = None
 
 
@@ -66,7 +67,7 @@ EncodedUsage = Annotated[
 def encode_ledger(ledger: Ledger) -> str:
     document = {
         "format": _FORMAT,
-        "stamp": ledger.stamp,
+        "stamp": ledger.stamp[:3],
         "generation": ledger.generation,
         "namespaces": sorted(ledger.namespaces),
         "used": ledger.used,
@@ -78,6 +79,7 @@ def encode_ledger(ledger: Ledger) -> str:
     optional = {
         "provisional": ledger.provisional,
         "missing": sorted(ledger.missing),
+        "claims": ledger.stamp.claims_version,
         "failed": ledger.failed_at,
         "line": None if ledger.line == NO_LINE else ledger.line,
     }
@@ -97,7 +99,7 @@ def decode_ledger(text: str) -> Ledger | None:
         return None
     provisional = (Provisional(_decode_reservation(stored), controller) for stored, controller in document.provisional)
     return Ledger(
-        stamp=document.stamp,
+        stamp=Stamp(*document.stamp, document.claims),
         generation=document.generation,
         namespaces=document.namespaces,
         used=_decode_usage(document.used),

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from gpufence.quota.claim_index import Claim, ClaimIndex
 from gpufence.quota.consumers import Consumer, Shape
 from gpufence.quota.holds import Change
 from gpufence.quota.ledger import Reservation
@@ -43,6 +44,7 @@ class ConsumerIndex:
         self._gone_at: dict[str, float] = {}
         self._events: defaultdict[str, list[_Event]] = defaultdict(list)
         self.waiting = WaitingIndex()
+        self.claims = ClaimIndex()
 
     def get(self, namespace: str, name: str) -> Consumer | None:
         return self._consumers.get((namespace, name))
@@ -52,6 +54,7 @@ class ConsumerIndex:
         if version:
             self._note_events(old, new, now=now, version=version)
         self.waiting.observe(old, new)
+        self.claims.observe_pod(old, new)
         if old is not None:
             del self._consumers[old.namespace, old.name]
             if old.is_charged:
@@ -62,6 +65,11 @@ class ConsumerIndex:
             self._consumers[new.namespace, new.name] = new
             if new.is_charged:
                 self._charged[new.namespace][new.shape] += 1
+
+    def observe_claim(self, old: Claim | None, new: Claim | None, *, now: float) -> None:
+        self.claims.observe(old, new)
+        if old is not None and (new is None or new.uid != old.uid):
+            self._gone_at[old.uid] = now
 
     def forget_old(self, *, now: float) -> None:
         self._gone_at = {uid: at for uid, at in self._gone_at.items() if now - at < _TOMBSTONE_SECONDS}
@@ -85,6 +93,8 @@ class ConsumerIndex:
 
     def has_seen(self, reservation: Reservation) -> bool:
         """Whether the sum now accounts for a reservation's pod, by counting it or by knowing that it has ended."""
+        if claim := self._claim_named_by(reservation):
+            return claim.is_charged if claim.uid == reservation.uid else reservation.uid in self._gone_at
         consumer = self._consumers.get((reservation.namespace, reservation.name))
         if consumer is not None and consumer.uid == reservation.uid:
             return not consumer.is_waiting
@@ -92,6 +102,8 @@ class ConsumerIndex:
 
     def with_namesake(self, reservation: Reservation, project: Project) -> Reservation:
         """Note in a reservation what the sum already has under its name."""
+        if (claim := self._claim_named_by(reservation)) and claim.is_charged and not claim.pod_uid:
+            return reservation._replace(overlap=claim.charge, overlap_user=claim.user)
         consumer = self._consumers.get((reservation.namespace, reservation.name))
         if consumer is None or not consumer.is_charged:
             return reservation._replace(overlap=NOTHING, overlap_user="")
@@ -99,8 +111,10 @@ class ConsumerIndex:
 
     def tally(self, namespaces: Iterable[str], project: Project) -> Tally:
         used, uncapped, users, endless = NOTHING, 0, dict[str, Usage](), NOTHING
-        for namespace in filter(self._charged.__contains__, namespaces):
-            for shape, count in self._charged[namespace].items():
+        for namespace in namespaces:
+            for charge, user in self.claims.charged_in(namespace).values():
+                used, users[user] = used.plus(charge), users.get(user, NOTHING).plus(charge)
+            for shape, count in self._charged.get(namespace, {}).items():
                 charge = shape.basis.charge(project).times(count)
                 used = used.plus(charge)
                 users[shape.user] = users.get(shape.user, NOTHING).plus(charge)
@@ -109,6 +123,9 @@ class ConsumerIndex:
                 if shape.basis.is_uncapped(project):
                     uncapped += count
         return Tally(used, uncapped, users, endless)
+
+    def _claim_named_by(self, reservation: Reservation) -> Claim | None:
+        return self.claims.get(reservation.namespace, name) if (name := reservation.claim_name) else None
 
     def _note_events(self, old: Consumer | None, new: Consumer | None, *, now: float, version: int) -> None:
         successor = new if old and new and old.uid == new.uid else None

@@ -1,4 +1,4 @@
-"""What holds quota, or waits for it: a small record of each. Today a consumer is a pod."""
+"""What holds quota, or waits for it: a small record of each. gpufence.quota.claim_index has the claims."""
 
 import hashlib
 from enum import Enum
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpufence.kube.pods import PodReference, is_stuck
 from gpufence.quota.charges import ChargeBasis, NodeShare
+from gpufence.quota.usage import Usage
 
 _MAX_NAME_LENGTH = 200
 
@@ -20,6 +21,15 @@ class State(Enum):
     ENDED = "Ended"
 
 
+class SharedClaim(NamedTuple):
+    """A claim that a pod names, and that is charged only while it is in use."""
+
+    uid: str
+    charge: Usage
+    pod_uid: str
+    """The pod that it was made for, if any."""
+
+
 class Shape(NamedTuple):
     """What a consumer is charged, and to whom. Most have the same as many others."""
 
@@ -29,6 +39,11 @@ class Shape(NamedTuple):
     is_endless: bool = False
     """It restarts for ever, so waiting for it to end is no use."""
     has_controller: bool = False
+    owns_claims: bool = False
+    """Its charge includes claims that are made for it."""
+    shared_claims: tuple[SharedClaim, ...] = ()
+    templates: tuple[str, ...] = ()
+    """The claim templates of gpufence's own that it needs."""
 
 
 class Gang(NamedTuple):
@@ -48,7 +63,7 @@ class Membership(NamedTuple):
 
 
 class Consumer(NamedTuple):
-    """One object that holds quota, or has held or wants it."""
+    """One pod that holds quota, or has held or wants it."""
 
     uid: str
     namespace: str

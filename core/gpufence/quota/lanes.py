@@ -8,12 +8,13 @@ from enum import Enum
 from functools import cache, reduce
 from typing import NamedTuple
 
+from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import Consumer, Gang, Shape
 from gpufence.quota.gangs import Muster, muster
 from gpufence.quota.headroom import Excess
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING, Usage, total
-from gpufence.quota.waiting_index import Vacancy, WaitingIndex, age_order
+from gpufence.quota.waiting_index import Vacancy, age_order
 
 
 class Cause(Enum):
@@ -77,8 +78,10 @@ class Lane:
 class LaneSorter:
     """Makes one project's lanes. `granted` has the UIDs of the pods that are still gated, but have left the line."""
 
-    def __init__(self, index: WaitingIndex, project: Project, *, granted: Set[str]) -> None:
-        self._index = index
+    def __init__(self, consumers: ConsumerIndex, project: Project, *, granted: Set[str]) -> None:
+        self._index = consumers.waiting
+        self._claims = consumers.claims
+        self._charged_claims = cache(consumers.claims.charged_in)
         self._project = project
         self._granted = granted
         self._charge_of = cache(lambda shape: shape.basis.charge(project))
@@ -112,10 +115,20 @@ class LaneSorter:
 
     def _one_by_one(self, pods: Sequence[Consumer]) -> Lane:
         lane = self._lane_of(pods[0].shape, pods)
+        lane.charge = lane.charge.plus(total(self._unpaid_claims(pods[:1]).values()))
         # Under Refuse, a pod is charged from its creation, whatever other gates it has.
         if pods[0].behind_other_gate and self._project.waits:
             lane.obstacle = Obstacle(Cause.OTHER_GATE)
         return lane
+
+    def _unpaid_claims(self, pods: Sequence[Consumer]) -> dict[tuple[str, str], Usage]:
+        """Return the claims that releasing these pods would add, each once, by its UID and its first pod's user."""
+        unpaid: dict[str, tuple[str, Usage]] = {}
+        for pod in pods:
+            for claim in pod.shape.shared_claims:
+                if not self._claims.is_paid_for(claim, self._charged_claims(pod.namespace)):
+                    unpaid.setdefault(claim.uid, (pod.shape.user, claim.charge))
+        return {(uid, user): charge for uid, (user, charge) in unpaid.items()}
 
     def _singly(self, pods: Iterable[Consumer]) -> Iterator[Lane]:
         kinds: defaultdict[tuple[Shape, bool], list[Consumer]] = defaultdict(list)
@@ -136,6 +149,8 @@ class LaneSorter:
         shapes, by_user = Counter(pod.shape for pod in joined[:lacking]), dict[str, Usage]()
         for shape, count in shapes.items():
             by_user[shape.user] = by_user.get(shape.user, NOTHING).plus(self._charge_of(shape).times(count))
+        for (_, user), charge in self._unpaid_claims(joined[:lacking]).items():
+            by_user[user] = by_user[user].plus(charge)
         yield Lane(
             pods=joined,
             user=joined[0].shape.user,

@@ -14,7 +14,9 @@ from gpufence.quota.holds import Hold, held_by_user
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING, Usage, total
 
-_OBJECT_NAME = re.compile(r"[a-z0-9][-.a-z0-9]{0,252}")
+CLAIM_PREFIX = "claim:"
+"""Before the name of a reservation that is for a claim, and not a pod."""
+_OBJECT_NAME = re.compile(rf"({CLAIM_PREFIX})?[a-z0-9][-.a-z0-9]{{0,252}}")
 # Longer than any built-in controller backs off.
 _WARY_SECONDS = 3600
 _UID = re.compile(r"[-\w]{1,64}", re.ASCII)
@@ -26,6 +28,8 @@ class Stamp(NamedTuple):
     lease_uid: str
     term: int
     resource_version: int
+    claims_version: int = 0
+    """The same of the claims', which come by a watch of their own."""
 
 
 class Reservation(NamedTuple):
@@ -40,8 +44,12 @@ class Reservation(NamedTuple):
     """The charge of a live pod of the same name, which is in the sum already."""
     overlap_user: str = ""
 
+    @property
+    def claim_name(self) -> str | None:
+        return self.name.removeprefix(CLAIM_PREFIX) if self.name.startswith(CLAIM_PREFIX) else None
+
     def names_a_pod(self) -> bool:
-        """Whether a pod with this name and UID could exist. The name goes into the path that looks for it."""
+        """Whether a pod or claim with this name and UID could exist. The name goes into the path that looks for it."""
         return all(
             isinstance(text, str) and pattern.fullmatch(text)
             for text, pattern in ((self.uid, _UID), (self.namespace, _OBJECT_NAME), (self.name, _OBJECT_NAME))

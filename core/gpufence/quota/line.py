@@ -47,7 +47,7 @@ class Line:
         self._rooms: dict[str, list[Headroom]] = {}
         self._empty_rooms: dict[str, list[Headroom]] = {}
         granted = {each.uid for each in ledger.reservations}
-        self._lanes = list(LaneSorter(consumers.waiting, project, granted=granted).lanes(ledger.namespaces, now=now))
+        self._lanes = list(LaneSorter(consumers, project, granted=granted).lanes(ledger.namespaces, now=now))
         for lane in self._lanes:
             if lane.obstacle is None and (found := _excesses(lane, self._empty_rooms_of)):
                 lane.obstacle = Obstacle(Cause.TOO_LARGE, found)
@@ -106,7 +106,9 @@ class Line:
             return
         for pod in lane.head:
             charge = pod.shape.basis.charge(self._project)
-            self._batch.add(Reservation(pod.uid, pod.namespace, pod.name, charge, pod.shape.user))
+            # With all its shared claims: whatever pays for one now may end before this pod is counted.
+            reserved = charge.plus(total(claim.charge for claim in pod.shape.shared_claims))
+            self._batch.add(Reservation(pod.uid, pod.namespace, pod.name, reserved, pod.shape.user))
             if pod.shape.is_endless:
                 self._endless = self._endless.plus(charge)
         lane.served += lane.at_once

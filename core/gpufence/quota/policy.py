@@ -56,6 +56,10 @@ class Project:
     def waits(self) -> bool:
         return self.spec.when_full == "Wait"
 
+    @property
+    def uses_dra(self) -> bool:
+        return self.spec.allocation == "DRA"
+
     @cached_property
     def forbids_whole_gpus(self) -> bool:
         return self.quota.get(EXCLUSIVE_GPUS) == 0

@@ -40,6 +40,7 @@ class View:
             theirs.lease_uid == ours.lease_uid
             and theirs.term <= ours.term
             and theirs.resource_version <= ours.resource_version
+            and theirs.claims_version <= ours.claims_version
         )
         return not in_our_past and theirs not in self.resettable
 

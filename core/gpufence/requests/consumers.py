@@ -17,12 +17,13 @@ from gpufence.kube.objects import (
 )
 from gpufence.kube.pods import grace_end_of, has_ended
 from gpufence.quota.charges import ChargeBasis
-from gpufence.quota.consumers import Consumer, Membership, Shape, State, bounded_name, interned
+from gpufence.quota.consumers import Consumer, Membership, Shape, SharedClaim, State, bounded_name, interned
 from gpufence.quota.dimensions import GPUS, MEMORY, THREADS
 from gpufence.quota.policy import NO_LIMITS
 from gpufence.requests.gangs import gang_of, is_preemptible
 from gpufence.requests.grants import ContainerGrant, charge_of, resolve
 from gpufence.requests.pods import GpuRequest, read_request
+from gpufence.requests.templates import templates_named_by
 from gpufence.settings import Settings
 
 _MAX_MESSAGE = 1024
@@ -34,7 +35,7 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
     is_gated = names.QUOTA_GATE in gates
     if metadata["namespace"] in settings.exempt and not is_gated:
         return None
-    if not (request := read_request(pod, settings)).containers and not is_gated:
+    if not (request := read_request(pod, settings)).uses_gpus and not is_gated:
         return None
     shape = Shape(
         basis_of(pod, request),
@@ -42,6 +43,11 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
         priority=spec.get("priority", 0),
         is_endless=spec.get("restartPolicy", "Always") == "Always",
         has_controller=controller_of(pod) is not None,
+        owns_claims=any(use.kind == "own" for use in request.claims),
+        shared_claims=tuple(
+            SharedClaim(use.uid, use.charge, use.pod_uid) for use in request.claims if use.kind == "shared"
+        ),
+        templates=templates_named_by(pod),
     )
     state = State.WAITING if is_gated else State.ADMITTED
     # No scheduler binds a pod that is being deleted.

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpufence.api import names
+from gpufence.kube.objects import Json, Pod
 from gpufence.quantities import MAX_CONTAINER_MIB, format_mps_memory
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, PODS, THREADS
 from gpufence.quota.policy import Limits, tighter
 from gpufence.quota.usage import NOTHING, Usage, total
 from gpufence.refusals import WhyWhole
 from gpufence.requests.placement import Placement
+from gpufence.requests.pod_claims import ClaimUse
 from gpufence.requests.pods import ContainerRequest, GpuRequest, Stated, Units
 
 _ONE_POD = Usage({PODS: 1})
@@ -30,14 +32,26 @@ class ContainerGrant(NamedTuple):
     def threads_in_force(self) -> int:
         return tighter(self.threads, self.node_threads) if self.threads else 0
 
+    @property
+    def memory_mib_in_force(self) -> int:
+        return tighter(self.memory_mib, self.node_memory_mib) if self.memory_mib else 0
+
     def limit_variables(self) -> dict[str, str]:
         variables = {}
         if self.memory_mib:
-            memory_mib = tighter(self.memory_mib, self.node_memory_mib)
-            variables[names.MEMORY_VARIABLE] = format_mps_memory(memory_mib, gpus=self.request.shareable_gpus)
+            gpus = self.request.shareable_gpus
+            variables[names.MEMORY_VARIABLE] = format_mps_memory(self.memory_mib_in_force, gpus=gpus)
         if self.threads:
             variables[names.THREADS_VARIABLE] = str(self.threads_in_force)
         return variables
+
+
+class Conversion(NamedTuple):
+    """A pod's GPU counts made into claims, under `allocation: DRA`."""
+
+    operations: tuple[Json, ...]
+    pod: Pod
+    """After those."""
 
 
 class Grant(NamedTuple):
@@ -52,6 +66,22 @@ class Grant(NamedTuple):
     """Set if gpufence has made the pod exclusive."""
     added_annotations: tuple[tuple[str, str], ...] = ()
     """Those by which it has."""
+    claims: tuple[ClaimUse, ...] = ()
+    claim_caps: tuple[tuple[str, int], ...] = ()
+    conversion: Conversion | None = None
+
+    @property
+    def uses_gpus(self) -> bool:
+        return bool(self.containers) or any(use.gpus for use in self.claims)
+
+    @property
+    def container_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*(each.request.name for each in self.containers), *dict(self.claim_caps))))
+
+    @property
+    def unallocated_claims(self) -> Usage:
+        """The charge of the claims that it names, and that nothing may be paying for yet."""
+        return total(use.charge for use in self.claims if use.kind == "shared" and not use.is_allocated)
 
     @property
     def capped(self) -> bool:
@@ -71,7 +101,10 @@ def resolve(request: GpuRequest, limits: Limits) -> Grant:
         for container in request.containers
     )
     exclusive = request.exclusive and any(container.shareable_gpus for container in request.containers)
-    return Grant(containers, exclusive, charge_of(containers, exclusive=exclusive))
+    charge = charge_of(containers, exclusive=exclusive)
+    if request.claims and request.uses_gpus:
+        charge = charge.largest(_ONE_POD).plus(total(use.charge for use in request.claims if use.kind == "own"))
+    return Grant(containers, exclusive, charge, claims=request.claims, claim_caps=request.claim_caps)
 
 
 def _amount(stated: Stated | None, default: int) -> int:

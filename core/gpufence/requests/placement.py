@@ -16,6 +16,7 @@ class Placement(NamedTuple):
     rounds_up: bool = False
     """Whether to rule out the shares of the same whole GiB too, since one that comes later may be smaller."""
     smaller_thread_shares: tuple[int, ...] = ()
+    needs_hard_limits: bool = False
     avoided: str = ""
     """A way of sharing to use only if need be."""
 

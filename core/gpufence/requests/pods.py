@@ -11,11 +11,13 @@ from gpufence import quantities
 from gpufence.api import names
 from gpufence.kube.objects import Container, Pod, annotations_of, containers_of, variable_of
 from gpufence.refusals import MAX_MESSAGES, DeviceVariable, IndirectLimit, Malformed, Refusal, UnknownContainer
+from gpufence.requests.pod_claims import ClaimUse, caps_by_container, recorded_uses
 from gpufence.settings import Settings
 from gpufence.text import quoted
 
 NO_DEVICES = ("", "void", "none")
 PLUGIN_VARIABLES = (names.DEVICES_VARIABLE, names.PIPE_VARIABLE)
+HARD_LIMIT_VARIABLES = (names.HARD_LIMIT_VARIABLE, names.SOFT_LIMIT_VARIABLE)
 
 
 class Units(NamedTuple):
@@ -60,6 +62,13 @@ class GpuRequest(NamedTuple):
     """Those that use a GPU, in the order they start."""
     exclusive: bool
     problems: tuple[Refusal, ...]
+    claims: tuple[ClaimUse, ...] = ()
+    claim_caps: tuple[tuple[str, int], ...] = ()
+    """The containers that use those claims, each with its cap in MiB."""
+
+    @property
+    def uses_gpus(self) -> bool:
+        return bool(self.containers) or any(use.gpus for use in self.claims)
 
 
 class _Amount(NamedTuple):
@@ -94,7 +103,9 @@ _THREADS = _Amount(
 )
 
 
-def read_request(pod: Pod, settings: Settings) -> GpuRequest:
+def read_request(pod: Pod, settings: Settings, claims: tuple[ClaimUse, ...] | None = None) -> GpuRequest:
+    """Without `claims`, they are those that the pod records."""
+    claims = recorded_uses(pod) if claims is None else claims
     annotations = annotations_of(pod)
     problems: list[Refusal] = []
     declared_exclusive = _declared_exclusive(annotations, problems)
@@ -118,7 +129,8 @@ def read_request(pod: Pod, settings: Settings) -> GpuRequest:
         containers.append(ContainerRequest(container.get("name", ""), role, units, memory, threads))
     problems.extend(islice(_unknown_container_problems(pod, annotations), MAX_MESSAGES))
     exclusive = _implies_exclusive(containers) if declared_exclusive is None else declared_exclusive
-    return GpuRequest(tuple(containers), exclusive, tuple(dict.fromkeys(problems))[:MAX_MESSAGES])
+    distinct = tuple(dict.fromkeys(problems))[:MAX_MESSAGES]
+    return GpuRequest(tuple(containers), exclusive, distinct, claims, caps_by_container(pod, claims))
 
 
 def device_variable_problems(container: Container) -> list[Refusal]:

@@ -4,7 +4,7 @@ from gpufence.admission import users
 from gpufence.admission.workloads import resource_of, template_of, workload_path
 from gpufence.api import names
 from gpufence.kube.client import Api
-from gpufence.kube.objects import Json, annotations_of
+from gpufence.kube.objects import Json, Pod, annotations_of
 from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
 from gpufence_webhook.admission.reviews import Review
@@ -39,7 +39,7 @@ class Creators:
             return []
         path = workload_path(review.namespace, review.resource, metadata["name"])
         workload = await self._api.find(path)
-        if workload is None or not read_request(template_of(workload), self._settings).containers:
+        if workload is None or not self._may_use_gpus(template_of(workload)):
             return []
         if (creator := annotations_of(workload).get(names.CREATOR_ANNOTATION, users.UNRECORDED)) == requester:
             return []
@@ -47,6 +47,9 @@ class Creators:
             record = {"uid": workload["metadata"]["uid"], "annotations": {names.CREATOR_ANNOTATION: requester}}
             await self._api.patch(path, {"metadata": record})
         return [users.takeover_warning(creator)]
+
+    def _may_use_gpus(self, template: Pod) -> bool:
+        return bool(read_request(template, self._settings).containers or template["spec"].get("resourceClaims"))
 
     async def _read_record(self, path: str) -> Json | None:
         if (body := await self._api.find(path)) is None:

@@ -4,14 +4,13 @@ Mutation gives a pod its grant. Validation sees the pod as it will be stored, ju
 its quota. Both judge by the caches, but never refuse by them: a refusal is confirmed with a live read.
 """
 
-import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from gpufence.admission import claims, policy_edits, users, workloads
+from gpufence.admission import policy_edits, users, workloads
 from gpufence.admission.decision import Context, Decision, decide, quota_refusal
+from gpufence.admission.dra import reapply_operations
 from gpufence.admission.patch import build_patch, tampering_refusals
 from gpufence.admission.quota_view import ANSWER_PREFIX, LINE_QUERY, quota_view_in
 from gpufence.admission.verdict import Verdict
@@ -20,8 +19,7 @@ from gpufence.bugs import contained
 from gpufence.https import Certificate
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import lease_timestamp
-from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import annotations_of, controller_of, gates_of
+from gpufence.kube.objects import Pod, annotations_of, controller_of, gates_of
 from gpufence.quota.headroom import InUse
 from gpufence.quota.ledger import Ledger, Reservation, in_use
 from gpufence.quota.line import is_full
@@ -30,25 +28,23 @@ from gpufence.quota.reserved import reserved_in
 from gpufence.quota.reserving import Create
 from gpufence.refusals import LineFull
 from gpufence.requests.pods import device_variable_problems
+from gpufence_webhook.admission.claim_handlers import ClaimHandlers
 from gpufence_webhook.admission.creators import Creators
 from gpufence_webhook.admission.line_reader import LineReader
 from gpufence_webhook.admission.new_nodes import pending_mark
-from gpufence_webhook.admission.reviews import Answer, Failure, MalformedReviewError, Review
+from gpufence_webhook.admission.reserving import Reservations
+from gpufence_webhook.admission.reviews import Answer, Failure, Review, answer_with
 from gpufence_webhook.admission.secret_paths import SecretPaths
 from gpufence_webhook.cache.nodes import NodeCache
 from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.cache.resource_quotas import ResourceQuotaCache
-from gpufence_webhook.ledger.writer import LaterFormatError, LedgerWriter, PolicyChangedError
+from gpufence_webhook.ledger.writer import LedgerWriter
 
 _UID_LENGTH = 36
-_LIVE_READ_SECONDS = 3.0
-_AUDIT_LEDGER_SECONDS = 1.0
-_CACHE_CATCH_UP_SECONDS = 0.05
 _WORKLOAD_KINDS = {kind for _, kind in workloads.TEMPLATE_PATHS}
 # As the chart's failurePolicy has it. These checks only give early news, or keep a record.
 _FAIL_OPEN_KINDS = {"GPUProject", "MPSConfig", "Scale", "Node", *_WORKLOAD_KINDS}
 KINDS = {"Pod", "ResourceClaim", "ResourceClaimTemplate", *_FAIL_OPEN_KINDS}
-_SCHEDULER = "system:kube-scheduler"
 
 
 class Parts(NamedTuple):
@@ -65,10 +61,12 @@ class Handlers:
 
     def __init__(self, api: Api, replica: Parts, certificate: Certificate, paths: SecretPaths) -> None:
         self._api = api
-        self._policies, self._nodes, self._resource_quotas, self._writer = replica
+        self._policies, self._nodes, self._resource_quotas, writer = replica
         self._certificate = certificate
         self._paths = paths
         self._creators = Creators(api, self._policies.settings)
+        self._reservations = Reservations(self._policies, writer)
+        self._claims = ClaimHandlers(api, self._policies, self._reservations)
         self._lines = LineReader(api, self._policies)
 
     async def mutate(self, review: Review) -> Answer:
@@ -76,18 +74,25 @@ class Handlers:
             return Answer()
         if review.kind in _WORKLOAD_KINDS:
             return await self._record_creator(review)
+        if review.kind == "ResourceClaim":
+            return await self._claims.mutate(review)
         if review.kind == "Node":
             return Answer(patch=await pending_mark(self._api, review, namespace=self._policies.settings.namespace))
-        if review.kind != "Pod" or review.operation != "CREATE":
+        if review.kind != "Pod":
             return Answer()
+        if review.old_body is not None:
+            return Answer(
+                patch=list(reapply_operations(review.pod, cast(Pod, review.old_body), self._policies.settings))
+            )
         user = await self._user_of_pod(review)
         if review.dry_run and names.QUERY_ANNOTATION in annotations_of(review.body):
             return await self._quota_view(review, user)
+        uses = await self._claims.uses_of(review.pod, review.namespace)
         context, (grant, verdict) = await self._confirmed(
-            review, user, lambda context: decide(review.pod, self._with_nodes(context))
+            review, user, lambda context: decide(review.pod, self._with_nodes(context)._replace(claims=uses))
         )
         if verdict.refusals and not context.audit:
-            return _answer(verdict, context)
+            return answer_with(verdict, context)
         # In Audit, validation reports the would-be refusals, so that each is counted once.
         # Replicas of 0.1.0 remove no gate, and after a rollback nobody else would.
         context = context._replace(creates_may_fail=not review.by_released_path and self._creates_may_fail(context))
@@ -101,13 +106,16 @@ class Handlers:
             case "Pod" if review.subresource == "ephemeralcontainers":
                 return await self._ephemeral_containers(review)
             case "Pod" if review.operation == "CREATE":
-                return await self._pod(review)
+                answer = await self._pod(review)
+                if answer.result == "admitted" and not review.dry_run:
+                    await self._claims.make_templates(review.pod, review.namespace)
+                return answer
             case "GPUProject":
                 return await self._project(review)
             case "MPSConfig":
                 return await self._config(review)
             case "ResourceClaim" | "ResourceClaimTemplate":
-                return await self._claim(review)
+                return await self._claims.validate(review)
             case "Scale":
                 return Answer(Verdict(warnings=tuple(await self._creators.record_scale(review))))
             case kind if kind in _WORKLOAD_KINDS:
@@ -145,16 +153,10 @@ class Handlers:
         """The cache may not have heard yet of a project that was applied along with the object."""
         context = self._policies.context(review.namespace)._replace(user=user)
         decision = judge(context)
-        if live or decision.verdict.refusals or (decision.grant.containers and context.policy is None):
-            context = (await self._live_context(review))._replace(user=user)
+        if live or decision.verdict.refusals or (decision.grant.uses_gpus and context.policy is None):
+            context = (await self._reservations.live_context(review))._replace(user=user)
             decision = judge(context)
         return context, decision
-
-    async def _live_context(self, review: Review) -> Context:
-        with suppress(ApiError, TimeoutError):
-            async with asyncio.timeout(_LIVE_READ_SECONDS):
-                return await self._policies.live_context(review.namespace)
-        return self._policies.context(review.namespace)
 
     async def _pod(self, review: Review) -> Answer:
         pod, user = review.pod, await self._user_of_pod(review)
@@ -167,34 +169,23 @@ class Handlers:
         live = False
         while True:
             context, (grant, verdict) = await self._confirmed(review, user, judge, live=live)
-            if context.policy is None or not grant.containers or (verdict.refusals and not context.audit):
-                return _answer(verdict, context)
+            if context.policy is None or not grant.uses_gpus or (verdict.refusals and not context.audit):
+                return answer_with(verdict, context)
             project, is_gated = context.policy.project, names.QUOTA_GATE in gates_of(pod)
             if is_gated and context.waits:
                 # The gate holds it, so it needs no reservation.
-                return _answer(self._joins_the_line(context), context)
-            reservation = Reservation(
-                pod["metadata"]["uid"], review.namespace, pod["metadata"]["name"], grant.charge, user or ""
-            )
-            if not reservation.names_a_pod():
-                raise MalformedReviewError("the pod has no valid name and UID")
-            controller = (controller_of(pod) or {}).get("uid", "")[:_UID_LENGTH]
+                return answer_with(self._joins_the_line(context), context)
+            # Behind the gate, it is the line that pays for the claims which the pod names.
+            charge = grant.charge if is_gated else grant.charge.plus(grant.unallocated_claims)
+            metadata, controller = pod["metadata"], (controller_of(pod) or {}).get("uid", "")[:_UID_LENGTH]
+            reservation = Reservation(metadata["uid"], review.namespace, metadata["name"], charge, user or "")
             create = Create(reservation, is_gated, controller, dry_run=review.dry_run, audit=context.audit)
-            try:
-                async with asyncio.timeout(_AUDIT_LEDGER_SECONDS if context.audit else None):
-                    excesses = await self._writer.reserve(project, create)
-            except PolicyChangedError:
+            if (excesses := await self._reservations.reserve(context, create)) is None:
                 live = True
-                await asyncio.sleep(_CACHE_CATCH_UP_SECONDS)
                 continue
-            except (TimeoutError, LaterFormatError):
-                if not context.audit:
-                    raise
-                # Audit holds nobody up. The accountant counts the pod when it sees it.
-                excesses = []
             if excesses and not verdict.refusals:
                 verdict = Verdict((quota_refusal(project, grant, excesses, could_fit=True),))
-            return _answer(verdict, context)
+            return answer_with(verdict, context)
 
     def _joins_the_line(self, context: Context) -> Verdict:
         ledger = self._ledger_of(context)
@@ -210,8 +201,12 @@ class Handlers:
             if container["name"] not in known
             for problem in device_variable_problems(container)
         ]
-        context = await self._live_context(review) if problems else self._policies.context(review.namespace)
-        return _answer(Verdict(tuple(replace(problem, project=context.project_name) for problem in problems)), context)
+        context = (
+            await self._reservations.live_context(review) if problems else self._policies.context(review.namespace)
+        )
+        return answer_with(
+            Verdict(tuple(replace(problem, project=context.project_name) for problem in problems)), context
+        )
 
     async def _user_of_pod(self, review: Review) -> str | None:
         workload = await self._creators.workload_of(review)
@@ -227,7 +222,7 @@ class Handlers:
         return Answer(Verdict(warnings=tuple(warnings)), patch=list(patch))
 
     async def _quota_view(self, review: Review, user: str | None) -> Answer:
-        context = (await self._live_context(review))._replace(user=user)
+        context = (await self._reservations.live_context(review))._replace(user=user)
         stored = self._policies.projects.get(context.project_name)
         reserved = reserved_in(stored.ledger, stored.project) if stored else []
         body = stored.body if stored else None
@@ -246,20 +241,7 @@ class Handlers:
 
         user = users.user_of_workload(review.body, workloads.template_of(review.body), self._policies.settings)
         context, decision = await self._confirmed(review, user, judge)
-        return _answer(decision.verdict, context)
-
-    async def _claim(self, review: Review) -> Answer:
-        if review.username == _SCHEDULER and await self._is_for_metered_pod(review):
-            return Answer()
-        context = await self._live_context(review)
-        return _answer(claims.decide_claim(review.body, context), context)
-
-    async def _is_for_metered_pod(self, review: Review) -> bool:
-        for owner in review.body["metadata"].get("ownerReferences") or ():
-            if owner["kind"] == "Pod":
-                pod = await self._api.find(f"/api/v1/namespaces/{review.namespace}/pods/{owner['name']}")
-                return pod is not None and claims.asks_only_for_metered_gpus(pod, self._policies.settings)
-        return False
+        return answer_with(decision.verdict, context)
 
     async def _project(self, review: Review) -> Answer:
         project = Project.from_object(review.body)
@@ -272,7 +254,7 @@ class Handlers:
         return Answer(verdict, project.name)
 
     async def _config(self, review: Review) -> Answer:
-        context = await self._live_context(review)
+        context = await self._reservations.live_context(review)
         verdict = policy_edits.decide_config(
             config_of(review.body),
             old=config_of(review.old_body) if review.old_body else None,
@@ -280,7 +262,3 @@ class Handlers:
             namespace=review.namespace,
         )
         return Answer(verdict, context.project_name)
-
-
-def _answer(verdict: Verdict, context: Context) -> Answer:
-    return Answer(verdict, context.project_name, audit=context.audit)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, cast
 
 import orjson
 
+from gpufence.admission.decision import Context
 from gpufence.admission.sentences import describe
 from gpufence.admission.verdict import Verdict
 from gpufence.kube.objects import Json, Pod
@@ -80,6 +81,10 @@ class Answer(NamedTuple):
     @property
     def message(self) -> str:
         return self.failure.message if self.failure else "\n".join(describe(each) for each in self.verdict.refusals)
+
+
+def answer_with(verdict: Verdict, context: Context) -> Answer:
+    return Answer(verdict, context.project_name, audit=context.audit)
 
 
 def parse_review(payload: bytes) -> Review:

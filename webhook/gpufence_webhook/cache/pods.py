@@ -1,4 +1,4 @@
-"""The GPU pods, as consumers of quota. Only the Lease holder watches them.
+"""The GPU pods and claims, as consumers of quota. Only the Lease holder watches them.
 
 A pod's charge can change with no news of the pod: its grace period ends, or its node turns out to share its GPUs
 differently. So the index follows the nodes and the clock too.
@@ -8,12 +8,15 @@ import asyncio
 from functools import partial
 from typing import Protocol
 
+from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.controller import Controller
 from gpufence.kube.informer import Informer
 from gpufence.kube.pods import stuck_at
+from gpufence.quota.claim_index import Claim
 from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import Consumer
+from gpufence.requests.claims import claim_record
 from gpufence.requests.consumers import pod_consumer
 from gpufence.settings import Settings
 from gpufence_webhook.cache.nodes import NodeCache, NodeState
@@ -40,17 +43,21 @@ class PodCache:
         self.consumers = ConsumerIndex()
         convert = partial(pod_consumer, settings=settings)
         self.informer = Informer(api, "/api/v1/pods", convert=convert, on_change=self._pod_changed)
+        self.claims = Informer(
+            api, f"{names.DRA_PATH}/resourceclaims", convert=claim_record, on_change=self._claim_changed, optional=True
+        )
 
     async def relist(self) -> None:
         """Return once a list that began after this call is in the index. The first call starts the informer."""
         self._wanted.set()
-        await self.informer.relist()
+        await asyncio.gather(self.informer.relist(), self.claims.relist())
 
     async def run(self) -> None:
         await self._wanted.wait()
         with self._nodes.informer.subscription(self._node_changed):
             async with asyncio.TaskGroup() as group:
                 group.create_task(self.informer.run())
+                group.create_task(self.claims.run())
                 group.create_task(self._by_node.run())
 
     def _pod_changed(self, old: Consumer | None, new: Consumer | None) -> None:
@@ -58,6 +65,12 @@ class PodCache:
             # In the first list, a pod's beginning is no news.
             version = self.informer.version if self.informer.synced.is_set() else 0
             self._count(pod.namespace, pod.name, new, version=version)
+
+    def _claim_changed(self, old: Claim | None, new: Claim | None) -> None:
+        self.consumers.observe_claim(old, new, now=self._clock.now())
+        # One that goes with its pod is no news. But its reservation may be waiting for one that came and went.
+        if (claim := new or old) and any(each and (each.is_charged or not each.pod_uid) for each in (old, new)):
+            self._on_change(claim.namespace, frees_quota=new is None or not new.is_charged, is_waiting=False)
 
     def _node_changed(self, old: NodeState | None, new: NodeState | None) -> None:
         before, after = ((state.known.share, state.ready) if state else None for state in (old, new))

@@ -28,6 +28,7 @@ from gpufence.quota.ledger import Ledger
 from gpufence.quota.ownership import Ownership
 from gpufence.quota.policy import Project, config_of, policy_for
 from gpufence.settings import Settings
+from gpufence_webhook.cache.dra import DraCache
 from gpufence_webhook.cache.shared_read import SharedRead
 
 _ORPHAN_SECONDS = 120
@@ -75,6 +76,7 @@ class PolicyCache:
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api = api
         self.settings = settings
+        self.dra = DraCache(api)
         self._projects = Informer(api, names.PROJECTS_PATH, convert=self._stored, on_change=self._project_changed)
         self.configs = Informer(api, names.CONFIGS_PATH, convert=_config, on_change=self._config_changed)
         self._namespaces = Informer(api, "/api/v1/namespaces", convert=_namespace, on_change=self._namespace_changed)
@@ -82,6 +84,7 @@ class PolicyCache:
             "gpuprojects": self._projects,
             "mpsconfigs": self.configs,
             "namespaces": self._namespaces,
+            **self.dra.informers,
         }
         self._assignments = Assignments(settings.exempt)
         self._changed_projects: set[str] = set()
@@ -115,10 +118,10 @@ class PolicyCache:
     def context(self, namespace: str) -> Context:
         owner = self.assignments.owner_of(namespace)
         if owner is None:
-            return Context(namespace, None, self.settings)
+            return Context(namespace, None, self.settings, dra=self.dra.support)
         config = self.config_in(namespace)
         policy = policy_for(self.projects[owner].project, config.spec if config else None)
-        return Context(namespace, policy, self.settings)
+        return Context(namespace, policy, self.settings, dra=self.dra.support)
 
     def config_in(self, namespace: str) -> StoredConfig | None:
         return self.configs.records.get(f"{namespace}/{names.CONFIG_NAME}")
@@ -157,7 +160,8 @@ class PolicyCache:
         labels = labels_of(namespace_body) if namespace_body else None
         owner = Ownership(projects, exempt=self.settings.exempt).owner(namespace, labels)
         config = _config(config_body) if config_body else None
-        return Context(namespace, policy_for(owner, config.spec if config else None) if owner else None, self.settings)
+        policy = policy_for(owner, config.spec if config else None) if owner else None
+        return Context(namespace, policy, self.settings, dra=self.dra.support)
 
     async def _read_projects(self, path: str) -> list[Project]:
         bodies = await self._api.items(path)

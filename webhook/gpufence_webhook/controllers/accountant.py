@@ -16,12 +16,14 @@ from contextlib import suppress
 
 import structlog
 
+from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.controller import Controller
 from gpufence.kube.errors import ApiError
 from gpufence.kube.lease import Election, Epoch
 from gpufence.quota.expiry import READS_APART_SECONDS
 from gpufence.quota.ledger import Reservation
+from gpufence.requests.claims import claim_record
 from gpufence_webhook.cache.nodes import NodeCache
 from gpufence_webhook.cache.pods import PodCache
 from gpufence_webhook.cache.policies import PolicyCache
@@ -70,7 +72,12 @@ class Accountant:
         )
 
     async def run(self) -> None:
-        with self._policies.subscription(self._project_changed), self._writer.recounting_with(self._recounter):
+        with (
+            self._policies.subscription(self._project_changed),
+            self._policies.dra.classes.subscription(self._driver_changed),
+            self._policies.dra.slices.subscription(self._driver_changed),
+            self._writer.recounting_with(self._recounter),
+        ):
             await self._policies.relist()
             await self._nodes.informer.synced.wait()
             self._relists.queue.add(None)
@@ -91,6 +98,12 @@ class Accountant:
         while self._awaiting_handover:
             self._schedule(self._awaiting_handover.pop(), urgent=True)
         self._expiry.queue.add(None, after=_FIRST_LOOK_PAUSE_SECONDS)
+
+    def _driver_changed(self, old: object, new: object) -> None:
+        """A project's status says what its allocation lacks."""
+        for name, stored in self._policies.projects.items():
+            if stored.project.uses_dra:
+                self._schedule(name, urgent=False)
 
     def _pod_changed(self, namespace: str, *, frees_quota: bool, is_waiting: bool) -> None:
         if not self.counting.is_set():
@@ -170,5 +183,10 @@ class Accountant:
     async def _is_absent(self, reservation: Reservation) -> bool:
         if self.pods.consumers.waiting_for(reservation):
             return False
+        if name := reservation.claim_name:
+            body = await self._api.find(f"{names.DRA_PATH}/namespaces/{reservation.namespace}/resourceclaims/{name}")
+            claim = claim_record(body) if body else None
+            # For a claim that is charged only while in use, it is the allocation that was to be stored.
+            return claim is None or claim.uid != reservation.uid or not claim.is_charged
         pod = await self._api.find(f"/api/v1/namespaces/{reservation.namespace}/pods/{reservation.name}")
         return pod is None or pod["metadata"]["uid"] != reservation.uid

@@ -82,7 +82,7 @@ def describe(evidence: Evidence) -> str:
         "Overuse": f"uses {format_mib(evidence.used_mib)} on {gpu}, above its grant of "
         f"{format_mib(evidence.granted_mib)}. MPS limits each process, and this is their sum.",
         "UngrantedUse": f"runs a process on {gpu}, which it was not given.",
-        "NotEnforced": f"has limits, but no MPS daemon holds it to them on {gpu}.",
+        "NotEnforced": f"has limits, but an MPS daemon or hard limit that should hold it on {gpu} does not.",
         "Idle": f"has held {gpu} without activity for {format_duration(evidence.idle_seconds)}.",
         "GpuGone": f"was given {gpu}, which is lost or no longer exists.",
     }

@@ -43,7 +43,7 @@ class Recounter:
         name, began = stored.project.name, time.monotonic()
         view = View(
             consumers=self._pods.consumers,
-            stamp=Stamp(*self._epoch, self._pods.informer.version),
+            stamp=Stamp(*self._epoch, self._pods.informer.version, self._pods.claims.version),
             resettable=self._resettable,
             expired=self.expiry.expired,
             missing=self.expiry.missing,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
+from gpufence.admission.dra import DraSupport
 from gpufence.api.statuses import HoldStatus, ProjectStatus
 from gpufence.kube.conditions import condition, timestamp
 from gpufence.quota.codec import encode_ledger
@@ -17,7 +18,7 @@ _MAX_NAMED = 10
 
 
 def project_status(
-    stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, str], settings: Settings
+    stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, str], settings: Settings, dra: DraSupport
 ) -> ProjectStatus:
     """`lost` maps each namespace that the project wants but does not have to the project that has it."""
     body = stored.body
@@ -35,6 +36,9 @@ def project_status(
     if over := overdrawn(headroom(stored.project, None, InUse(ledger.used))):
         message = f"Over quota on {', '.join(over)}. Running pods are left alone."
         conditions.append(condition(body, "OverQuota", status="True", reason="UsedAboveQuota", message=message))
+    if stored.project.uses_dra and (lack := dra.lack(for_shares=True)):
+        message = f"This project has allocation: DRA, but {lack}."
+        conditions.append(condition(body, "CannotAllocate", status="True", reason="DraUnavailable", message=message))
     if ignored := stored.project.ignored_fields:
         message = f"This release of gpufence ignores {listed(ignored)}."
         conditions.append(condition(body, "UnknownFields", status="True", reason="UnknownFields", message=message))

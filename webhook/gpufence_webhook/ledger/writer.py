@@ -198,7 +198,8 @@ class LedgerWriter:
             ledger, answers = _judge(ledger, stored.project, requests, confirmed_at=confirmed_at)
         if counted is not None:
             lost = assignments.lost_by(stored.project.name)
-            return project_status(stored, ledger, lost=lost, settings=self._policies.settings), answers
+            settings, dra = self._policies.settings, self._policies.dra.support
+            return project_status(stored, ledger, lost=lost, settings=settings, dra=dra), answers
         if ledger is not stored.ledger:
             status = status | {"ledger": encode_ledger(ledger)}
         return status, answers

@@ -6,7 +6,7 @@ Any call may also hang for good, so the agent runs this only in a child process.
 import ctypes
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
@@ -14,6 +14,7 @@ from typing import Any
 
 import pynvml
 
+from gpufence_agent.sources.gpus.cgroups import Cgroups
 from gpufence_agent.sources.gpus.readings import (
     GpuReading,
     GpusUnavailableError,
@@ -21,6 +22,7 @@ from gpufence_agent.sources.gpus.readings import (
     MigReading,
     ProcessReading,
     Sample,
+    has_hard_limits,
 )
 
 # NVML 11 came with driver 450, the first that knows MIG and the process lists that we read.
@@ -60,7 +62,8 @@ _NO_DEVICE_ACCESS = (
 class Nvml:
     """An open handle on the driver."""
 
-    def __init__(self, *, driver_root: Path | None = None) -> None:
+    def __init__(self, *, driver_root: Path | None = None, cgroup_root: Path = Path("/sys/fs/cgroup")) -> None:
+        self._cgroups = Cgroups(cgroup_root)
         if driver_root is not None:
             _load_library(driver_root)
         try:
@@ -83,24 +86,27 @@ class Nvml:
             _Queries()(pynvml.nvmlEventSetFree, self._events)
         _Queries()(pynvml.nvmlShutdown)
 
-    def sample(self) -> Sample:
+    def sample(self, containers: Sequence[str] = ()) -> Sample:
         try:
             count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
             raise _unavailable(error) from error
         xids = self._drain_xids()
-        gpus = tuple(self._read_gpu(index, xids) for index in range(count))
+        cgroups = self._cgroups.of(containers)
+        gpus = tuple(self._read_gpu(index, xids, cgroups) for index in range(count))
         if gpus and all(gpu.fault in ("unreadable", "forbidden") for gpu in gpus):
             raise GpusUnavailableError(f"NVML cannot read any GPU: {_NO_DEVICE_ACCESS}")
         query = _Queries()
         cuda = query(pynvml.nvmlSystemGetCudaDriverVersion)
+        driver = query(pynvml.nvmlSystemGetDriverVersion)
         return Sample(
-            driver_version=query(pynvml.nvmlSystemGetDriverVersion),
+            driver_version=driver,
+            can_set_hard_limits=has_hard_limits(driver) and self._cgroups.is_v2,
             cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
             gpus=gpus,
         )
 
-    def _read_gpu(self, index: int, xids: dict[str, list[int]]) -> GpuReading:
+    def _read_gpu(self, index: int, xids: dict[str, list[int]], cgroups: Mapping[str, Path]) -> GpuReading:
         query = _Queries()
         handle = query(pynvml.nvmlDeviceGetHandleByIndex, index)
         uuid = None if handle is None else query(pynvml.nvmlDeviceGetUUID, handle)
@@ -166,6 +172,7 @@ class Nvml:
             mig_unreadable=layout.found_error,
             mig_devices=mig_devices,
             processes=None if mig_enabled else _read_processes(query, handle, self._read_sm_percent(uuid, handle)),
+            hard_limits=tuple(_read_hard_limits(handle, cgroups)),
             # Last, because any query above may have found it out.
             fault="lost" if query.found_lost else None,
         )
@@ -322,3 +329,12 @@ def _read_mig_devices(layout: _Queries, query: _Queries, parent: Any) -> tuple[M
             )
         )
     return tuple(devices)
+
+
+def _read_hard_limits(handle: Any, cgroups: Mapping[str, Path]) -> Iterator[tuple[str, int]]:
+    for runtime_id, folder in cgroups.items():
+        limits = pynvml.c_nvmlGetMemoryLimits_v1_t(nameSpace=bytes(folder))
+        # A GPU that the container does not have answers with an error, which says nothing of its health.
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlDeviceGetMemoryLimits_v1(handle, limits)
+            yield runtime_id, limits.hardLimit

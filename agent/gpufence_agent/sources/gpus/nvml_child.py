@@ -1,4 +1,4 @@
-"""The process in which NVML runs. For each line on standard input it writes one pickled Sample or error."""
+"""The process in which NVML runs. For each line of container IDs that it reads, it writes a pickled Sample or error."""
 
 import os
 import pickle
@@ -25,10 +25,11 @@ def main() -> None:
     channel = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     driver_root = os.environ.get("GPUFENCE_DRIVER_ROOT")
+    cgroup_root = Path(os.environ.get("GPUFENCE_CGROUP_ROOT", "/sys/fs/cgroup"))
     try:
-        with closing(Nvml(driver_root=Path(driver_root) if driver_root else None)) as nvml:
-            for _ in sys.stdin.buffer:
-                _send(channel, nvml.sample())
+        with closing(Nvml(driver_root=Path(driver_root) if driver_root else None, cgroup_root=cgroup_root)) as nvml:
+            for line in sys.stdin:
+                _send(channel, nvml.sample(line.split()))
     except GpusUnavailableError as error:
         _send(channel, error)
 

@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import sys
 from asyncio.subprocess import PIPE, Process
+from collections.abc import Sequence
 from contextlib import suppress
 
 from gpufence_agent.sources.gpus.readings import GpusHungError, GpusUnavailableError, Sample
@@ -21,7 +22,7 @@ class NvmlProcess:
         self._child: Process | None = None
         self._abandoned = False
 
-    async def sample(self) -> Sample:
+    async def sample(self, containers: Sequence[str] = ()) -> Sample:
         deadline = self._deadline_seconds
         if self._child is not None and self._abandoned and self._child.returncode is None:
             # It is in uninterruptible sleep. Another child would only join it there.
@@ -33,7 +34,7 @@ class NvmlProcess:
             deadline *= _START_FACTOR
         try:
             async with asyncio.timeout(deadline):
-                answer = await _ask(self._child)
+                answer = await _ask(self._child, containers)
         except TimeoutError:
             await self._abandon(self._child)
             raise GpusHungError(f"NVML did not answer within {deadline:g} s") from None
@@ -58,9 +59,9 @@ class NvmlProcess:
         await _exited(child)
 
 
-async def _ask(child: Process) -> Sample | GpusUnavailableError:
+async def _ask(child: Process, containers: Sequence[str]) -> Sample | GpusUnavailableError:
     assert child.stdin is not None and child.stdout is not None
-    child.stdin.write(b"\n")
+    child.stdin.write(f"{' '.join(containers)}\n".encode())
     size = int.from_bytes(await child.stdout.readexactly(4))
     answer: Sample | GpusUnavailableError = pickle.loads(await child.stdout.readexactly(size))
     return answer

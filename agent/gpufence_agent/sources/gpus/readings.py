@@ -1,11 +1,21 @@
 """Raw readings. Standard library only, since the NVML child loads this. None is a reading that cannot be had."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 # NVML's figure for a process includes its CUDA context, and MPS may not count all of that against the cap. So a
 # client that keeps to its cap can read somewhat higher. tests/hardware measures by how much.
 OVERUSE_TOLERANCE_BYTES = 512 * 2**20
+
+
+# On an older driver, NVIDIA's toolkit fails a container that asks for a hard limit.
+_OLDEST_DRIVER_WITH_HARD_LIMITS = 615
+
+
+def has_hard_limits(driver_version: str | None) -> bool:
+    major = (driver_version or "").partition(".")[0]
+    return major.isdecimal() and int(major) >= _OLDEST_DRIVER_WITH_HARD_LIMITS
 
 
 class GpusUnavailableError(Exception):
@@ -87,6 +97,8 @@ class GpuReading:
     """There may be MIG devices that are not listed."""
     mig_devices: tuple[MigReading, ...] = ()
     processes: tuple[ProcessReading, ...] | None = None
+    hard_limits: tuple[tuple[str, int], ...] = ()
+    """The runtime ID of each container that was asked about and has a limit here, with that limit in bytes."""
 
     @property
     def devices(self) -> "tuple[GpuReading | MigReading, ...]":
@@ -101,12 +113,13 @@ class Sample:
     cuda_version: str | None = None
     gpus: tuple[GpuReading, ...] = ()
     simulated: bool = False
+    can_set_hard_limits: bool = False
 
 
 class Gpus(Protocol):
     """A source of samples."""
 
-    async def sample(self) -> Sample:
-        """Raises GpusUnavailableError or GpusHungError."""
+    async def sample(self, containers: Sequence[str] = ()) -> Sample:
+        """With the hard limits of the containers of these runtime IDs. Raises GpusUnavailableError or GpusHungError."""
 
     async def aclose(self) -> None: ...

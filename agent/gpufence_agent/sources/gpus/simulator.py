@@ -1,6 +1,7 @@
 """GPUs described by a YAML file. The file is read again whenever it changes, so editing it plays out a scenario."""
 
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -11,7 +12,14 @@ from gpufence.api.specs import Model, TotalMib
 from gpufence.documents import read_file
 from gpufence.errors import InputError
 from gpufence.quantities import MIB
-from gpufence_agent.sources.gpus.readings import GpuReading, MemoryReading, MigReading, ProcessReading, Sample
+from gpufence_agent.sources.gpus.readings import (
+    GpuReading,
+    MemoryReading,
+    MigReading,
+    ProcessReading,
+    Sample,
+    has_hard_limits,
+)
 
 Percent = Annotated[int, Field(ge=0, le=100)]
 Natural = Annotated[int, Field(ge=0)]
@@ -72,6 +80,8 @@ class _Gpu(_Device):
     xids: tuple[Natural, ...] = ()
     lost: bool = False
     mps: bool = False
+    hard_limits: dict[str, TotalMib] = Field(default_factory=dict)
+    """By container ID."""
     mig_devices: tuple[_MigDevice, ...] = ()
 
 
@@ -90,7 +100,7 @@ class Simulator:
         self._revision = self._revision_on_disk()
         self._scenario = self._load()
 
-    async def sample(self) -> Sample:
+    async def sample(self, containers: Sequence[str] = ()) -> Sample:
         if (revision := self._revision_on_disk()) != self._revision:
             self._revision = revision
             try:
@@ -102,6 +112,7 @@ class Simulator:
             cuda_version=self._scenario.cuda_version,
             gpus=tuple(self._reading(index, gpu) for index, gpu in enumerate(self._scenario.gpus)),
             simulated=True,
+            can_set_hard_limits=has_hard_limits(self._scenario.driver_version),
         )
 
     async def aclose(self) -> None:
@@ -143,6 +154,7 @@ class Simulator:
             ecc_uncorrected=gpu.uncorrected_ecc_errors,
             new_xids=gpu.xids,
             needs_recovery=None if gpu.xids else False,
+            hard_limits=tuple((container, mib * MIB) for container, mib in gpu.hard_limits.items()),
             mig_enabled=bool(gpu.mig_devices),
             mig_devices=tuple(
                 MigReading(

@@ -1,5 +1,6 @@
 """A small record of each pod on this node."""
 
+import re
 from datetime import datetime
 from typing import NamedTuple
 
@@ -25,6 +26,14 @@ class LocalContainer(NamedTuple):
     cap_threads: int
     has_other_devices: bool = False
     """Whether it may have been given a GPU in a way that gpufence does not meter."""
+    claims: tuple[tuple[str, str], ...] = ()
+    """Each ResourceClaim that it uses, with the request in it, or "" for all."""
+    has_claimed_gpus: bool = False
+    is_running: bool = True
+    is_init: bool = False
+    """It ends before the app containers start."""
+    hard_cap_bytes: int = 0
+    """What the driver has been asked to hold it to."""
 
 
 class LocalPod(NamedTuple):
@@ -50,6 +59,10 @@ def local_pod(pod: Pod, settings: Settings) -> LocalPod | None:
         status.get("ephemeralContainerStatuses"),
     )
     statuses = {each["name"]: each for its_list in lists for each in its_list or ()}
+    init_names = {
+        each["name"] for each in pod["spec"].get("initContainers", ()) if each.get("restartPolicy") != "Always"
+    }
+    claim_names = _claim_names_of(pod)
     containers = []
     for spec in (*(container for _, _, container in containers_of(pod)), *pod["spec"].get("ephemeralContainers", ())):
         grant, state = grants.get(spec["name"]), statuses.get(spec["name"], {})
@@ -65,6 +78,14 @@ def local_pod(pod: Pod, settings: Settings) -> LocalPod | None:
                 cap_bytes=grant.memory_mib * MIB if grant and variable_of(spec, names.MEMORY_VARIABLE) else 0,
                 cap_threads=grant.threads if grant and variable_of(spec, names.THREADS_VARIABLE) else 0,
                 has_other_devices=_has_other_devices(spec, settings),
+                claims=tuple(
+                    (claim_names[each["name"]], each.get("request", ""))
+                    for each in (spec.get("resources") or {}).get("claims") or ()
+                    if each["name"] in claim_names
+                ),
+                is_running="running" in state.get("state", {}),
+                is_init=spec["name"] in init_names,
+                hard_cap_bytes=_hard_cap_bytes(spec),
             )
         )
     return LocalPod(
@@ -76,6 +97,17 @@ def local_pod(pod: Pod, settings: Settings) -> LocalPod | None:
         exempt=metadata["namespace"] in settings.exempt,
         containers=tuple(containers),
     )
+
+
+def _claim_names_of(pod: Pod) -> dict[str, str]:
+    """Return the ResourceClaim behind each of the pod's own names for one."""
+    entries = (*pod["spec"].get("resourceClaims", ()), *(pod.get("status") or {}).get("resourceClaimStatuses", ()))
+    return {each["name"]: each["resourceClaimName"] for each in entries if each.get("resourceClaimName")}
+
+
+def _hard_cap_bytes(container: Container) -> int:
+    value = (variable_of(container, names.HARD_LIMIT_VARIABLE) or {}).get("value", "")
+    return int(value) * MIB if re.fullmatch("[0-9]{1,12}", value) else 0
 
 
 def _has_other_devices(container: Container, settings: Settings) -> bool:

@@ -1,0 +1,79 @@
+"""The GPU claims, and which of them are charged. Each is charged once, however many pods use it.
+
+Most claims are made from a template for one pod. That pod was charged for it when it was admitted, so the claim itself
+is not, unless it outlives the pod. A claim that is made by itself is charged from its creation, or in a project that
+waits, while it is in use. Pods and claims come by two watches, and either may be late. So each pod carries a record of
+the claims that only their use charges, and those count even if the claim has not been seen.
+"""
+
+from collections import defaultdict
+from collections.abc import Container
+from typing import NamedTuple
+
+from gpufence.quota.consumers import Consumer, SharedClaim
+from gpufence.quota.usage import Usage
+
+
+class Claim(NamedTuple):
+    """A ResourceClaim for GPUs."""
+
+    uid: str
+    namespace: str
+    name: str
+    charge: Usage
+    user: str
+    pod_uid: str
+    """The pod that was charged for it, if any."""
+    is_charged: bool
+    """Whatever pods there are, but for that one."""
+
+
+class ClaimIndex:
+    """By namespace."""
+
+    def __init__(self) -> None:
+        self._claims: dict[tuple[str, str], Claim] = {}
+        self._charged: defaultdict[str, dict[str, Claim]] = defaultdict(dict)
+        self._sharers: defaultdict[str, dict[str, Consumer]] = defaultdict(dict)
+        self._owners: set[str] = set()
+
+    def get(self, namespace: str, name: str) -> Claim | None:
+        return self._claims.get((namespace, name))
+
+    def observe(self, old: Claim | None, new: Claim | None) -> None:
+        if old is not None:
+            del self._claims[old.namespace, old.name]
+            self._charged[old.namespace].pop(old.uid, None)
+        if new is not None:
+            self._claims[new.namespace, new.name] = new
+            if new.is_charged:
+                self._charged[new.namespace][new.uid] = new
+
+    def observe_pod(self, old: Consumer | None, new: Consumer | None) -> None:
+        if old is not None:
+            self._owners.discard(old.uid)
+            self._sharers.get(old.namespace, {}).pop(old.uid, None)
+        if new is not None and new.is_charged:
+            if new.shape.owns_claims:
+                self._owners.add(new.uid)
+            if new.shape.shared_claims:
+                self._sharers[new.namespace][new.uid] = new
+
+    def charged_in(self, namespace: str) -> dict[str, tuple[Usage, str]]:
+        """Return each charge that comes on top of the pods' own, with its user, by the claim's UID."""
+        charges: dict[str, tuple[Usage, str]] = {}
+        if namespace not in self._charged and namespace not in self._sharers:
+            return charges
+        # A claim that only its use charges is the user's of its oldest pod.
+        for pod in sorted(self._sharers.get(namespace, {}).values(), key=lambda pod: pod.created, reverse=True):
+            for shared in pod.shape.shared_claims:
+                if shared.pod_uid not in self._owners:
+                    charges[shared.uid] = shared.charge, pod.shape.user
+        for claim in self._charged.get(namespace, {}).values():
+            if claim.pod_uid not in self._owners:
+                charges.setdefault(claim.uid, (claim.charge, claim.user))
+        return charges
+
+    def is_paid_for(self, claim: SharedClaim, charged: Container[str]) -> bool:
+        """`charged` is from charged_in."""
+        return claim.uid in charged or claim.pod_uid in self._owners

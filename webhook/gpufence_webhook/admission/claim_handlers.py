@@ -1,0 +1,135 @@
+"""The reviews of claims, and the reads behind a pod's record of its own.
+
+A claim is paid for in one of three ways, and its mutation says which: by the pod that it was made for; while it is in
+use, in a project that waits; or from its creation. Whatever a user swaps in between, no claim gets a device without
+passing the ledger: the last chance is the scheduler's write of its allocation.
+"""
+
+import asyncio
+import re
+from contextlib import suppress
+
+from gpufence.admission import claims
+from gpufence.admission.decision import Context
+from gpufence.admission.verdict import Verdict
+from gpufence.api import names
+from gpufence.kube.client import Api
+from gpufence.kube.errors import ApiError
+from gpufence.kube.objects import Json, Pod, annotations_of, labels_of
+from gpufence.quantities import QuantityError
+from gpufence.quota.ledger import CLAIM_PREFIX, Reservation
+from gpufence.quota.reserving import Create
+from gpufence.requests.pod_claims import MAX_RECORDED, ClaimUse
+from gpufence.requests.templates import Template, templates_named_by
+from gpufence_webhook.admission.reserving import Reservations
+from gpufence_webhook.admission.reviews import Answer, Review, answer_with
+from gpufence_webhook.cache.policies import PolicyCache
+
+_NAME = re.compile(r"[a-z0-9][-.a-z0-9]{0,252}")
+
+
+class ClaimHandlers:
+    """For ResourceClaims and their templates."""
+
+    def __init__(self, api: Api, policies: PolicyCache, reservations: Reservations) -> None:
+        self._api = api
+        self._policies = policies
+        self._reservations = reservations
+
+    async def uses_of(self, pod: Pod, namespace: str) -> tuple[ClaimUse, ...]:
+        entries = pod["spec"].get("resourceClaims") or []
+        if not entries or not self._policies.dra.support.has_api:
+            return ()
+        uses = await asyncio.gather(*(self._use_of(entry, namespace) for entry in entries[:MAX_RECORDED]))
+        return (*filter(None, uses), *map(_unknown, entries[MAX_RECORDED : MAX_RECORDED + 1]))
+
+    async def make_templates(self, pod: Pod, namespace: str) -> None:
+        # Should this fail, the Lease holder makes them.
+        with suppress(ApiError):
+            for name in templates_named_by(pod):
+                await self._policies.dra.ensure_template(namespace, name)
+
+    async def mutate(self, review: Review) -> Answer:
+        if review.operation != "CREATE" or not self._policies.dra.support.has_api:
+            return Answer()
+        context = self._policies.context(review.namespace)
+        owner = await self._owner_of(review) if review.username in claims.MAKERS else None
+        with suppress(QuantityError):
+            patch = claims.mark_operations(review.body, context, requester=review.username, owner=owner)
+            return Answer(project=context.project_name, patch=list(patch))
+        return Answer()
+
+    async def validate(self, review: Review) -> Answer:
+        claim, user = review.body, annotations_of(review.body).get(names.USER_ANNOTATION)
+        if review.subresource == "status" and await self._is_paid_for(review):
+            return Answer()
+        # Without a user, a template is not held to anyone's own limits.
+        user = user if review.kind == "ResourceClaim" else None
+        is_paid_later = review.kind != "ResourceClaim" or (
+            names.METERING_LABEL in labels_of(claim) and not review.subresource
+        )
+        live = False
+        while True:
+            context = await self._context(review, user, live=live)
+            request, verdict = claims.decide_claim(claim, context)
+            if not live and verdict.refusals:
+                live = True
+                continue
+            if request is None or context.project is None or is_paid_later or (verdict.refusals and not context.audit):
+                return answer_with(verdict, context)
+            metadata = claim["metadata"]
+            name = CLAIM_PREFIX + metadata["name"]
+            reservation = Reservation(metadata["uid"], review.namespace, name, request.charge, user or "")
+            found = await self._reservations.reserve(
+                context, Create(reservation, dry_run=review.dry_run, audit=context.audit)
+            )
+            if found is None:
+                live = True
+                continue
+            if found and not verdict.refusals:
+                verdict = Verdict((claims.claim_over_quota(claim, context, found, could_fit=True),))
+            return answer_with(verdict, context)
+
+    async def _context(self, review: Review, user: str | None, *, live: bool) -> Context:
+        context = await self._reservations.live_context(review) if live else self._policies.context(review.namespace)
+        return context._replace(user=user)
+
+    async def _use_of(self, entry: Json, namespace: str) -> ClaimUse | None:
+        """None for another driver's."""
+        template = entry.get("resourceClaimTemplateName")
+        if template and (ours := Template.named(template)):
+            return ours.use(_name_of(entry))
+        resource, name = (
+            "resourceclaimtemplates" if template else "resourceclaims",
+            template or entry.get("resourceClaimName"),
+        )
+        # The API server has not validated the pod yet, and the name goes into a path.
+        if name and _NAME.fullmatch(name):
+            with suppress(ApiError, QuantityError):
+                source = await self._api.get(f"{names.DRA_PATH}/namespaces/{namespace}/{resource}/{name}")
+                return claims.use_of(_name_of(entry), source)
+        return _unknown(entry)
+
+    async def _owner_of(self, review: Review) -> Pod | None:
+        owners = (each for each in review.body["metadata"].get("ownerReferences") or () if each["kind"] == "Pod")
+        return await self._pod(review.namespace, owner) if (owner := next(owners, None)) else None
+
+    async def _is_paid_for(self, review: Review) -> bool:
+        """Whether the pod that a claim is being allocated for was released, or admitted, with this very claim."""
+        for consumer in (review.body.get("status") or {}).get("reservedFor") or ():
+            pod = await self._pod(review.namespace, consumer) if consumer["resource"] == "pods" else None
+            if pod is not None and claims.is_recorded_by(pod, review.body):
+                return True
+        return False
+
+    async def _pod(self, namespace: str, reference: Json) -> Pod | None:
+        pod: Pod | None = await self._api.find(f"/api/v1/namespaces/{namespace}/pods/{reference['name']}")
+        return pod if pod is not None and pod["metadata"]["uid"] == reference["uid"] else None
+
+
+def _name_of(entry: Json) -> str:
+    return str(entry.get("name"))[:63]
+
+
+def _unknown(entry: Json) -> ClaimUse:
+    return ClaimUse(name=_name_of(entry), kind="unknown")
