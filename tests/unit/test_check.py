@@ -187,6 +187,8 @@ GANG = {"annotations": {"gpufence.dev/gang-size": "4"}}
     ("spec", "words"),
     [
         ({"pytorchReplicaSpecs": {"Worker": replicas(9)}}, "9 pods can never fit"),
+        ({"pytorchReplicaSpecs": {"Worker": replicas("9")}}, "9 pods can never fit"),
+        ({"leaderWorkerTemplate": {"size": "9", "workerTemplate": pod()}}, "9 pods can never fit"),
         ({"pytorchReplicaSpecs": {"Master": replicas(1), "Worker": replicas(8)}}, "9 pods can never fit"),
         ({"replicatedJobs": [{"replicas": 3, "template": {"spec": {"parallelism": 3, "template": pod()}}}]}, "9 pods"),
         (

@@ -5,6 +5,7 @@ neither, such as a workflow's step, may not run beside the others, and is left o
 """
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -37,12 +38,17 @@ def replicas_at(body: Json, path: FieldPath) -> int | None:
     part: Any = body
     for step in path:
         if isinstance(part, dict):
-            counts += [part[key] for key in _COUNTS if type(part.get(key)) is int]
+            counts += [int(part[key]) for key in _COUNTS if _is_count(part.get(key))]
             # A LeaderWorkerSet's size includes its leader.
-            if step == "workerTemplate" and type(part.get("size")) is int:
-                counts.append(part["size"] - int("leaderTemplate" in part))
+            if step == "workerTemplate" and _is_count(part.get("size")):
+                counts.append(int(part["size"]) - int("leaderTemplate" in part))
         part = part[step]
     return math.prod(max(0, count) for count in counts) if counts else None
+
+
+def _is_count(value: object) -> bool:
+    """Quoted too, as templating often leaves it."""
+    return isinstance(value, int | str) and re.fullmatch("[0-9]{1,10}", str(value)) is not None
 
 
 def group_warnings(groups: Sequence[Group], context: Context, *, in_use: InUse) -> Iterator[str]:
