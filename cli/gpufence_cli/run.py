@@ -80,7 +80,9 @@ class Request:
     @property
     def is_a_share(self) -> bool:
         is_capped = self.memory is not None or self.threads is not None
-        return not (self.mig or self.exclusive) and (is_capped or self.gpus == 1 or self.resource.endswith(".shared"))
+        return not (self.mig or self.exclusive) and (
+            is_capped or self.gpus == 1 or names.is_always_shared(self.resource)
+        )
 
     def pod(self, *, host_ipc: bool = False) -> Json:
         stated = {

@@ -1,6 +1,7 @@
 """`gpufence available`: the largest thing that could start now."""
 
 from gpufence.admission.quota_view import QuotaView
+from gpufence.api import names
 from gpufence.errors import UnhealthyError
 from gpufence.kube.client import Api
 from gpufence.kube.objects import Json
@@ -53,7 +54,7 @@ async def show_available(api: Api, *, user: str | None, output: Format) -> int:
 
 
 def _rows(offer: Offer) -> list[list[str]]:
-    kind = f"{offer.kind} ({offer.resource})" if offer.resource.endswith(".shared") else offer.kind
+    kind = f"{offer.kind} ({offer.resource})" if names.is_always_shared(offer.resource) else offer.kind
     if not offer.now.most:
         return [[kind, "none", offer.now.why]]
     if offer.kind != "share":

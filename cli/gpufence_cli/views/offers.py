@@ -65,7 +65,7 @@ class _Offers:
         shareable = [name for name in offered if name in settings.shareable_resources]
         for resource in shareable or settings.shareable_resources[:1]:
             yield self._share(resource)
-            if not resource.endswith(".shared"):
+            if not names.is_always_shared(resource):
                 yield self._offer("whole", resource, Usage({GPUS: 1, EXCLUSIVE_GPUS: 1}), exclusive_placement())
         for resource in offered:
             if size := settings.unit_mib(resource):

@@ -25,7 +25,7 @@ def why_whole(pod: Pod, grant: Grant, project: Project, reach: Reach | None) -> 
     """Why a placed pod that is not exclusive can get nothing but whole GPUs, if that is so."""
     if grant.exclusive or grant.placement is None or grant.placement.allows("none"):
         return None
-    if any(units.resource.endswith(".shared") for each in grant.containers for units in each.request.units):
+    if any(names.is_always_shared(units.resource) for each in grant.containers for units in each.request.units):
         return None
     if node_name := pod["spec"].get("nodeName"):
         is_unshared = any(node.sharing == "none" for node in (reach.selected if reach else ()))

@@ -94,5 +94,10 @@ GKE_SHARING_LABEL = "cloud.google.com/gke-gpu-sharing-strategy"
 GKE_CLIENTS_LABEL = "cloud.google.com/gke-max-shared-clients-per-gpu"
 
 
+def is_always_shared(resource: str) -> bool:
+    """NVIDIA's plugin gives this suffix to a resource that it shares, when set to rename them."""
+    return resource.endswith(".shared")
+
+
 def config_path(namespace: str) -> str:
     return f"/apis/{API_VERSION}/namespaces/{namespace}/mpsconfigs/{CONFIG_NAME}"

@@ -151,7 +151,7 @@ def _declared_exclusive(annotations: dict[str, str], problems: list[Refusal]) ->
 
 def _implies_exclusive(containers: list[ContainerRequest]) -> bool:
     several_whole = any(
-        units.number > 1 and not units.size_mib and not units.resource.endswith(".shared")
+        units.number > 1 and not units.size_mib and not names.is_always_shared(units.resource)
         for container in containers
         for units in container.units
     )
