@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo demo-down test test-oldest e2e kind bench lint generate clean
+.PHONY: demo demo-down test test-oldest e2e kind bench lint generate clean bytecode
 
 demo: $(READY)
 	@$(BIN)/python -m devtools.demo up $(if $(filter-out 0,$(KEEP)),--keep)
@@ -12,11 +12,11 @@ demo-down: $(READY)
 	@$(BIN)/python -m devtools.demo down
 
 # More workers than cores: the integration tests mostly wait.
-test: $(READY)
+test: bytecode
 	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
 
 # The same, on the oldest Kubernetes that gpufence supports.
-test-oldest: $(READY)
+test-oldest: bytecode
 	KUBERNETES_VERSION=1.30.3 $(BIN)/pytest -n 4 --dist loadfile tests/integration $(ARGS)
 
 bench: $(READY)
@@ -42,6 +42,10 @@ generate: $(READY)
 
 clean: demo-down
 	rm -rf .venv .cache
+
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
+bytecode: $(READY)
+	@$(BIN)/python -m compileall -q core webhook agent pipelines cli devtools
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=")'
