@@ -31,7 +31,14 @@ def configure_logging() -> None:
     )
     handler = logging.StreamHandler()
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=stamps))
+    handler.addFilter(lambda record: not _is_hang_up(record))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
+
+
+def _is_hang_up(record: logging.LogRecord) -> bool:
+    """uvloop reports it as a fatal error when a caller has given up during a stall, and closed its TLS connection."""
+    cause = str(record.exc_info[1]) if record.exc_info else ""
+    return record.getMessage().startswith("Fatal error on SSL protocol") and cause.endswith("the handler is closed")
 
 
 async def listen(runner: web.AppRunner, host: str | None, port: int, *, tls: ssl.SSLContext | None = None) -> None:
