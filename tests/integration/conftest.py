@@ -1,5 +1,6 @@
 """Each file gets a real control plane of its own, with the chart on it."""
 
+import fcntl
 import shutil
 import tempfile
 from functools import partial
@@ -14,6 +15,17 @@ from tests.teams import Team
 
 # test_settings.py has what Kubernetes 1.30 does without DRA.
 collect_ignore_glob = ["test_dra_*.py"] if programs.KUBERNETES_VERSION.startswith("1.30.") else []
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A test marked `alone` waits for the other workers' tests to end, and none starts until it has."""
+    locks = item.config.cache.mkdir("locks")
+    with (locks / "running").open("w") as running:
+        with (locks / "starting").open("w") as starting:
+            fcntl.flock(starting, fcntl.LOCK_EX)
+            fcntl.flock(running, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
+        return (yield)
 
 
 @pytest.fixture(scope="module")

@@ -70,6 +70,7 @@ def test_jobs_that_another_webhook_refuses_cost_a_teammate_one_refusal_at_most(n
     rest.delete(f"/api/v1/namespaces/{team.namespace}").checked()
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("failing", [0, 40])
 def test_200_creates_behind_a_resource_quota_admit_exactly_50(new_team, failing):
     team = new_team(quota={"gpus": 50})

@@ -55,7 +55,8 @@ def test_kill_9_holds_and_racing_node_names_overshoot_no_limit_and_leave_nobody_
             rest.delete(path_to(pod))
         leader_of(installation).restart()
         drain(team, rest)
-    wait_for(lambda: not read_ledger(team)["reservations"])
+    # A pod that was released and deleted between two leaders is never seen, and its reservation takes over a minute.
+    wait_for(lambda: not read_ledger(team)["reservations"], seconds=120)
 
 
 def test_a_leader_that_is_frozen_in_mid_gang_is_finished_by_the_next_and_does_no_harm(installation, new_team, rest):
