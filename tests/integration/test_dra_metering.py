@@ -50,6 +50,7 @@ def add(user, team, *requests, **fields):
     return user.create(claim(*requests, namespace=team.namespace, **fields))
 
 
+@pytest.mark.alone
 def test_200_racing_claims_against_a_quota_of_50_admit_50(new_team, rest):
     team = new_team(quota={"gpus": 50})
     assert Counter(in_parallel(lambda _: add(rest, team, whole()).status, range(200), 200)) == {201: 50, 403: 150}

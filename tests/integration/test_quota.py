@@ -159,6 +159,7 @@ def test_a_damaged_ledger_is_counted_afresh(new_team, rest):
     assert burst(team, 4) == {201: 1, 403: 3}
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("replicas", [2, 1, 3])
 def test_200_creates_at_once_against_a_quota_of_50(installation, new_team, replicas):
     installation.start_webhooks(replicas)
