@@ -147,6 +147,7 @@ def test_a_refusal_says_exceeded_quota_only_if_waiting_can_help(new_team, rest):
         assert (response.status, "exceeded quota" in response.message) == (403, False)
 
 
+@pytest.mark.alone
 def test_reservations_show_in_refusals_and_in_every_view(cluster, new_team, rest):
     team = new_team(namespaces=2, quota={"gpus": 8})
     bind(rest, "alice", "edit", team.namespace)
@@ -166,6 +167,7 @@ def test_reservations_show_in_refusals_and_in_every_view(cluster, new_team, rest
     assert len(read_ledger(team)["reservations"]) == 1
 
 
+@pytest.mark.alone
 def test_memory_is_exact_under_races(new_team):
     team = new_team(namespaces=2, quota={"gpus": 1000, "memory": "100Gi"})
 
