@@ -14,7 +14,6 @@ from gpufence.kube.clock import ServerClock
 from gpufence.kube.errors import ApiError
 
 _PATH = re.compile(r"/apis?(?:/[^/]+)?/v1\w*(?:/namespaces/([^/]+)(?=/))?/([^/]+)(?:/([^/]+))?(/status)?")
-_LATENCY_SECONDS = 0.001
 
 
 def _copy(body):
@@ -82,6 +81,7 @@ class Connection(Api):
     def __init__(self, store):
         self.store, self.clock, self.calls = store, ServerClock(), []
         self.is_cut_off, self.lagging, self.failing = False, set(), {}
+        self.latency_seconds = 0.001
         self.patches_go_through = asyncio.Event()
         self.patches_go_through.set()
 
@@ -94,7 +94,7 @@ class Connection(Api):
         self.store.wake_watches()
 
     async def _travel(self):
-        await asyncio.sleep(_LATENCY_SECONDS)
+        await asyncio.sleep(self.latency_seconds)
         if self.is_cut_off:
             await asyncio.sleep(1)
             raise ApiError(0, "cut off")

@@ -59,6 +59,26 @@ def test_a_refusal_waits_for_a_release_and_a_release_is_written_at_once(clock, c
     assert waiting.result() == []
 
 
+def test_while_the_api_server_is_slow_a_refusal_waits_longer_for_a_release(clock, cluster, leader):
+    follower = cluster.start_replica()
+    follower.api.latency_seconds = leader.api.latency_seconds = 0.05
+    run_pod(cluster, follower, name="big", gpus=2)
+    leader.api.lag("pods")
+    cluster.store.delete("pods", "big", "dev")
+    replacement = clock.start(follower.reserve(cluster.new_pod()))
+    clock.advance(0.5)
+    leader.api.lag()
+    assert clock.finish(replacement) == []
+
+
+def test_a_release_that_loses_a_race_is_written_again_at_once(clock, cluster, leader):
+    run_pod(cluster, leader, name="big", gpus=2)
+    leader.api.lag("gpuprojects")
+    cluster.store.save("gpuprojects", cluster.store.find("gpuprojects", "vision"))
+    cluster.store.delete("pods", "big", "dev")
+    assert clock.seconds_until(lambda: not cluster.ledger().used[GPUS], step=0.001) < 0.02
+
+
 def test_under_steady_admission_the_accountant_adds_no_writes_of_its_own(clock, cluster, leader):
     cluster.edit_project("vision", quota={"gpus": 100})
     clock.advance(1)
@@ -200,6 +220,25 @@ def test_gated_creates_that_keep_failing_cost_a_teammate_no_refusal(clock, clust
         assert clock.seconds_until(lambda: cluster.released() == ["teammate"]) < 0.2
         cluster.store.delete("pods", "teammate", "dev")
     assert not cluster.ledger().failed_at
+
+
+@pytest.mark.parametrize(("latency", "first_after", "then_every"), [(0.001, 0.1, 0.1), (0.2, 3, 0.01)])
+def test_gated_pods_that_are_slow_to_be_stored_keep_their_reservations(
+    clock, cluster, leader, latency, first_after, then_every
+):
+    cluster.edit_project("vision", quota={"gpus": 50})
+    clock.advance(1)
+    leader.api.latency_seconds, admitted = latency, []
+
+    async def create():
+        with suppress(TimeoutError):
+            if not await leader.reserve(body := cluster.new_pod(schedulingGates=[{"name": names.QUOTA_GATE}])):
+                admitted.append(body)
+                await asyncio.sleep(first_after + then_every * len(admitted))
+                cluster.store.save("pods", body)
+
+    clock.finish(asyncio.wait([clock.start(create()) for _ in range(200)]))
+    assert len(admitted) == 50
 
 
 def test_a_failed_create_is_noticed_in_seconds_and_then_only_delays_gated_pods(clock, cluster, leader):

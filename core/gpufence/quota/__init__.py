@@ -14,7 +14,7 @@ out, and the state machines in tests/unit fail when one is taken away.
    accountant's term is fenced off, and reservations follow a namespace that moves. (Ledger.is_current, recount)
 6. A reservation expires after 60 s and two absent reads some seconds apart. (Expiry)
 7. A pod that is created under an existing pod's name is not charged twice, but nothing is retired by name. (Batch)
-8. Releases are written at once, and a refusal waits 250 ms for one. (the accountant, the writer)
+8. Releases are written at once, and a refusal waits 250 ms for one, or longer under load. (the writer, Pace)
 9. A ledger of a later format is never written, and its namespaces are not taken over. (the writer)
 
 A gated pod is not charged, and cannot run. These rules keep the pods that are released within the quota too.

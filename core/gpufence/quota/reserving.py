@@ -18,7 +18,8 @@ from gpufence.quota.ledger import Batch, Ledger, Provisional, Reservation
 from gpufence.quota.policy import Project
 
 RELEASE_WAIT_SECONDS = 0.25
-"""How long a refusal waits for quota to be freed."""
+"""How long a refusal waits for quota to be freed, while the API server is quick."""
+MAX_RELEASE_WAIT_SECONDS = 2
 PATIENCE_SECONDS = 5
 """How long it waits if only reservations are in its way. By then their pods have been seen, or found missing."""
 # Keeps the object far below etcd's limit, however many creates fail after validation.
@@ -57,7 +58,9 @@ class Reserver:
     def provisional_uids(self) -> frozenset[str]:
         return frozenset(self._provisional)
 
-    def judge(self, create: Create, *, waited: float, first_blocked_by: frozenset[str]) -> list[Excess] | None:
+    def judge(
+        self, create: Create, *, waited: float, release_wait: float, first_blocked_by: frozenset[str]
+    ) -> list[Excess] | None:
         """Return what does not fit, which is nothing for a pod that is admitted. None if it is too early to say.
 
         `first_blocked_by` has the provisional reservations that there were when it first had to wait.
@@ -67,7 +70,7 @@ class Reserver:
         lasting = _Kinds(0) if create.gated else _Kinds.MISSING
         found = self._batch(lasting | _Kinds.EXPECTED | _Kinds.PROVISIONAL).excess(reservation)
         if found and not create.audit:
-            if waited < RELEASE_WAIT_SECONDS:
+            if waited < release_wait:
                 return None
             if self._batch(lasting).excess(reservation):
                 return found

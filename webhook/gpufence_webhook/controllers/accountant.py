@@ -55,7 +55,7 @@ class Accountant:
         self.pods = PodCache(api, policies.settings, nodes, self._pod_changed)
         self.counting = asyncio.Event()
         """Set once the pods have been listed."""
-        self._recounter = Recounter(api.clock, policies, self.pods, election, epoch)
+        self._recounter = Recounter(api.clock, policies, self.pods, election, epoch, writer.pace)
         self._urgent: set[str] = set()
         self._awaiting_handover: set[str] = set()
         self._usage = Controller(
@@ -118,7 +118,8 @@ class Accountant:
     async def _write(self, project: str) -> float | None:
         counted_at = self._recounter.counted_at.get(project, -math.inf)
         # Unless it is urgent, admission's own writes may be carrying the news.
-        pause = 0 if project in self._urgent else _UNHURRIED_SECONDS
+        is_urgent = project in self._urgent
+        pause = 0 if is_urgent else _UNHURRIED_SECONDS
         # A line with thousands of kinds of pod takes a while to serve, and must leave time for the other projects.
         if (seconds := self._recounter.seconds_to_count.get(project, 0)) > _SLOW_COUNT_SECONDS:
             pause = max(pause, 3 * seconds)
@@ -133,7 +134,14 @@ class Accountant:
             # Another ledger may have to let go of a namespace first, which will show as a change of its project.
             self._awaiting_handover.add(project)
         began = self._api.clock.now()
-        await self._writer.flush(project)
+        try:
+            await self._writer.flush(project)
+        except ApiError as error:
+            if error.status != 409:
+                raise
+            # The writer has read the winner's version, and a refusal may be waiting for this.
+            self._schedule(project, urgent=is_urgent)
+            return None
         if not self._election.leads(self._epoch):
             return _RETRY_SECONDS
         # Quota that is kept for a vacancy comes free with no news of any pod.

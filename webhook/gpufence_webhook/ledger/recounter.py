@@ -7,6 +7,7 @@ from gpufence.kube.lease import Election, Epoch
 from gpufence.kube.work_queue import WorkQueue
 from gpufence.quota.expiry import Expiry
 from gpufence.quota.ledger import Ledger, Stamp
+from gpufence.quota.pace import Pace
 from gpufence.quota.recount import BehindError, View, recount
 from gpufence_webhook.cache.pods import PodCache
 from gpufence_webhook.cache.policies import PolicyCache, StoredProject
@@ -16,7 +17,7 @@ class Recounter:
     """The Lease holder's view of the pods. The accountant keeps it current, and the writer reads it."""
 
     def __init__(
-        self, clock: ServerClock, policies: PolicyCache, pods: PodCache, election: Election, epoch: Epoch
+        self, clock: ServerClock, policies: PolicyCache, pods: PodCache, election: Election, epoch: Epoch, pace: Pace
     ) -> None:
         self._clock = clock
         self._policies = policies
@@ -24,10 +25,11 @@ class Recounter:
         self._election = election
         self._epoch = epoch
         self._resettable: set[Stamp] | None = None
-        self.expiry = Expiry()
+        self.expiry = Expiry(pace)
         self.counted_at: dict[str, float] = {}
         """When each project was last counted."""
         self.seconds_to_count: dict[str, float] = {}
+        """Of processor time, so that a busy node does not make a short line look long."""
         self.needs_relist = True
         self.relists: WorkQueue[None] = WorkQueue()
         """Gets its one key when a ledger turns out to know more than this view."""
@@ -40,7 +42,7 @@ class Recounter:
         """Return None when this replica is in no position to say."""
         if self._resettable is None or not self._election.leads(self._epoch):
             return None
-        name, began = stored.project.name, time.monotonic()
+        name, began = stored.project.name, time.thread_time()
         view = View(
             consumers=self._pods.consumers,
             stamp=Stamp(*self._epoch, self._pods.informer.version, self._pods.claims.version),
@@ -59,5 +61,5 @@ class Recounter:
             self.relists.add(None)
             return None
         self.counted_at[name] = time.monotonic()
-        self.seconds_to_count[name] = self.counted_at[name] - began
+        self.seconds_to_count[name] = time.thread_time() - began
         return ledger

@@ -22,11 +22,13 @@ from gpufence.errors import UnhealthyError
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.kube.lease import Election
+from gpufence.kube.objects import Json
 from gpufence.quota.codec import encode_ledger
 from gpufence.quota.headroom import Excess
 from gpufence.quota.ledger import Ledger
+from gpufence.quota.pace import Pace
 from gpufence.quota.policy import Project
-from gpufence.quota.reserving import RELEASE_WAIT_SECONDS, Create, Reserver
+from gpufence.quota.reserving import MAX_RELEASE_WAIT_SECONDS, RELEASE_WAIT_SECONDS, Create, Reserver
 from gpufence_webhook.cache.policies import PolicyCache, StoredProject
 from gpufence_webhook.ledger.recounter import Recounter
 from gpufence_webhook.ledger.status import project_status
@@ -58,10 +60,11 @@ class _Request:
     arrived_at: float
     answer: asyncio.Future[list[Excess]]
     first_blocked_by: frozenset[str] | None = None
+    release_wait: float = RELEASE_WAIT_SECONDS
 
     @property
     def refuse_after(self) -> float:
-        return self.arrived_at + RELEASE_WAIT_SECONDS
+        return self.arrived_at + self.release_wait
 
 
 @dataclass(kw_only=True)
@@ -84,6 +87,7 @@ class LedgerWriter:
         self._tasks = tasks
         self._queues: dict[str, _Queue] = {}
         self._recounter: Recounter | None = None
+        self.pace = Pace()
 
     @contextmanager
     def recounting_with(self, recounter: Recounter) -> Iterator[None]:
@@ -156,24 +160,35 @@ class LedgerWriter:
         return None
 
     async def _attempt(self, project: str, requests: list[_Request]) -> None:
-        path = f"{names.PROJECTS_PATH}/{project}"
         try:
             now = time.monotonic()
+            for request in requests:
+                request.release_wait = self.pace.stretched(
+                    RELEASE_WAIT_SECONDS, at_most=MAX_RELEASE_WAIT_SECONDS, now=now
+                )
             # A refusal rests on a read made after the wait for a release, never on the cache alone.
             if any(request.refuse_after <= now for request in requests):
-                self._policies.offer(await self._api.request("GET", path, seconds=_REQUEST_SECONDS))
+                await self._request("GET", project)
             stored = self._policies.projects.get(project)
             status, answers = self._plan(stored, requests, confirmed_at=now)
             if stored is not None and status != project_status_of(stored.body):
                 # The API server would only parse the spec to ignore it.
                 body = {key: stored.body[key] for key in ("apiVersion", "kind", "metadata")} | {"status": status}
-                self._policies.offer(await self._api.request("PUT", f"{path}/status", body, seconds=_REQUEST_SECONDS))
+                await self._request("PUT", f"{project}/status", body)
         except ApiError as error:
             await self._recover(project, requests, error)
             raise
         for request, excesses in answers.items():
             if not request.answer.done():
                 request.answer.set_result(excesses)
+
+    async def _request(self, method: str, subpath: str, body: Json | None = None) -> None:
+        began = time.monotonic()
+        try:
+            path = f"{names.PROJECTS_PATH}/{subpath}"
+            self._policies.offer(await self._api.request(method, path, body, seconds=_REQUEST_SECONDS))
+        finally:
+            self.pace.note_request(began=began, now=time.monotonic())
 
     def _plan(
         self, stored: StoredProject | None, requests: list[_Request], *, confirmed_at: float
@@ -217,8 +232,7 @@ class LedgerWriter:
         if error.status == 409:
             self._metrics.ledger_conflicts.inc()
             with suppress(ApiError):
-                path = f"{names.PROJECTS_PATH}/{project}"
-                self._policies.offer(await self._api.request("GET", path, seconds=_REQUEST_SECONDS))
+                await self._request("GET", project)
         elif error.status == 404:
             for request in requests:
                 self._still_applies(request, None)
@@ -232,8 +246,12 @@ def _judge(
 ) -> tuple[Ledger, dict[_Request, list[Excess]]]:
     reserver, answers = Reserver(ledger, project), {}
     for request in requests:
-        waited = confirmed_at - request.arrived_at
-        found = reserver.judge(request.create, waited=waited, first_blocked_by=request.first_blocked_by or frozenset())
+        found = reserver.judge(
+            request.create,
+            waited=confirmed_at - request.arrived_at,
+            release_wait=request.release_wait,
+            first_blocked_by=request.first_blocked_by or frozenset(),
+        )
         if found is not None:
             answers[request] = found
         elif request.first_blocked_by is None:
