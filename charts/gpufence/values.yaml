@@ -57,6 +57,17 @@ trustedCreators: []
 # waiting.
 maxWaitingPods: 20000
 
+# The API groups of operators that make GPU pods. Whoever applies one of their resources is warned of a gang that can
+# never form or fit, and of pods that would be refused. Nothing is refused here.
+customWorkloadGroups:
+  - kubeflow.org
+  - trainer.kubeflow.org
+  - jobset.x-k8s.io
+  - leaderworkerset.x-k8s.io
+  - ray.io
+  - batch.volcano.sh
+  - workload.codeflare.dev
+
 watchdog:
   # Where a project asks for evictions: how long a finding must outlast its warning Event.
   graceSeconds: 60

@@ -121,6 +121,7 @@ class Values(_Section):
     device_plugin: DevicePlugin
     trusted_creators: list[Name]
     max_waiting_pods: Annotated[int, Field(ge=1, le=10**6)]
+    custom_workload_groups: list[Annotated[str, StringConstraints(pattern=r"^[-a-z0-9]+([.][-a-z0-9]+)+$")]]
     watchdog: Watchdog
     recovery: Switch
     monitoring: Monitoring

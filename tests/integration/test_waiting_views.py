@@ -102,6 +102,40 @@ def test_a_gang_that_can_never_form_or_fit_is_warned_of_when_applied(new_team, r
     assert words in str(response.warnings) if words else response.warnings == []
 
 
+@pytest.fixture(scope="module")
+def training_job(rest):
+    """A kind of Kubeflow's group, with no schema and no operator. Its name is that of a built-in kind."""
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {"group": "kubeflow.org", "scope": "Namespaced", "names": {"kind": "Job", "plural": "jobs"}}
+    spec["versions"] = [{"name": "v1", "served": True, "storage": True, "schema": schema}]
+    kind = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+    rest.create(kind | {"metadata": {"name": "jobs.kubeflow.org"}, "spec": spec}).checked()
+    wait_for(lambda: rest.request("GET", "/apis/kubeflow.org/v1/jobs").ok)
+
+    def build(template, replicas):
+        spec = {"replicaSpecs": {"Worker": {"replicas": replicas, "template": template}}}
+        return {"apiVersion": "kubeflow.org/v1", "kind": "Job", "metadata": template["metadata"], "spec": spec}
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("fields", "replicas", "words"),
+    [
+        ({}, 9, "9 pods can never fit the GPU quota"),
+        (gang(4), 3, "can never form, since this makes only 3 GPU pods"),
+        ({"memory": "2GB"}, 1, "would be refused"),
+        (gang(4), 4, None),
+        ({"nodeSelector": ["not", "a", "map"]}, 9, None),
+    ],
+)
+def test_a_custom_resource_is_warned_of_when_applied(new_team, rest, training_job, fields, replicas, words):
+    response = rest.create(training_job(new_team().pod(**fields), replicas))
+    assert response.ok
+    assert words in str(response.warnings) if words else response.warnings == []
+    assert rest.patch(path_of(response.body), {"spec": {"suspend": True}}).warnings == []
+
+
 @pytest.mark.parametrize("when_full", ["Wait", "Refuse"])
 def test_an_update_whose_rollout_will_stall_is_warned_of(new_team, rest, when_full):
     team = new_team(quota={"gpus": 1}, whenFull=when_full)

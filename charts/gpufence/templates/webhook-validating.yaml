@@ -43,6 +43,21 @@ webhooks:
     {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
     {{- include "gpufence.workloadRules" . | nindent 4 }}
 
+  {{- with .Values.customWorkloadGroups }}
+  # Only warns: of a gang that can never form or fit, and of pods that would be refused.
+  - name: custom-workloads.gpufence.dev
+    {{- include "gpufence.webhook" (list $ "validate") | nindent 4 }}
+    {{- include "gpufence.namespaceSelector" $ | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    sideEffects: None
+    rules:
+      - {apiGroups: {{ toJson . }}, apiVersions: ["*"], resources: ["*"], operations: [CREATE, UPDATE], scope: Namespaced}
+    matchConditions:
+      - name: spec-changed
+        expression: oldObject == null || object.?spec != oldObject.?spec
+  {{- end }}
+
   # Makes a person who scales a GPU workload up its creator. A Scale does not say whether its workload has GPUs.
   - name: scale.gpufence.dev
     {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}

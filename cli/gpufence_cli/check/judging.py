@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, cast
 
-from gpufence.admission import claims, policy_edits, workloads
+from gpufence.admission import claims, policy_edits, shapes, workloads
 from gpufence.admission.decision import Context, Decision, decide, quota_refusal
 from gpufence.admission.patch import variables_by_container
+from gpufence.admission.pod_groups import Group, group_warnings, replicas_at
+from gpufence.admission.search import Template, Unjudged, search, unmetered_notes
 from gpufence.admission.sentences import describe, describe_excesses, quota_owner
 from gpufence.admission.verdict import Verdict
 from gpufence.documents import FieldPath, format_path
@@ -16,11 +18,8 @@ from gpufence.quota.headroom import excesses, headroom
 from gpufence.quota.usage import Usage
 from gpufence.requests.templates import templates_named_by
 from gpufence.text import quoted
-from gpufence_cli.check import shapes
-from gpufence_cli.check.groups import Group, group_warnings, replicas_at
 from gpufence_cli.check.manifests import CONFIG, PROJECT, Manifest
 from gpufence_cli.check.policies import read_config, read_project
-from gpufence_cli.check.search import Template, Unjudged, search, unmetered_notes
 from gpufence_cli.cluster_state import ClusterState
 
 Outcome = Literal["admitted", "refused", "not judged", "no GPU", "exempt"]

@@ -12,6 +12,7 @@ from gpufence.admission import policy_edits, users, workloads
 from gpufence.admission.decision import Context, Decision, decide, quota_refusal
 from gpufence.admission.dra import reapply_operations
 from gpufence.admission.patch import build_patch, tampering_refusals
+from gpufence.admission.pod_groups import custom_resource_warnings
 from gpufence.admission.quota_view import ANSWER_PREFIX, LINE_QUERY, quota_view_in
 from gpufence.admission.verdict import Verdict
 from gpufence.api import names
@@ -102,6 +103,8 @@ class Handlers:
     async def validate(self, review: Review) -> Answer:
         if self._is_exempt(review):
             return Answer()
+        if review.is_custom_workload:
+            return self._custom_workload(review)
         match review.kind:
             case "Pod" if review.subresource == "ephemeralcontainers":
                 return await self._ephemeral_containers(review)
@@ -126,7 +129,7 @@ class Handlers:
         context = Context(review.namespace, None, self._policies.settings)
         with contained("admission"):
             context = self._policies.context(review.namespace)
-        fails_open = context.audit or review.kind in _FAIL_OPEN_KINDS
+        fails_open = context.audit or review.kind in _FAIL_OPEN_KINDS or review.is_custom_workload
         return Answer(project=context.project_name, failure=failure, fails_open=fails_open)
 
     def _with_nodes(self, context: Context) -> Context:
@@ -242,6 +245,12 @@ class Handlers:
         user = users.user_of_workload(review.body, workloads.template_of(review.body), self._policies.settings)
         context, decision = await self._confirmed(review, user, judge)
         return answer_with(decision.verdict, context)
+
+    def _custom_workload(self, review: Review) -> Answer:
+        context = self._with_nodes(self._policies.context(review.namespace))
+        known = set(custom_resource_warnings(review.old_body or {}, context))
+        warnings = dict.fromkeys(each for each in custom_resource_warnings(review.body, context) if each not in known)
+        return answer_with(Verdict(warnings=tuple(warnings)), context)
 
     async def _project(self, review: Review) -> Answer:
         project = Project.from_object(review.body)

@@ -9,6 +9,7 @@ import orjson
 from gpufence.admission.decision import Context
 from gpufence.admission.sentences import describe
 from gpufence.admission.verdict import Verdict
+from gpufence.api import names
 from gpufence.kube.objects import Json, Pod
 from gpufence.kube.parsing import parse_json
 from gpufence.refusals import MAX_MESSAGES
@@ -31,6 +32,7 @@ class Review(NamedTuple):
     operation: str
     namespace: str
     username: str
+    group: str
     dry_run: bool
     body: Json
     old_body: Json | None
@@ -40,6 +42,11 @@ class Review(NamedTuple):
     @property
     def pod(self) -> Pod:
         return cast(Pod, self.body)
+
+    @property
+    def is_custom_workload(self) -> bool:
+        """Of the chart's customWorkloadGroups. Its kind may be called anything, Job and Pod too."""
+        return "." in self.group and self.group not in (names.GROUP, "resource.k8s.io")
 
     @property
     def object_name(self) -> str:
@@ -98,13 +105,14 @@ def parse_review(payload: bytes) -> Review:
             operation=request["operation"],
             namespace=request.get("namespace") or "",
             username=(request.get("userInfo") or {}).get("username") or "",
+            group=request["kind"].get("group") or "",
             dry_run=bool(request.get("dryRun")),
             body=request["object"],
             old_body=request.get("oldObject"),
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise MalformedReviewError(f"not an AdmissionReview request: {type(error).__name__}: {error}") from error
-    if not all(isinstance(text, str) for text in review[:7]) or not isinstance(review.body, dict):
+    if not all(isinstance(text, str) for text in review[:8]) or not isinstance(review.body, dict):
         raise MalformedReviewError("not an AdmissionReview request: a field has the wrong type")
     return review
 

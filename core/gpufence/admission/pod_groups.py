@@ -7,14 +7,17 @@ neither, such as a workflow's step, may not run beside the others, and is left o
 import math
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
-from gpufence.admission.decision import Context
+from gpufence.admission.decision import Context, decide
 from gpufence.admission.gangs import never_forms
-from gpufence.admission.sentences import describe_whole_quota, quota_owner
+from gpufence.admission.search import Template, search
+from gpufence.admission.sentences import describe, describe_whole_quota, quota_owner
+from gpufence.admission.shapes import is_well_formed
 from gpufence.admission.workloads import does_not_fit
 from gpufence.api import names
-from gpufence.documents import FieldPath
+from gpufence.documents import FieldPath, format_path
 from gpufence.kube.objects import Json, Pod, annotations_of
 from gpufence.quota.headroom import InUse, excesses, headroom
 from gpufence.quota.usage import Usage, total
@@ -22,6 +25,7 @@ from gpufence.requests.gangs import gang_size_of
 from gpufence.text import counted
 
 _COUNTS = ("replicas", "parallelism", "numOfHosts")
+_MAX_TEMPLATES = 32
 
 
 class Group(NamedTuple):
@@ -49,6 +53,23 @@ def replicas_at(body: Json, path: FieldPath) -> int | None:
 def _is_count(value: object) -> bool:
     """Quoted too, as templating often leaves it."""
     return isinstance(value, int | str) and re.fullmatch("[0-9]{1,10}", str(value)) is not None
+
+
+def custom_resource_warnings(body: Json, context: Context) -> Iterator[str]:
+    """What its author should hear now, since only its operator will hear about its pods."""
+    groups = []
+    templates = (each for each in search(body.get("spec"), context.settings, ("spec",)) if isinstance(each, Template))
+    for path, _, pod in islice(templates, _MAX_TEMPLATES):
+        if not is_well_formed(pod):
+            continue
+        grant, verdict = decide(pod, context)
+        for refusal in verdict.refusals[:1]:
+            yield f"the pods of {format_path(path)} would be refused: {describe(refusal)}"
+        yield from verdict.warnings
+        if grant.uses_gpus and not verdict.refusals:
+            groups.append(Group(pod, grant.charge, replicas_at(body, path)))
+    # Not against the free quota: it may be suspended, or hold that quota itself.
+    yield from group_warnings(groups, context, in_use=InUse())
 
 
 def group_warnings(groups: Sequence[Group], context: Context, *, in_use: InUse) -> Iterator[str]:

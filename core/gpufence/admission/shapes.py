@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from gpufence.documents import Document, FieldPath
-from gpufence.kube.objects import Body, Pod, containers_of
+from gpufence.kube.objects import Body, Pod, annotations_of, containers_of
 from gpufence.quantities import QuantityError, parse_count
 from gpufence.settings import Settings
 
@@ -149,6 +149,16 @@ class Claim(_Shape):
 
     metadata: _Metadata = _Metadata()
     spec: _ClaimSpec
+
+
+def is_well_formed(pod: Pod) -> bool:
+    """For a template inside a custom resource, which the API server may not have checked at all."""
+    try:
+        _Metadata.model_validate(pod.get("metadata") or {})
+        _PodSpec.model_validate(pod["spec"])
+    except ValidationError:
+        return False
+    return None not in annotations_of(pod).values()
 
 
 def check_pod(document: Document, pod: Pod, *, path: FieldPath, spec_path: FieldPath, settings: Settings) -> None:
