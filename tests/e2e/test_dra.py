@@ -20,7 +20,7 @@ def test_real_containers_get_their_claims_under_restricted_pod_security_and_are_
 ):
     def grants():
         gpus = Inventory.from_node(rest.get(node)).gpus
-        return [sorted(each.granted_bytes // 2**30 for each in gpu.containers) for gpu in gpus if gpu.containers]
+        return sorted((each.granted_bytes // 2**30, f"gpu-{gpu.index}") for gpu in gpus for each in gpu.containers)
 
     release.install()
     with simulated_dra_driver(rest, node.rpartition("/")[2]):
@@ -31,7 +31,10 @@ def test_real_containers_get_their_claims_under_restricted_pod_security_and_are_
             body = team.pod(shell("env") | {"securityContext": RESTRICTED}, name=name, memory=memory)
             wait_for(lambda body=body: rest.create(body).ok)
             assert "GPU_QUOTA=8" in logs(admin, running_pod(team, name))
-        wait_for(lambda: grants() == [[2, 60]])
+        # The scheduler tries a node's slices in any order.
+        given = [claim["status"]["allocation"]["devices"]["results"][0] for claim in claims_in(team)]
+        device_of = {each["consumedCapacity"]["memory"]: each["device"] for each in given}
+        wait_for(lambda: grants() == [(2, device_of["2Gi"]), (60, device_of["60Gi"])])
         team.wait_for_use(gpus=2, memory="62Gi", pods=2)
         team.delete_pods()
         wait_for(lambda: not claims_in(team) and not grants())
