@@ -84,3 +84,7 @@ def never_over(team, gpus, *, per_user=None):
         thread.join()
     assert 0 < most.pop("all") <= gpus
     assert max(most.values()) <= (per_user or gpus)
+
+
+def leader_of(installation):
+    return wait_for(lambda: next((each for each in installation.webhooks if each.metric("gpufence_accountant")), None))

@@ -13,7 +13,7 @@ from gpufence.kube.client import Api
 from gpufence.kube.clock import ServerClock
 from gpufence.kube.errors import ApiError
 
-_PATH = re.compile(r"/apis?(?:/[^/]+)?/v1\w*(?:/namespaces/([^/]+)(?=/))?/([^/]+)(?:/([^/]+))?(/status)?")
+_PATH = re.compile(r"/apis?(?:/[^/]+)?/v1\w*(?:/namespaces/([^/]+)(?=/))?/([^/]+)(?:/([^/]+))?(/status|/eviction)?")
 
 
 def _copy(body):
@@ -24,7 +24,10 @@ def _patched(pod, patch):
     """Only the patches that gpufence makes to pods."""
     if patch["metadata"].get("uid", pod["metadata"]["uid"]) != pod["metadata"]["uid"]:
         raise ApiError(422, "metadata.uid: field is immutable")
-    pod["metadata"]["annotations"] |= patch["metadata"].get("annotations", {})
+    for field in ("annotations", "labels"):
+        merged = pod["metadata"].get(field, {}) | (patch["metadata"].get(field) or {})
+        pod["metadata"][field] = {key: value for key, value in merged.items() if value is not None}
+    pod["metadata"]["resourceVersion"] = patch["metadata"].get("resourceVersion", pod["metadata"]["resourceVersion"])
     for gate in patch.get("spec", {}).get("schedulingGates", ()):
         pod["spec"]["schedulingGates"] = [
             each for each in pod["spec"]["schedulingGates"] if each["name"] != gate["name"]
@@ -36,6 +39,7 @@ class Store:
     def __init__(self):
         self.objects, self.events, self.compacted = {}, [], 0
         self.changed = asyncio.Event()
+        self.protected = set()
         self.after_write = lambda: None
         self._uids = itertools.count()
 
@@ -63,6 +67,16 @@ class Store:
 
     def delete(self, resource, name, namespace=None):
         self._record(resource, "DELETED", _copy(self.objects.pop((resource, namespace, name))))
+
+    def evict(self, pod, eviction, *, is_dry_run):
+        """It only begins the deletion."""
+        if pod is None or pod["metadata"]["uid"] != eviction["deleteOptions"]["preconditions"]["uid"]:
+            raise ApiError(404, "not found")
+        if pod["metadata"]["name"] in self.protected:
+            raise ApiError(429, "a disruption budget")
+        if not is_dry_run:
+            self.save("pods", pod | {"metadata": pod["metadata"] | {"deletionTimestamp": "2100-01-01T00:00:00Z"}})
+        return {}
 
     def wake_watches(self):
         self.changed.set()
@@ -99,7 +113,7 @@ class Connection(Api):
             await asyncio.sleep(1)
             raise ApiError(0, "cut off")
 
-    async def request(self, method, path, body=None, **_):
+    async def request(self, method, path, body=None, params=None, **_):
         await self._travel()
         self.calls.append((method, path))
         if (method, path) in self.failing:
@@ -108,7 +122,9 @@ class Connection(Api):
         if method == "PATCH":
             await self.patches_go_through.wait()
         old = self.store.find(resource, name or body["metadata"]["name"], namespace)
-        if method == "POST":
+        if status == "/eviction":
+            answer = self.store.evict(old, body, is_dry_run=bool(params))
+        elif method == "POST":
             if old:
                 raise ApiError(409, "exists")
             answer = self.store.save(resource, body | {"metadata": body["metadata"] | {"namespace": namespace}})

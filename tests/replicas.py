@@ -30,17 +30,64 @@ def gpus_of(pods):
     return sum(by_name.values())
 
 
-class Replicas(RuleBasedStateMachine):
+class Faults(RuleBasedStateMachine):
+    """A subclass has add_projects, check and check_at_rest."""
+
     def __init__(self):
         super().__init__()
         self.stack = ExitStack()
         self.clock = self.stack.enter_context(virtual_time())
-        self.cluster, self.owner, self.in_flight, self.faults, self.creates = Cluster(self.clock), "a", [], [], []
+        self.cluster, self.faults = Cluster(self.clock), []
         self.store = self.cluster.store
-        for name, namespaces in (("a", ["dev"]), ("b", [])):
-            self.cluster.add_project(name, namespaces, quota={"gpus": QUOTA}, perUser={"gpus": PER_USER})
+        self.add_projects()
         self.processes = [self.cluster.start_replica(), self.cluster.start_replica()]
         self.store.after_write = self.check
+
+    @rule(seconds=st.sampled_from([0.001, 0.01, 0.3, 15, 70]))
+    def wait(self, seconds):
+        self.clock.advance(seconds)
+
+    @rule(who=WHICH, resources=st.sets(st.sampled_from(["pods", "gpuprojects"])), compacted=st.booleans())
+    def lag(self, who, resources, compacted):
+        if compacted:
+            self.store.compacted = len(self.store.events)
+        self.processes[who].api.lag(*resources)
+
+    @rule(who=st.sampled_from([0, 1, None]))
+    def partition(self, who):
+        for index, process in enumerate(self.processes):
+            process.api.cut_off(index == who)
+
+    @rule(who=WHICH, cleanly=st.booleans())
+    def restart(self, who, cleanly):
+        self.processes[who].stop() if cleanly else self.processes[who].crash()
+        self.processes[who] = self.cluster.start_replica()
+
+    @invariant()
+    def nothing_went_wrong(self):
+        assert not self.faults
+        if self.clock.bugs:
+            # No AssertionError, which would pass for a rule's absence being noticed.
+            raise RuntimeError(self.clock.bugs)
+
+    def settle(self):
+        self.partition(None)
+        for process in self.processes:
+            process.api.lag()
+        self.clock.advance(100)
+
+    def teardown(self):
+        with self.stack:
+            self.settle()
+            self.nothing_went_wrong()
+            self.check_at_rest()
+
+
+class Replicas(Faults):
+    def add_projects(self):
+        self.owner, self.in_flight, self.creates = "a", [], []
+        for name, namespaces in (("a", ["dev"]), ("b", [])):
+            self.cluster.add_project(name, namespaces, quota={"gpus": QUOTA}, perUser={"gpus": PER_USER})
 
     def may_come_to_run(self):
         self.in_flight = [(pod, deadline) for pod, deadline in self.in_flight if self.clock.loop.time() < deadline]
@@ -105,58 +152,22 @@ class Replicas(RuleBasedStateMachine):
         else:
             self.store.save("pods", pod | {"status": {"phase": "Succeeded"}})
 
-    @rule(seconds=st.sampled_from([0.001, 0.01, 0.3, 15, 70]))
-    def wait(self, seconds):
-        self.clock.advance(seconds)
-
-    @rule(who=WHICH, resources=st.sets(st.sampled_from(["pods", "gpuprojects"])), compacted=st.booleans())
-    def lag(self, who, resources, compacted):
-        if compacted:
-            self.store.compacted = len(self.store.events)
-        self.processes[who].api.lag(*resources)
-
-    @rule(who=st.sampled_from([0, 1, None]))
-    def partition(self, who):
-        for index, process in enumerate(self.processes):
-            process.api.cut_off(index == who)
-
-    @rule(who=WHICH, cleanly=st.booleans())
-    def restart(self, who, cleanly):
-        self.processes[who].stop() if cleanly else self.processes[who].crash()
-        self.processes[who] = self.cluster.start_replica()
-
     @rule()
     def move_namespace(self):
         self.cluster.edit_project(self.owner, namespaces=[])
         self.owner = "b" if self.owner == "a" else "a"
         self.cluster.edit_project(self.owner, namespaces=["dev"])
 
-    @invariant()
-    def nothing_went_wrong(self):
-        assert not self.faults
-        if self.clock.bugs:
-            # No AssertionError, which would pass for a rule's absence being noticed.
-            raise RuntimeError(self.clock.bugs)
-
-    def settle(self):
-        self.partition(None)
-        for process in self.processes:
-            process.api.lag()
-        self.clock.advance(100)
-
-    def teardown(self):
+    def check_at_rest(self):
         """Once all is quiet, the ledger is exact."""
-        with self.stack:
-            self.settle()
-            self.nothing_went_wrong()
-            for create in self.creates:
-                create.result()
-            ledger = self.cluster.ledger(self.owner)
-            assert (ledger.used[GPUS], ledger.reservations) == (gpus_of(self.may_come_to_run()), ())
-            for pod in self.store.all("pods"):
-                self.store.delete("pods", pod["metadata"]["name"], "dev")
-            self.clock.advance(1)
-            assert self.cluster.ledger(self.owner).used[GPUS] == 0
+        for create in self.creates:
+            create.result()
+        ledger = self.cluster.ledger(self.owner)
+        assert (ledger.used[GPUS], ledger.reservations) == (gpus_of(self.may_come_to_run()), ())
+        for pod in self.store.all("pods"):
+            self.store.delete("pods", pod["metadata"]["name"], "dev")
+        self.clock.advance(1)
+        assert self.cluster.ledger(self.owner).used[GPUS] == 0
 
 
 def explore(machine, examples):

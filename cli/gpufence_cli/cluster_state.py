@@ -23,9 +23,9 @@ from gpufence.quota.claim_index import Claim
 from gpufence.quota.codec import decode_ledger
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.headroom import InUse
-from gpufence.quota.ledger import in_use
+from gpufence.quota.ledger import Ledger, in_use
 from gpufence.quota.ownership import Ownership
-from gpufence.quota.policy import Policy, Project, config_of, policy_for
+from gpufence.quota.policy import Policy, Project, config_of, lenders_of, policy_for
 from gpufence.quota.reserved import Reserved, reserved_in
 from gpufence.quota.usage import Usage
 from gpufence.requests.claims import claim_record
@@ -73,9 +73,14 @@ class ClusterState:
             labels = {**self.labels.get(namespace, {}), "kubernetes.io/metadata.name": namespace}
             owner = self._ownership.owner(namespace, labels)
             self._policies[namespace] = policy_for(owner, self.configs.get(namespace)) if owner else None
+        policy = self._policies[namespace]
+        lenders = lenders_of(policy.project, self.projects.values()) if policy and not self.answers else None
         return Context(
-            namespace, self._policies[namespace], self.settings, partial(self._reach_of, namespace), dra=self.dra
+            namespace, policy, self.settings, partial(self._reach_of, namespace), dra=self.dra, lenders=lenders
         )
+
+    def ledger_of(self, project: str) -> Ledger | None:
+        return decode_ledger(project_status_of(self.bodies.get(project)).get("ledger", ""))
 
     def _reach_of(self, namespace: str, pod: Pod) -> Reach | None:
         if self.nodes is None:
@@ -95,7 +100,7 @@ class ClusterState:
         for answer in self.answers.values():
             if answer and answer.project == project:
                 return answer.reserved
-        ledger = decode_ledger(project_status_of(self.bodies.get(project)).get("ledger", ""))
+        ledger = self.ledger_of(project)
         return reserved_in(ledger, self.projects[project]) if ledger else []
 
     def as_counted(self, pod: Pod) -> Consumer | None:
@@ -206,7 +211,7 @@ async def read_cluster_state(api: Api, *, namespaces: Collection[str] | None) ->
         return state
 
     state.bodies = {body["metadata"]["name"]: body for body in projects}
-    state.projects = {name: Project.from_object(body) for name, body in state.bodies.items()}
+    state.projects = {name: Project.from_object(body, now=state.read_at) for name, body in state.bodies.items()}
     if any(project.uses_dra for project in state.projects.values()):
         state.dra = await if_allowed(_read_dra_support(api))
     if namespaces is None:

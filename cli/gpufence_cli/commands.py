@@ -119,6 +119,10 @@ def run(
     threads: Annotated[str | None, typer.Option(metavar="PERCENT", help="Of the GPU's threads, such as 25.")] = None,
     exclusive: Annotated[bool, typer.Option("--exclusive", help="Whole GPUs, without limits.")] = False,
     resource: Annotated[str, typer.Option(metavar="NAME", help="Where GPUs have another name.")] = "nvidia.com/gpu",
+    preemptible: Annotated[bool, typer.Option("--preemptible", help="It may borrow quota, and be evicted.")] = False,
+    priority_class: Annotated[
+        str | None, typer.Option(metavar="NAME", callback=options.dns_name, help="A PriorityClass.")
+    ] = None,
     guided: Annotated[bool, typer.Option("--guided", help="Ask, instead of taking flags.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Get the verdict, and create nothing.")] = False,
     namespace: options.Namespace = None,
@@ -141,6 +145,8 @@ def run(
         threads=threads,
         exclusive=exclusive,
         resource=resource,
+        preemptible=preemptible,
+        priority_class=priority_class,
     )
     request.check()
     if guided:

@@ -27,7 +27,8 @@ def tell(line: str = "") -> None:
 
 
 def ask_for(request: Request, target: Target, *, dry_run: bool) -> Request:
-    if request != Request(name=request.name, image=request.image, command=request.command):
+    plain = Request(name=request.name, image=request.image, command=request.command)
+    if request != replace(plain, preemptible=request.preemptible, priority_class=request.priority_class):
         raise InputError("--guided asks about the GPU itself: leave out the flags that describe it")
     view, policy, _ = on_cluster(target, find_quota_view)
     request = _ask_about_gpus(request, view, policy)

@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 from gpufence.admission.line_view import Place, places_in
 from gpufence.api import names
-from gpufence.api.statuses import project_status_of
 from gpufence.kube.client import Api
-from gpufence.quota.codec import decode_ledger
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.gangs import muster
 from gpufence_cli.cluster_state import ClusterState
@@ -20,7 +18,7 @@ class Lines(NamedTuple):
     pods: dict[str, list[Consumer]]
 
     def places(self, project: str) -> list[Place]:
-        ledger = decode_ledger(project_status_of(self.state.bodies.get(project)).get("ledger", ""))
+        ledger = self.state.ledger_of(project)
         pods = self.pods.get(project, [])
         if ledger is None or not any(pod.is_waiting for pod in pods):
             return []

@@ -16,6 +16,7 @@ from gpufence.kube.errors import ApiError
 from gpufence.kube.objects import Body, Json, Pod, gates_of, variable_of
 from gpufence.quantities import QuantityError, parse_memory_mib, parse_percentage
 from gpufence.quota.headroom import excesses, headroom
+from gpufence.requests.preemption import is_preemptible, lender_of
 from gpufence.text import quoted
 from gpufence_cli.cluster_state import ask_webhook
 from gpufence_cli.failures import complain
@@ -29,6 +30,7 @@ _FLAGS = {
     names.MEMORY_ANNOTATION: "--memory",
     names.THREADS_ANNOTATION: "--threads",
     names.EXCLUSIVE_ANNOTATION: "--exclusive",
+    names.PREEMPTIBLE_ANNOTATION: "--preemptible",
 }
 
 
@@ -45,6 +47,8 @@ class Request:
     threads: str | None = None
     exclusive: bool = False
     resource: str = GPU
+    preemptible: bool = False
+    priority_class: str | None = None
 
     def check(self) -> None:
         if self.mig is not None and not re.fullmatch(r"(\d+c\.)?\d+g\.\d+gb[-.\w]*", self.mig):
@@ -68,11 +72,14 @@ class Request:
             "--memory": self.memory,
             "--threads": self.threads,
             "--resource": self.resource if self.resource != GPU else None,
+            "--priority-class": self.priority_class,
         }
         words = ["gpufence", "run", self.name, "-n", namespace, "--image", self.image]
         words += [word for flag, value in flags.items() if value is not None for word in (flag, value)]
         if self.exclusive:
             words.append("--exclusive")
+        if self.preemptible:
+            words.append("--preemptible")
         if self.command:
             words += ["--", *self.command]
         return shlex.join(words)
@@ -89,6 +96,7 @@ class Request:
             names.MEMORY_ANNOTATION: self.memory,
             names.THREADS_ANNOTATION: self.threads,
             names.EXCLUSIVE_ANNOTATION: "true" if self.exclusive else None,
+            names.PREEMPTIBLE_ANNOTATION: "true" if self.preemptible else None,
         }
         container = {
             "name": "main",
@@ -109,6 +117,7 @@ class Request:
                 "containers": [container],
                 "tolerations": [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}],
                 **({"hostIPC": True} if host_ipc else {}),
+                **({"priorityClassName": self.priority_class} if self.priority_class else {}),
             },
         }
 
@@ -138,7 +147,8 @@ async def _foretell_wait(api: Api, pod: Body) -> str | None:
         return None
     charge = decide(cast(Pod, pod), view.context(), mutated=True).grant.charge
     found = excesses(headroom(project, view.user, view.in_use), charge)
-    return f"It would wait for GPU quota: {describe_excesses(found)}." if found else None
+    verb = "borrow or wait for" if project.pool and is_preemptible(cast(Pod, pod)) else "wait for"
+    return f"It would {verb} GPU quota: {describe_excesses(found)}." if found else None
 
 
 async def _see_wait(api: Api, pod: Body) -> str | None:
@@ -147,7 +157,8 @@ async def _see_wait(api: Api, pod: Body) -> str | None:
     while time.monotonic() < deadline:
         stored = await api.find(f"/api/v1/namespaces/{api.namespace}/pods/{pod['metadata']['name']}")
         if stored is None or names.QUOTA_GATE not in gates_of(stored):
-            return None
+            lender = lender_of(stored) if stored else ""
+            return f"It runs on the quota of project {lender}, which may take that back." if lender else None
         await asyncio.sleep(0.1)
     return f"It waits for GPU quota. See its place in the line: gpufence queue -n {api.namespace}"
 

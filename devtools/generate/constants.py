@@ -14,7 +14,8 @@ def _cel_list(items: tuple[str, ...]) -> str:
 
 
 def _immutable_annotations() -> str:
-    records = (names.USER_ANNOTATION, names.CLAIMS_ANNOTATION, names.QUEUED_AT_ANNOTATION, names.RELEASED_AT_ANNOTATION)
+    times = (names.QUEUED_AT_ANNOTATION, names.RELEASED_AT_ANNOTATION, names.PREEMPTED_AT_ANNOTATION)
+    records = (names.USER_ANNOTATION, names.CLAIMS_ANNOTATION, *times)
     whole = [f"{key}$" for key in (*records, *names.REQUEST_ANNOTATIONS, *names.LINE_ANNOTATIONS)]
     # A backslash would need escaping again in CEL.
     return re.sub("[.]", "[.]", f"^({'|'.join([*whole, *names.CONTAINER_PREFIXES])})")
@@ -46,6 +47,8 @@ def template() -> str:
         "templatePrefix": names.TEMPLATE_PREFIX,
         "quotaGate": names.QUOTA_GATE,
         "releasedAtAnnotation": names.RELEASED_AT_ANNOTATION,
+        "preemptedAtAnnotation": names.PREEMPTED_AT_ANNOTATION,
+        "lenderLabel": names.LENDER_LABEL,
         "userAnnotation": names.USER_ANNOTATION,
         "creatorAnnotation": names.CREATOR_ANNOTATION,
         "prepareAnnotation": REQUEST_ANNOTATION,

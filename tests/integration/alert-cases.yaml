@@ -20,6 +20,7 @@ tests:
       - {series: 'gpufence_reconcile_retries_total{controller="release"}', values: 0+0x20 1+1x100}
       - {series: 'gpufence_reconcile_retries_total{controller="usage"}', values: 0+1x121}
       - {series: 'gpufence_findings{pod="c", finding="GangNotStarted"}', values: _x21 1+0x100}
+      - {series: 'gpufence_findings{pod="d", finding="PreemptionBlocked"}', values: _x21 1+0x100}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 20m, exp_samples: []}
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -36,3 +37,4 @@ tests:
           - {labels: '{alertname="GpufencePodsWaitingLong"}', value: 1}
           - {labels: '{alertname="GpufenceReleasesFailing"}', value: 1}
           - {labels: '{alertname="GpufenceGangNotStarted"}', value: 1}
+          - {labels: '{alertname="GpufencePreemptionBlocked"}', value: 1}

@@ -22,6 +22,7 @@ from tests.lines import (
     gang,
     wait_for_line,
 )
+from tests.pools import PREEMPTIBLE, member
 from tests.teams import bind
 
 DRA = True
@@ -178,3 +179,17 @@ def test_a_hard_limit_counts_only_once_it_reads_back_as_the_grant(cluster, nodes
     wait_for(
         lambda: {"other", "unset"} <= {each["involvedObject"]["name"] for each in events_of(team, "GPUNotEnforced")}
     )
+
+
+def test_a_pod_with_a_claim_borrows_and_its_claim_goes_when_the_loan_is_taken_back(new_team, nodes):
+    lender, borrower = (new_team(**member(1) | {"quota": {"gpus": 1, "memory": "8Gi"}}) for _ in range(2))
+    for count, name in enumerate(("home", "loan"), 1):
+        borrower.create(name=name, memory="8Gi", annotations=PREEMPTIBLE, **ENDS).checked()
+        running(borrower, count)
+    wait_for(lambda: lender.status()["lent"]["memory"] == "8Gi")
+    borrower.wait_for_use(gpus=1, memory="8Gi")
+    lender.create(memory="4Gi", **ENDS).checked()
+    running(lender)
+    wait_for(lambda: len(claims_in(borrower)) == 1)
+    borrower.wait_for_use(gpus=1, memory="8Gi")
+    assert [pod["metadata"]["name"] for pod in borrower.live_pods()] == ["home"]

@@ -158,7 +158,7 @@ def test_a_ledger_of_a_later_format_is_never_overwritten(cluster, installation, 
     held = team.create().checked()
     team.wait_for_use(pods=1)
     for each in (team, audited):
-        edit_ledger(each, format=2, reservations={"of": "another shape"})
+        edit_ledger(each, format=3, reservations={"of": "another shape"})
     later = [team.status(), audited.status()]
 
     rest.delete(path_of(held)).checked()

@@ -10,7 +10,7 @@ from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence.api import names
 from tests.ledgers import read_ledger
-from tests.lines import ENDS, gang, names_of, never_over, path_to, released, wait_for_line, wait_for_released
+from tests.lines import ENDS, gang, leader_of, names_of, never_over, path_to, released, wait_for_line, wait_for_released
 from tests.reviews import CONFIGURATIONS
 from tests.teams import bind, in_parallel
 
@@ -22,10 +22,6 @@ VALUES = {"maxWaitingPods": 300}
 def new_team(installation, new_team):
     SimulatedNode(installation=installation, name="node", gpus=[gpu()], sharing="mps", replicas=400).register()
     return partial(new_team, whenFull="Wait")
-
-
-def leader_of(installation):
-    return wait_for(lambda: next((each for each in installation.webhooks if each.metric("gpufence_accountant")), None))
 
 
 def drain(team, rest, until=0):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gpufence.admission.line_view import places_in
 from gpufence.api import names
-from gpufence.quota import line
+from gpufence.quota import line, ranking
 from gpufence.quota.codec import decode_ledger, encode_ledger
 from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import State
@@ -70,8 +70,7 @@ class World:
         self.ledger = decode_ledger(encode_ledger(counted))
         for grant in self.ledger.reservations:
             record = self.pods[grant.name]
-            membership = record.membership and record.membership._replace(released_at=self.now)
-            self._set(grant.name, record._replace(state=State.ADMITTED, node="node", membership=membership))
+            self._set(grant.name, record._replace(state=State.ADMITTED, node="node", released_at=self.now))
         return [grant.name for grant in self.ledger.reservations]
 
     def places(self):
@@ -237,9 +236,9 @@ def test_the_work_of_serving_grows_with_the_lanes_and_not_with_their_square(monk
         world, calls = World(count // 2, queue={"overtakeFor": "0s"}), itertools.count()
         for number in range(count):
             world.add(f"p{number}", user=f"u{number * by_user}", memory=f"{512 + number}Mi")
-        for name in ("_rank", "_excesses"):
-            real = getattr(line, name)
-            monkeypatch.setattr(line, name, lambda *words, real=real: (next(calls), real(*words))[1])
+        for module, name in ((ranking, "_rank"), (line, "_excesses")):
+            real = getattr(module, name)
+            monkeypatch.setattr(module, name, lambda *words, real=real: (next(calls), real(*words))[1])
         world.places()
         monkeypatch.undo()
         return next(calls)

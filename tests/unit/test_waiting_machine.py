@@ -128,7 +128,7 @@ def reserve_as_firm(self, create, add=Reserver._add):
 @pytest.mark.parametrize(
     ("owner", "name", "without_the_rule"),
     [
-        (Releaser, "_granting_project", lambda self, pod: "a"),
+        (Releaser, "_grant_for", lambda self, pod: releaser._Grant("a")),
         (releaser, "remove_gate", release_by_name),
         (Lane, "head", property(lambda lane: lane.pods[lane.served : lane.served + 1])),
         (ConsumerIndex, "has_seen", retire_when_seen),

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from gpufence.kube.informer import Informer
 from gpufence.quota.dimensions import DIMENSIONS, RESOURCES, Dimension
+from gpufence.quota.usage import NOTHING, total
 from gpufence_webhook.cache.policies import StoredProject
 
 _LATENCY_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
@@ -47,7 +48,8 @@ class Metrics:
         self._findings_by_source: dict[str, set[tuple[str, ...]]] = {}
         self._findings = Gauge(
             "gpufence_findings",
-            "1 for each standing finding: Overuse, UngrantedUse, NotEnforced, Idle, GpuGone or GangNotStarted.",
+            "1 for each standing finding: Overuse, UngrantedUse, NotEnforced, Idle, GpuGone, GangNotStarted or "
+            "PreemptionBlocked.",
             ["project", "namespace", "pod", "container", "finding"],
             registry=registry,
         )
@@ -55,6 +57,18 @@ class Metrics:
             "gpufence_evictions_total",
             "Pods that were evicted for a finding.",
             ["project", "finding"],
+            registry=registry,
+        )
+        self.loans = Counter(
+            "gpufence_loans_total",
+            "Pods that were released on a lender's quota.",
+            ["project", "lender"],
+            registry=registry,
+        )
+        self.preemptions = Counter(
+            "gpufence_preemptions_total",
+            "Pods that were evicted from a project's quota. reason is Reclaimed or Recalled for a loan, or Priority.",
+            ["project", "reason"],
             registry=registry,
         )
         self.accountant = Gauge("gpufence_accountant", "1 on the replica that holds the Lease.", registry=registry)
@@ -83,7 +97,9 @@ class CacheCollector(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         by_resource, by_project = ["project", "resource"], ["project"]
-        quota = GaugeMetricFamily("gpufence_project_quota", "Each limit that a project has.", labels=by_resource)
+        quota = GaugeMetricFamily(
+            "gpufence_project_quota", "Each limit that a project has, with its extra quota.", labels=by_resource
+        )
         used = GaugeMetricFamily("gpufence_project_used", "The sums over a project's live pods.", labels=by_resource)
         reservations = GaugeMetricFamily(
             "gpufence_project_reservations", "Admitted pods that the accountant has not seen yet.", labels=by_project
@@ -92,6 +108,12 @@ class CacheCollector(Collector):
             "gpufence_project_uncapped_pods",
             "Live GPU pods that lack a limit which a new pod would get.",
             labels=by_project,
+        )
+        lent = GaugeMetricFamily(
+            "gpufence_project_lent", "What other projects' pods hold of a project's quota.", labels=by_resource
+        )
+        borrowed = GaugeMetricFamily(
+            "gpufence_project_borrowed", "What a project's pods hold of others' quotas.", labels=by_resource
         )
         waiting = GaugeMetricFamily("gpufence_project_waiting_pods", "Pods that wait for quota.", labels=by_project)
         since = GaugeMetricFamily(
@@ -103,6 +125,9 @@ class CacheCollector(Collector):
             _add_amounts(quota, name, stored.project.quota)
             if stored.ledger is not None:
                 _add_amounts(used, name, {each: stored.ledger.used[each] for each in DIMENSIONS})
+                for family, usage in ((lent, stored.ledger.lent), (borrowed, total(stored.ledger.borrowed.values()))):
+                    if stored.project.pool or usage != NOTHING:
+                        _add_amounts(family, name, {each: usage[each] for each in DIMENSIONS})
                 reservations.add_metric([name], len(stored.ledger.reservations))
                 uncapped.add_metric([name], stored.ledger.uncapped_pods)
                 waiting.add_metric([name], stored.ledger.line.pods)
@@ -115,7 +140,7 @@ class CacheCollector(Collector):
         )
         for resource, informer in self._informers().items():
             age.add_metric([resource], informer.age_seconds)
-        yield from (quota, used, reservations, uncapped, waiting, since, age)
+        yield from (quota, used, lent, borrowed, reservations, uncapped, waiting, since, age)
 
 
 def _add_amounts(family: GaugeMetricFamily, project: str, amounts: Mapping[Dimension, int]) -> None:

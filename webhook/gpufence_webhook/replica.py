@@ -18,6 +18,7 @@ from gpufence_webhook.controllers.config_status import ConfigStatuses
 from gpufence_webhook.controllers.explainer import Explainer
 from gpufence_webhook.controllers.gang_starts import GangStarts
 from gpufence_webhook.controllers.node_health import NodeHealth
+from gpufence_webhook.controllers.preempter import Preempter
 from gpufence_webhook.controllers.releaser import Releaser
 from gpufence_webhook.controllers.stranded_pods import StrandedPods
 from gpufence_webhook.controllers.watchdog import Watchdog
@@ -60,6 +61,7 @@ class Replica:
             async with asyncio.TaskGroup() as group:
                 for informer in self._shared_informers.values():
                     group.create_task(informer.run())
+                group.create_task(self.policies.extra_quota.run())
 
     async def stand_for_election(self) -> None:
         """Run the controllers whenever this replica holds the Lease. Cancelling this hands the Lease over."""
@@ -81,6 +83,7 @@ class Replica:
                 # Admission waits for the count, so nothing else competes with it.
                 await accountant.counting.wait()
                 group.create_task(Releaser(api, policies, accountant.pods, self.metrics, leads=leads).run())
+                group.create_task(Preempter(api, policies, accountant, self.metrics, leads=leads).run())
                 group.create_task(Explainer(api, policies, accountant.pods).run())
                 group.create_task(GangStarts(api, policies, accountant.pods, self.metrics, leads=leads).run())
                 group.create_task(ClaimTemplates(api, policies.dra, accountant.pods.informer).run())

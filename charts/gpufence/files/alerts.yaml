@@ -68,3 +68,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A gang in namespace {{ $labels.namespace }} holds quota, and not all its pods have a node."
+      - alert: GpufencePreemptionBlocked
+        expr: max by (project) (gpufence_findings{finding="PreemptionBlocked"}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Project {{ $labels.project }} cannot get quota back, since evictions are refused. See its status."

@@ -40,6 +40,14 @@ gpufence.dev/quota
 gpufence.dev/released-at
 {{- end -}}
 
+{{- define "gpufence.preemptedAtAnnotation" -}}
+gpufence.dev/preempted-at
+{{- end -}}
+
+{{- define "gpufence.lenderLabel" -}}
+gpufence.dev/lender
+{{- end -}}
+
 {{- define "gpufence.userAnnotation" -}}
 gpufence.dev/user
 {{- end -}}
@@ -53,7 +61,7 @@ gpufence.dev/prepare
 {{- end -}}
 
 {{- define "gpufence.immutableAnnotations" -}}
-^(gpufence[.]dev/user$|gpufence[.]dev/claims$|gpufence[.]dev/queued-at$|gpufence[.]dev/released-at$|gpufence[.]dev/memory$|gpufence[.]dev/thread-percentage$|gpufence[.]dev/exclusive$|gpufence[.]dev/gang-size$|gpufence[.]dev/gang$|gpufence[.]dev/preemptible$|memory[.]gpufence[.]dev/|thread-percentage[.]gpufence[.]dev/)
+^(gpufence[.]dev/user$|gpufence[.]dev/claims$|gpufence[.]dev/queued-at$|gpufence[.]dev/released-at$|gpufence[.]dev/preempted-at$|gpufence[.]dev/memory$|gpufence[.]dev/thread-percentage$|gpufence[.]dev/exclusive$|gpufence[.]dev/gang-size$|gpufence[.]dev/gang$|gpufence[.]dev/preemptible$|memory[.]gpufence[.]dev/|thread-percentage[.]gpufence[.]dev/)
 {{- end -}}
 
 {{- define "gpufence.healthCondition" -}}

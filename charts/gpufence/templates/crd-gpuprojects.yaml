@@ -238,6 +238,119 @@ spec:
                     - message: write a duration in h, m and s, such as 90s, 1h30m or 24h
                       rule: self.matches('^(0|([0-9]{1,6}[hms]){1,3})$')
                 type: object
+              lending:
+                description: Loans of idle quota to and from other projects, for preemptible pods.
+                properties:
+                  pool:
+                    description: 'Projects with the same pool lend each other idle quota. It needs whenFull: Wait.'
+                    maxLength: 63
+                    type: string
+                  lend:
+                    description: The most that this project lends.
+                    properties:
+                      gpus:
+                        maximum: 1000000000
+                        minimum: 0
+                        type: integer
+                        description: GPU units. Absent sets no limit, and 0 allows none.
+                      exclusiveGpus:
+                        maximum: 1000000000
+                        minimum: 0
+                        type: integer
+                        description: Whole GPUs. Absent sets no limit, and 0 allows none.
+                      memory:
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: write a quantity of at least 1Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or
+                            a bare 2048)
+                          rule: string(self) == '0' || (string(self).matches('^(0|[0-9]{1,18}([.][0-9]{1,9})?([KMGT]i|[kMGT])|[0-9]{9,18})$')
+                            && !quantity(string(self)).isLessThan(quantity('1Mi')))
+                        description: GPU memory, such as 32Gi. Absent sets no limit, and 0 allows none.
+                      threadPercentage:
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: write a whole number with no quotes or % sign, such as 25 or 400
+                          rule: type(self) == int && self >= 0 && self < 1000000000
+                        description: Thread percentages added up. Absent sets no limit, and 0 allows none.
+                    type: object
+                  borrow:
+                    description: The most that this project borrows.
+                    properties:
+                      gpus:
+                        maximum: 1000000000
+                        minimum: 0
+                        type: integer
+                        description: GPU units. Absent sets no limit, and 0 allows none.
+                      exclusiveGpus:
+                        maximum: 1000000000
+                        minimum: 0
+                        type: integer
+                        description: Whole GPUs. Absent sets no limit, and 0 allows none.
+                      memory:
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: write a quantity of at least 1Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or
+                            a bare 2048)
+                          rule: string(self) == '0' || (string(self).matches('^(0|[0-9]{1,18}([.][0-9]{1,9})?([KMGT]i|[kMGT])|[0-9]{9,18})$')
+                            && !quantity(string(self)).isLessThan(quantity('1Mi')))
+                        description: GPU memory, such as 32Gi. Absent sets no limit, and 0 allows none.
+                      threadPercentage:
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: write a whole number with no quotes or % sign, such as 25 or 400
+                          rule: type(self) == int && self >= 0 && self < 1000000000
+                        description: Thread percentages added up. Absent sets no limit, and 0 allows none.
+                    type: object
+                  minRuntime:
+                    description: How long a preemptible pod on this project's quota runs before it may be evicted,
+                      be it a borrower's or the project's own. 10m if absent.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a duration in h, m and s, such as 90s, 1h30m or 24h
+                      rule: self.matches('^(0|([0-9]{1,6}[hms]){1,3})$')
+                type: object
+              extraQuota:
+                description: Additions to the quota, each until its own time.
+                items:
+                  description: An addition to the quota that ends by itself. It raises only the limits that the
+                    project has.
+                  properties:
+                    gpus:
+                      description: GPU units.
+                      maximum: 1000000000
+                      minimum: 0
+                      type: integer
+                    exclusiveGpus:
+                      description: Whole GPUs.
+                      maximum: 1000000000
+                      minimum: 0
+                      type: integer
+                    memory:
+                      description: GPU memory, such as 64Gi.
+                      maxLength: 32
+                      type: string
+                      x-kubernetes-validations:
+                      - message: write a quantity of at least 1Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi or
+                          a bare 2048)
+                        rule: self == '0' || (self.matches('^(0|[0-9]{1,18}([.][0-9]{1,9})?([KMGT]i|[kMGT])|[0-9]{9,18})$')
+                          && !quantity(self).isLessThan(quantity('1Mi')))
+                    threadPercentage:
+                      description: Thread percentages added up.
+                      maximum: 1000000000
+                      minimum: 0
+                      type: integer
+                    until:
+                      description: When it ends, such as 2027-03-01T00:00:00Z. That stops no running pod.
+                      format: date-time
+                      maxLength: 40
+                      pattern: ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}([.][0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])$
+                      type: string
+                  required:
+                  - until
+                  type: object
+                maxItems: 32
+                type: array
               allocation:
                 description: How pods that ask for nvidia.com/gpu get it. DevicePlugin, if absent, leaves the request
                   as it is. DRA replaces it with a claim for NVIDIA's DRA driver, of the granted memory or of whole
@@ -312,8 +425,8 @@ spec:
                 description: The generation of the spec that this status is about.
                 type: integer
               conditions:
-                description: Ready; and NamespaceConflict, OverQuota, CannotAllocate or UnknownFields while they
-                  hold.
+                description: Ready; and NamespaceConflict, OverQuota, PreemptionBlocked, CannotAllocate or UnknownFields
+                  while they hold.
                 items:
                   properties:
                     type:
@@ -360,7 +473,45 @@ spec:
                   pods:
                     type: integer
                     description: GPU pods.
-                description: The sums over the project's live pods and claims.
+                description: The sums over the project's live pods and claims, but for those on borrowed quota.
+              lent:
+                type: object
+                properties:
+                  gpus:
+                    type: integer
+                    description: GPU units.
+                  exclusiveGpus:
+                    type: integer
+                    description: Whole GPUs.
+                  memory:
+                    type: string
+                    description: GPU memory.
+                  threadPercentage:
+                    type: integer
+                    description: Threads, where 100 is one GPU's worth.
+                  pods:
+                    type: integer
+                    description: GPU pods.
+                description: What other projects' pods hold of this project's quota. It is not part of used.
+              borrowed:
+                type: object
+                properties:
+                  gpus:
+                    type: integer
+                    description: GPU units.
+                  exclusiveGpus:
+                    type: integer
+                    description: Whole GPUs.
+                  memory:
+                    type: string
+                    description: GPU memory.
+                  threadPercentage:
+                    type: integer
+                    description: Threads, where 100 is one GPU's worth.
+                  pods:
+                    type: integer
+                    description: GPU pods.
+                description: What this project's pods hold of other projects' quotas. It is not part of used.
               uncappedPods:
                 description: 'Live GPU pods that lack a limit: older than gpufence or the limit, or from Audit.'
                 type: integer

@@ -1,4 +1,5 @@
 {{- $project := include "gpufence.projectLabel" . -}}
+{{- $lender := include "gpufence.lenderLabel" . -}}
 {{- $notTheWebhook := printf "request.userInfo.username != '%s'" (include "gpufence.webhookAccount" .) -}}
 {{- $actions := ternary "[Warn, Audit]" "[Deny]" (eq .Values.mode "Audit") -}}
 # Policies and not a webhook, so that pod updates never depend on gpufence being up.
@@ -31,6 +32,10 @@ spec:
     - expression: >-
         object.metadata.?labels[?'{{ $project }}'] == oldObject.metadata.?labels[?'{{ $project }}']
       message: the label {{ $project }} follows from the namespace, and cannot be changed
+      reason: Forbidden
+    - expression: >-
+        object.metadata.?labels[?'{{ $lender }}'] == oldObject.metadata.?labels[?'{{ $lender }}']
+      message: the label {{ $lender }} says whose quota the pod runs on, and only gpufence sets it
       reason: Forbidden
     - expression: size(variables.changed) == 0
       messageExpression: >-

@@ -8,7 +8,7 @@ metadata:
     {{- include "gpufence.labels" (list . "webhook") | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [namespaces, nodes, pods, resourcequotas], verbs: [get, list, watch]}
-  # To release a waiting pod, and to say why it waits. The policy gpufence-own-gate allows nothing else.
+  # To release a pod, to say why it waits, and to record a loan. The policy gpufence-own-gate allows nothing else.
   - {apiGroups: [""], resources: [pods, pods/status], verbs: [patch]}
   # To mark a stale node's health as unknown. The policy gpufence-node-keys allows nothing else.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
@@ -29,7 +29,9 @@ rules:
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [gpufence]
     verbs: [get, list, watch, update]
-  # For findings, and pods that cannot start.
+  # To evict a gang whole or not at all, and to warn of a preemptible pod that has one.
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  # For findings, preemption, and pods that cannot start.
   - {apiGroups: [""], resources: [events, pods/eviction], verbs: [create]}
   - {apiGroups: [gpufence.dev], resources: [gpuprojects, mpsconfigs], verbs: [get, list, watch]}
   - {apiGroups: [gpufence.dev], resources: [gpuprojects/status, mpsconfigs/status], verbs: [update]}

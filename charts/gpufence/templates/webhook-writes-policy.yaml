@@ -81,11 +81,14 @@ spec:
   validations:
     - expression: >-
         [variables.before, variables.after].all(side,
-          side.metadata.all(k, k in ['annotations', 'generation', 'managedFields']
+          side.metadata.all(k, k in ['annotations', 'labels', 'generation', 'managedFields']
             || variables.before.metadata[?k] == variables.after.metadata[?k])
-          && side.metadata.?annotations.orValue({}).all(k, k == '{{ include "gpufence.releasedAtAnnotation" $ }}'
+          && side.metadata.?labels.orValue({}).all(k, k == '{{ include "gpufence.lenderLabel" $ }}'
+            || variables.before.metadata.?labels[?k] == variables.after.metadata.?labels[?k])
+          && side.metadata.?annotations.orValue({}).all(k,
+            k in ['{{ include "gpufence.releasedAtAnnotation" $ }}', '{{ include "gpufence.preemptedAtAnnotation" $ }}']
             || variables.before.metadata.?annotations[?k] == variables.after.metadata.?annotations[?k]))
-      message: gpufence may change no label or annotation of a pod but the time of its release
+      message: gpufence may change no label or annotation of a pod but its records of a release, a loan or a preemption
       reason: Forbidden
     - expression: >-
         [variables.before, variables.after].all(side,

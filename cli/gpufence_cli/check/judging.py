@@ -16,6 +16,7 @@ from gpufence.kube.objects import Json, Pod
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS
 from gpufence.quota.headroom import excesses, headroom
 from gpufence.quota.usage import Usage
+from gpufence.requests.preemption import is_preemptible
 from gpufence.requests.templates import templates_named_by
 from gpufence.text import quoted
 from gpufence_cli.check.manifests import CONFIG, PROJECT, Manifest
@@ -107,6 +108,8 @@ def _pod(manifest: Manifest, template: Template, blank: Result, context: Context
             if context.waits and context.gates(template.pod):
                 owner = quota_owner(project.name, found)
                 waits = f"it would wait for the GPU quota of {owner}: {describe_excesses(found)}."
+                if project.pool and is_preemptible(template.pod) and not found[0].room.user:
+                    waits += " It may also get a loan."
                 verdict = Verdict(warnings=(*verdict.warnings, waits))
             else:
                 verdict = Verdict((quota_refusal(project, grant, found, could_fit=True),))

@@ -234,7 +234,7 @@ def _ledger_drift(facts: Facts) -> Iterator[str]:
     for namespace in state.labels:
         owned[state.context(namespace).project_name].append(namespace)
     for name, body in state.bodies.items():
-        counted_now = consumers.tally(owned[name], state.projects[name]).used.to_json()
+        counted_now = consumers.tally(owned[name], state.projects[name], lenders=state.projects).used.to_json()
         if (stated := project_status_of(body).get("used", {})) != counted_now:
             shown, actual = (format_amounts(each) or "nothing" for each in (stated, counted_now))
             yield f"project {name} shows {shown}, and its pods add up to {actual}"

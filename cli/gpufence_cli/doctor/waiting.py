@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from gpufence.api import names
 from gpufence.kube.client import Api
+from gpufence.kube.conditions import find_condition
 from gpufence.kube.objects import annotations_of, gates_of
 from gpufence.quantities import format_duration
 from gpufence.quota.lanes import Cause
+from gpufence.quota.preemption import FINDING
 from gpufence.text import counted, quoted
 from gpufence_cli.doctor.checks import Facts, Outcome, outcome_of
 from gpufence_cli.lines import Lines, read_lines
@@ -35,6 +37,16 @@ async def check_waiting(api: Api, facts: Facts) -> list[Outcome]:
             "warning",
             "The members that run hold GPUs for nothing. See why the others are Pending, or delete the gang.",
         ),
+        outcome_of(
+            "Projects that cannot get their quota back",
+            [
+                f"project {name}: {blocked['message']}"
+                for name, body in facts.state.bodies.items()
+                if (blocked := find_condition(body, FINDING))
+            ],
+            "warning",
+            "Relax that budget, or end those pods. gpufence never forces an eviction.",
+        ),
     ]
 
 
@@ -42,7 +54,8 @@ def _stuck(lines: Lines) -> Iterator[str]:
     for project in lines.state.projects:
         for place in lines.places(project):
             is_unformed = place.cause == Cause.GANG.value and place.waited_seconds > _FORMING_SECONDS
-            if is_unformed or place.cause == Cause.TOO_LARGE.value:
+            may_borrow = place.preemptible and bool(lines.state.projects[project].pool)
+            if is_unformed or (place.cause == Cause.TOO_LARGE.value and not may_borrow):
                 waited = format_duration(place.waited_seconds)
                 yield f"{place.namespace}/{place.name} has waited {waited} for {place.waits_for}"
     if orphans := [pod for pod in lines.pods.get("", ()) if pod.is_waiting]:

@@ -44,6 +44,8 @@ async def show_available(api: Api, *, user: str | None, output: Format) -> int:
                 else "Nobody waits now"
             )
             say(f"A pod that does not fit waits for its turn. {ahead}: see gpufence queue.")
+        if policy.project.pool:
+            say(f"With --preemptible, it may also borrow idle quota in pool {policy.project.pool}.")
     else:
         about: Json = {"user": view.user, "namespace": view.namespace, "project": view.project}
         about |= {"whenFull": policy.project.spec.when_full, "waitingPods": view.waiting_pods}

@@ -132,6 +132,8 @@ class _Offers:
                 whose = "the user's own limit" if room.user else "the project's quota"
                 used, limit = (format_amount(dimension, each) for each in (room.used, room.limit))
                 how_full = f"{used} of {limit} in use" if room.limit else "none allowed"
+                if room.lent:
+                    how_full += f", {format_amount(dimension, room.lent)} of it lent"
                 yield Bound(room.free, f"{whose} of {dimension.resource} ({how_full})")
 
 

@@ -17,6 +17,7 @@ from gpufence.quota.dimensions import MEMORY
 from gpufence.quota.gangs import FINDING
 from gpufence.quota.usage import NOTHING
 from gpufence.requests.pods import read_request
+from gpufence.requests.preemption import is_preemptible, lender_of
 from gpufence.text import counted, quoted
 from gpufence_cli.cluster import if_allowed, live_pods
 from gpufence_cli.cluster_state import ClusterState, ask_reach, read_claims, read_cluster_state
@@ -36,6 +37,7 @@ _HEADINGS = (
     "NAMESPACE",
     "NAME",
     "PROJECT",
+    "QUOTA OF",
     "USER",
     "STATUS",
     "NODE",
@@ -94,7 +96,11 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
         for pod in pods
         if (entry := _entry(pod, measured.get(pod["metadata"]["uid"]), state))
     ]
-    entries = [each for each in entries if project in (None, each["project"]) and user in (None, each["user"])]
+    entries = [
+        each
+        for each in entries
+        if (project is None or project in (each["project"], each["lender"])) and user in (None, each["user"])
+    ]
     shown = {project} if project else state.bodies if everywhere else {state.context(api.namespace).project_name}
     holds = [
         {"project": name, **hold}
@@ -177,8 +183,8 @@ async def _from_events(api: Api) -> dict[str, _Measured]:
     measured: defaultdict[str, _Measured] = defaultdict(_Measured)
     for event in events or ():
         kind = "GpuGone" if event["reason"] == "GPUGone" else event["reason"].removeprefix("GPU")
-        # These two can be told from the pods themselves.
-        if kind not in (FINDING, "NoNode"):
+        # These can be told from the pods themselves.
+        if kind not in (FINDING, "NoNode", "Preempted"):
             measured[event["involvedObject"].get("uid", "")].findings.add(kind)
     return measured
 
@@ -200,6 +206,8 @@ def _entry(pod: Pod, measured: _Measured | None, state: ClusterState) -> Json | 
         "namespace": metadata["namespace"],
         "name": metadata["name"],
         "project": policy.project.name if policy else labels_of(pod).get(names.PROJECT_LABEL),
+        "lender": lender_of(pod) or None,
+        "preemptible": is_preemptible(pod),
         "user": annotations_of(pod).get(names.USER_ANNOTATION),
         "status": _status_of(pod),
         "node": pod["spec"].get("nodeName"),
@@ -218,7 +226,7 @@ def _entry(pod: Pod, measured: _Measured | None, state: ClusterState) -> Json | 
 
 def _status_of(pod: Pod) -> str | None:
     if "deletionTimestamp" in pod["metadata"]:
-        return "Terminating"
+        return "Preempted" if names.PREEMPTED_AT_ANNOTATION in annotations_of(pod) else "Terminating"
     return "Waiting" if names.QUOTA_GATE in gates_of(pod) else pod["status"].get("phase")
 
 
@@ -228,7 +236,7 @@ def _total(amounts: list[int | None]) -> int | None:
 
 def _print(entries: list[Json], holds: list[Json], reservations: list[Json], *, where: str) -> None:
     if entries:
-        print_table(_HEADINGS, list(map(_row, entries)), right=(7, 8, 9))
+        print_table(_HEADINGS, list(map(_row, entries)), right=(8, 9, 10))
     else:
         complain(f"no GPU pods{where}", prefix="none")
     for entry in [each for each in entries if each["noNode"]][:_MAX_REASONS_SHOWN]:
@@ -245,7 +253,9 @@ def _row(entry: Json) -> list[Cell]:
     age = datetime.now(UTC) - datetime.fromisoformat(entry["since"])
     remarks = [*entry["findings"], *(word for key, word in _REMARKS.items() if entry[key])]
     return [
-        *(entry[key] or "-" for key in ("namespace", "name", "project", "user", "status", "node")),
+        *(entry[key] or "-" for key in ("namespace", "name", "project")),
+        entry["lender"] or entry["project"] or "-",
+        *(entry[key] or "-" for key in ("user", "status", "node")),
         ",".join(map(short_uuid, entry["gpuUuids"])) or str(entry["charge"]["gpus"] or "-"),
         format_duration(age.total_seconds()),
         gib(entry["grantedBytes"]),

@@ -1,8 +1,11 @@
 """`gpufence projects`: use against quota."""
 
+from datetime import UTC, datetime
+
 from gpufence.api import names
 from gpufence.api.statuses import project_status_of
 from gpufence.kube.client import Api
+from gpufence.kube.conditions import timestamp
 from gpufence.kube.objects import Json
 from gpufence.quota.codec import decode_ledger
 from gpufence.quota.dimensions import (
@@ -14,14 +17,14 @@ from gpufence.quota.dimensions import (
     amounts_to_json,
     format_amount,
 )
-from gpufence.quota.policy import Project
+from gpufence.quota.policy import Project, limits_in
 from gpufence.quota.reserved import reserved_in
-from gpufence.quota.usage import Usage, total
+from gpufence.quota.usage import NOTHING, Usage, total
 from gpufence.settings import Settings
 from gpufence_cli.cluster import installed_settings, require
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format
-from gpufence_cli.rendering import Cell, Coloured, bar, print_document, print_table
+from gpufence_cli.rendering import Cell, Coloured, bar, format_amounts, print_document, print_table, say
 
 _HEADINGS = ("PROJECT", "MODE", *(each.heading for each in RESOURCES.values()), "NAMESPACES", "NOTES")
 _MAX_NAMESPACES_SHOWN = 3
@@ -29,18 +32,20 @@ _MAX_NAMESPACES_SHOWN = 3
 
 async def show_projects(api: Api, *, namespace: str | None, output: Format) -> None:
     bodies, settings = await require(api.items(names.PROJECTS_PATH), "GPUProjects"), await installed_settings(api)
-    entries = [_entry(body, settings) for body in bodies]
+    entries = [_entry(body, settings, now=api.clock.now()) for body in bodies]
     entries = [entry for entry in entries if namespace is None or namespace in entry["namespaces"]]
     if output != "table":
         print_document({"projects": entries}, output)
     elif entries:
         print_table(_HEADINGS, list(map(_row, entries)))
+        for entry in entries:
+            _print_remarks(entry)
     else:
         complain(f"no GPUProject has namespace {namespace}" if namespace else "no GPUProject", prefix="none")
 
 
-def _entry(body: Json, settings: Settings) -> Json:
-    project, status = Project.from_object(body), project_status_of(body)
+def _entry(body: Json, settings: Settings, *, now: float) -> Json:
+    project, status = Project.from_object(body, now=now), project_status_of(body)
     troubles = (
         each for each in status.get("conditions", ()) if (each["status"] == "True") != (each["type"] == "Ready")
     )
@@ -54,6 +59,13 @@ def _entry(body: Json, settings: Settings) -> Json:
         "namespaces": status.get("namespaces", []),
         "quota": amounts_to_json(project.quota),
         "used": status.get("used", {}),
+        "pool": project.pool or None,
+        "lent": status.get("lent") or NOTHING.to_json(),
+        "borrowed": status.get("borrowed") or NOTHING.to_json(),
+        "extraQuota": [
+            amounts_to_json(limits_in(extra)) | {"until": timestamp(datetime.fromtimestamp(extra.until, UTC))}
+            for extra in sorted(project.extras, key=lambda extra: extra.until)
+        ],
         "reserved": total(each.amounts for each in reserved).to_json(),
         "whenFull": project.spec.when_full,
         "waitingPods": status.get("waitingPods", 0),
@@ -71,6 +83,8 @@ def _row(entry: Json) -> list[Cell]:
         (entry["waitingPods"], "waiting"),
         (entry["reserved"]["gpus"], "reserved"),
         (held, "held"),
+        (entry["lent"]["gpus"], "lent"),
+        (entry["borrowed"]["gpus"], "borrowed"),
         (entry["uncappedPods"], "uncapped"),
     )
     notes = [*entry["problems"], *(f"{count} {what}" for count, what in counts if count)]
@@ -81,6 +95,14 @@ def _row(entry: Json) -> list[Cell]:
         ",".join(spaces[:_MAX_NAMESPACES_SHOWN]) + more or "-",
         Coloured(", ".join(notes) or "-", "yellow" if entry["problems"] else None),
     ]
+
+
+def _print_remarks(entry: Json) -> None:
+    for key in ("lent", "borrowed"):
+        if amounts := format_amounts(entry[key] | {"pods": 0}):
+            say(f"Project {entry['name']} has {key}: {amounts}")
+    for extra in entry["extraQuota"]:
+        say(f"Project {entry['name']} has extra quota until {extra['until']}: {format_amounts(extra | {'until': 0})}")
 
 
 def _use(dimension: Dimension, used: int, limit: int | None) -> str:

@@ -1,9 +1,11 @@
 """`gpufence queue`: who waits for quota, in which order, and for what."""
 
+from typing import NamedTuple
+
 from pydantic.alias_generators import to_camel
 
 from gpufence.admission.line_view import Place
-from gpufence.admission.quota_view import LINE_QUERY
+from gpufence.admission.quota_view import LINE_QUERY, Loan, loans_of
 from gpufence.api import names
 from gpufence.errors import UnhealthyError
 from gpufence.kube.client import Api
@@ -16,15 +18,22 @@ from gpufence_cli.failures import complain
 from gpufence_cli.lines import read_lines
 from gpufence_cli.options import Format, Target
 from gpufence_cli.rendering import Cell, format_amounts, print_document, print_table
+from gpufence_cli.views.reservations import loan_entry, print_loans
 
 _HEADINGS = ("PROJECT", "PLACE", "NAMESPACE", "NAME", "USER", "PRIORITY", "REQUEST", "WAITED", "WAITS FOR")
 
 
+class _Found(NamedTuple):
+    lines: dict[str, list[Place]]
+    loans: list[Loan]
+    hidden: list[str]
+
+
 async def show_queue(api: Api, target: Target, *, project: str | None, user: str | None, output: Format) -> None:
     everywhere = target.all_namespaces or (bool(project) and not target.namespace)
-    lines, hidden = await _as_viewer(api, project, everywhere=everywhere), list[str]()
-    if lines is None:
-        lines, hidden = await _from_webhook(api, project, everywhere=everywhere)
+    lines, loans, hidden = await _as_viewer(api, project, everywhere=everywhere) or await _from_webhook(
+        api, project, everywhere=everywhere
+    )
     entries = [
         {"project": name} | {to_camel(field): value for field, value in place.model_dump().items()}
         for name, places in sorted(lines.items())
@@ -32,18 +41,20 @@ async def show_queue(api: Api, target: Target, *, project: str | None, user: str
         if user in (None, place.user)
     ]
     if output != "table":
-        print_document({"pods": entries, "hidden": hidden}, output)
+        print_document({"pods": entries, "loans": list(map(loan_entry, loans)), "hidden": hidden}, output)
     elif entries:
         print_table(_HEADINGS, list(map(_row, entries)), right=(1, 5, 7))
     else:
         whose = f" of user {quoted(user)}" if user else ""
         where = f" in namespace {api.namespace}" if hidden else f" in project {min(lines)}" if len(lines) == 1 else ""
         complain(f"no pod{whose} waits for quota{where}", prefix="none")
+    if output == "table":
+        print_loans(loans)
     if hidden:
         complain(f"{'; '.join(hidden)}. The ClusterRole gpufence-viewer shows them.", prefix="hidden")
 
 
-async def _as_viewer(api: Api, project: str | None, *, everywhere: bool) -> dict[str, list[Place]] | None:
+async def _as_viewer(api: Api, project: str | None, *, everywhere: bool) -> _Found | None:
     """Return None to someone who may not see all projects and pods."""
     if await if_allowed(api.get(names.PROJECTS_PATH, {"limit": "1"})) is None:
         return None
@@ -55,11 +66,14 @@ async def _as_viewer(api: Api, project: str | None, *, everywhere: bool) -> dict
     )
     if wanted == [""]:
         raise _no_project(api)
-    lines = await if_allowed(read_lines(api, state))
-    return None if lines is None else {name: lines.places(name) for name in wanted}
+    if (lines := await if_allowed(read_lines(api, state))) is None:
+        return None
+    ledgers = [(name, state.ledger_of(name)) for name in state.projects]
+    loans = {loan for name in wanted for loan in loans_of(name, ledgers)}
+    return _Found({name: lines.places(name) for name in wanted}, sorted(loans), [])
 
 
-async def _from_webhook(api: Api, project: str | None, *, everywhere: bool) -> tuple[dict[str, list[Place]], list[str]]:
+async def _from_webhook(api: Api, project: str | None, *, everywhere: bool) -> _Found:
     if (view := await ask_webhook(api, api.namespace, query=LINE_QUERY)) is None:
         raise no_answer_in(api.namespace)
     if view.project is None:
@@ -71,7 +85,7 @@ async def _from_webhook(api: Api, project: str | None, *, everywhere: bool) -> t
         hidden.append(f"{counted(others, 'more pod')} in this line")
     if everywhere and not project:
         hidden.append("other projects")
-    return {view.project: places}, hidden
+    return _Found({view.project: places}, view.loans, hidden)
 
 
 def _no_project(api: Api) -> UnhealthyError:

@@ -1,10 +1,13 @@
-"""Quota that is taken, but by no pod that a list would show: claims, holds and reservations."""
+"""Quota that is taken, but by no pod that a project's list would show: claims, holds, reservations and loans."""
 
 from collections.abc import Iterable
 
+from gpufence.admission.quota_view import Loan
 from gpufence.kube.objects import Json
 from gpufence.quota.claim_index import Claim
+from gpufence.quota.dimensions import PODS
 from gpufence.quota.reserved import Reserved
+from gpufence.text import counted
 from gpufence_cli.rendering import format_amounts, say
 
 
@@ -51,3 +54,13 @@ def print_reservations(entries: list[Json]) -> None:
         say(describe_reservation(entry))
     if entries:
         say("Reserved pods are being created. If that failed, their quota is free again in about a minute.")
+
+
+def loan_entry(loan: Loan) -> Json:
+    return {"lender": loan.lender, "borrower": loan.borrower, "amounts": loan.amounts.to_json()}
+
+
+def print_loans(loans: Iterable[Loan]) -> None:
+    for lender, borrower, amounts in loans:
+        shown = format_amounts(amounts.to_json() | {"pods": 0})
+        say(f"Project {borrower} runs {counted(amounts[PODS], 'pod')} on the quota of {lender}: {shown}")

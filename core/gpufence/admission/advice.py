@@ -19,6 +19,7 @@ _RECORDS = (
     names.CREATOR_ANNOTATION,
     names.QUEUED_AT_ANNOTATION,
     names.RELEASED_AT_ANNOTATION,
+    names.PREEMPTED_AT_ANNOTATION,
     names.CLAIMS_ANNOTATION,
 )
 _LOOKS_LIKE_OURS = re.compile(r"gpu[-_.]?fen", re.I)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
-from gpufence.admission import advice, dra, gangs, node_advice, whole_gpus
+from gpufence.admission import advice, dra, gangs, loans, node_advice, whole_gpus
 from gpufence.admission.ceilings import ceiling_refusals
 from gpufence.admission.dra import DraSupport
 from gpufence.admission.fleet import Reach, ReachOf
@@ -51,6 +51,8 @@ class Context(NamedTuple):
     """The pod's GPU claims, as they have just been read. None for those that it records."""
     dra: DraSupport | None = None
     """None where that is not known."""
+    lenders: tuple[Project, ...] | None = None
+    """The others in its project's pool. None where they are not known."""
 
     @property
     def audit(self) -> bool:
@@ -115,7 +117,10 @@ def decide(pod: Pod, context: Context, *, mutated: bool = False) -> Decision:
     if policy is not None and grant.uses_gpus and not refusals:
         rooms = headroom(policy.project, context.user, InUse())
         if found := excesses(rooms, grant.charge.plus(grant.unallocated_claims)):
-            refusals.append(quota_refusal(policy.project, grant, found, could_fit=False))
+            if found[0].room.user or not loans.could_borrow(pod, grant, grant.charge, policy.project, context.lenders):
+                refusals.append(quota_refusal(policy.project, grant, found, could_fit=False))
+            else:
+                warnings = chain([loans.only_on_a_loan(found)], warnings)
     if refusals:
         warnings = advice.spelling_warnings(pod)
     return Decision(grant, Verdict(tuple(refusals), tuple(islice(warnings, MAX_MESSAGES))))
@@ -208,7 +213,10 @@ def _warnings(pod: Pod, grant: Grant, context: Context, reach: Reach | None) -> 
     if context.project is None or not grant.uses_gpus:
         return
     prefix = "Audit: under Enforce, " if context.audit else ""
-    yield from (prefix + each for each in gangs.pod_warnings(pod, grant, context.project, context.user))
+    yield from (
+        prefix + each for each in gangs.pod_warnings(pod, grant, context.project, context.user, context.lenders)
+    )
+    yield from loans.pod_warnings(pod, grant, context.project)
     if grant.why_whole:
         yield prefix + whole_gpus.made_whole_warning(grant, grant.why_whole)
     for warning in node_advice.node_warnings(pod, grant, context.project, reach) if grant.placement else ():

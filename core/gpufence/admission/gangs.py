@@ -1,7 +1,8 @@
 """Warnings about gangs that can never form or fit. Their pods would wait for good, and nothing would fail."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from gpufence.admission.loans import could_borrow, only_on_a_loan
 from gpufence.admission.sentences import describe_whole_quota, quota_owner
 from gpufence.api import names
 from gpufence.kube.objects import Pod, annotations_of
@@ -12,7 +13,9 @@ from gpufence.requests.grants import Grant
 from gpufence.text import counted
 
 
-def pod_warnings(pod: Pod, grant: Grant, project: Project, user: str | None) -> Iterator[str]:
+def pod_warnings(
+    pod: Pod, grant: Grant, project: Project, user: str | None, lenders: Sequence[Project] | None
+) -> Iterator[str]:
     annotations, size = annotations_of(pod), gang_size_of(pod)
     if names.GANG_SIZE_ANNOTATION not in annotations:
         if names.GANG_ANNOTATION in annotations:
@@ -22,6 +25,9 @@ def pod_warnings(pod: Pod, grant: Grant, project: Project, user: str | None) -> 
     elif pod["spec"].get("nodeName"):
         yield "a pod with a nodeName cannot wait, so it does not wait for its gang either."
     elif found := excesses(headroom(project, user, InUse()), grant.charge.times(size)):
+        if not found[0].room.user and could_borrow(pod, grant, grant.charge.times(size), project, lenders):
+            yield only_on_a_loan(found)
+            return
         yield (
             f"a gang of {size} such pods can never fit the GPU quota of {quota_owner(project.name, found)}: "
             f"{describe_whole_quota(found)}. It will wait until the quota is raised."

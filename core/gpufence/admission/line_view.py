@@ -27,6 +27,7 @@ class Place(BaseModel):
     user: str
     priority: int
     gang: str | None
+    preemptible: bool = False
     request: Json
     waited_seconds: int
     cause: str
@@ -41,7 +42,7 @@ def places_in(ledger: Ledger, project: Project, pods: Iterable[Consumer], *, now
     words: dict[Lane, str] = {}
     for number, (pod, lane, obstacle) in enumerate(Line(ledger, project, consumers, now=now).in_order(), start=1):
         if lane not in words:
-            words[lane] = _waits_for(lane, obstacle)
+            words[lane] = _waits_for(lane, obstacle) + _or_a_loan(lane, obstacle, project)
         yield Place(
             place=None if lane.obstacle else number,
             namespace=pod.namespace,
@@ -49,6 +50,7 @@ def places_in(ledger: Ledger, project: Project, pods: Iterable[Consumer], *, now
             user=pod.shape.user,
             priority=pod.shape.priority,
             gang=pod.membership.gang.name if pod.membership else None,
+            preemptible=pod.shape.is_preemptible,
             request=pod.shape.basis.charge(project).to_json(),
             waited_seconds=max(0, int(now - pod.created)),
             cause=obstacle.cause.value,
@@ -74,6 +76,12 @@ def _waits_for(lane: Lane, obstacle: Obstacle) -> str:
             return "another scheduling gate"
 
 
+def _or_a_loan(lane: Lane, obstacle: Obstacle, project: Project) -> str:
+    lacks_room = obstacle.cause in (Cause.QUOTA, Cause.TURN, Cause.TOO_LARGE)
+    is_users_own = any(excess.room.user for excess in obstacle.excesses)
+    return ", or a loan" if project.pool and lane.may_borrow and lacks_room and not is_users_own else ""
+
+
 def pod_message(lane: Lane, obstacle: Obstacle, project: Project, *, namespace: str) -> str:
     """Return what a waiting pod says. It has no figure that moves, or every pod that ends would cost a write to all."""
     resources = " and ".join(excess.room.dimension.resource for excess in obstacle.excesses)
@@ -93,6 +101,8 @@ def pod_message(lane: Lane, obstacle: Obstacle, project: Project, *, namespace: 
             text = f'{_WAITING}: {needs} more {resources} than project "{project.name}" has free.'
         case _:
             text = f'{_WAITING}: what project "{project.name}" has free is kept for a pod that has waited longer.'
+    if _or_a_loan(lane, obstacle, project):
+        text += " It may also get a loan."
     return f"{text} See: gpufence queue -n {namespace}"
 
 

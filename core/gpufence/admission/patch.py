@@ -115,22 +115,29 @@ def _gate_operations(pod: Pod, *, is_wanted: bool) -> Iterator[Json]:
 def _identity_operations(pod: Pod, grant: Grant, context: Context, more: Mapping[str, str]) -> Iterator[Json]:
     metered = grant.uses_gpus and context.policy is not None
     metadata, project = pod.get("metadata") or {}, context.project_name if metered else None
-    yield from key_operations("/metadata/labels", metadata.get("labels"), names.PROJECT_LABEL, project)
+    labels = {names.PROJECT_LABEL: project, names.LENDER_LABEL: None}
+    yield from map_operations("/metadata/labels", metadata.get("labels") or {}, labels)
     # A claim that cannot be found yet may turn out to be for GPUs, and must then have a user.
     recorded = metered or (bool(grant.claims) and context.policy is not None)
     wanted = {names.USER_ANNOTATION: context.user if recorded else None, **more}
     wanted[names.CLAIMS_ANNOTATION] = encode_uses(grant.claims) if recorded else None
+    # A copy of a pod has these from the original.
+    wanted |= {names.RELEASED_AT_ANNOTATION: None, names.PREEMPTED_AT_ANNOTATION: None}
     if not context.audit:
         wanted.update(grant.added_annotations)
     yield from annotation_operations(pod, wanted)
 
 
 def annotation_operations(body: Body, wanted: Mapping[str, str | None]) -> Iterator[Json]:
-    annotations: Json = dict(annotations_of(body))
+    return map_operations("/metadata/annotations", annotations_of(body), wanted)
+
+
+def map_operations(path: str, mapping: Mapping[str, str], wanted: Mapping[str, str | None]) -> Iterator[Json]:
+    current: Json = dict(mapping)
     for key, value in wanted.items():
-        yield from key_operations("/metadata/annotations", annotations, key, value)
+        yield from key_operations(path, current, key, value)
         if value is not None:
-            annotations[key] = value
+            current[key] = value
 
 
 def key_operations(path: str, mapping: Json | None, key: str, value: str | None) -> Iterator[Json]:

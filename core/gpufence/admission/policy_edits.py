@@ -3,12 +3,12 @@
 Only what a save changes is judged, so that an object which others have overtaken can still be edited.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from gpufence.admission.verdict import Verdict
 from gpufence.api.specs import Amounts, ConfigSpec
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, Dimension
-from gpufence.quota.policy import Project
+from gpufence.quota.policy import Project, lenders_of, limits_in
 from gpufence.refusals import ConfigOverCeiling, NamespaceTaken
 from gpufence.text import quoted
 
@@ -20,7 +20,7 @@ def decide_project(
     project: Project,
     *,
     old: Project | None,
-    others: Iterable[Project],
+    others: Collection[Project],
     exempt: frozenset[str],
     missing: Iterable[str] = (),
 ) -> Verdict:
@@ -41,6 +41,9 @@ def decide_project(
             f"pods that wait in a removed namespace are all released, unless it joins another project within "
             f"{MOVE_SECONDS} s."
         )
+    is_new_pool = project.pool and not (old and old.pool == project.pool)
+    if is_new_pool and not lenders_of(project, others):
+        warnings.append(f"no other project that waits is in pool {quoted(project.pool)} yet.")
     known = set(_surprises(old)) if old else set()
     return Verdict(tuple(refusals), (*warnings, *(each for each in _surprises(project) if each not in known)))
 
@@ -56,6 +59,15 @@ def _surprises(project: Project) -> Iterator[str]:
         yield "spec.quota.exclusiveGpus: 0 sets no limit here. It means none only where memory or threads are limited."
     if "queue" in spec.model_fields_set and not project.waits:
         yield "spec.queue has no effect without spec.whenFull: Wait."
+    if "lending" in spec.model_fields_set and not project.waits:
+        yield "spec.lending has no effect without spec.whenFull: Wait."
+    if {"lend", "borrow"} & spec.lending.model_fields_set and not spec.lending.pool:
+        yield "spec.lending.lend and borrow have no effect without spec.lending.pool."
+    for index, extra in enumerate(spec.extra_quota):
+        if extra not in project.extras:
+            yield f"spec.extraQuota[{index}] has ended, and adds nothing."
+        elif unlimited := [each.resource for each in limits_in(extra) if each not in project.quota]:
+            yield f"spec.extraQuota[{index}].{unlimited[0]} has no effect: the project has no such limit."
     if 0 < spec.quota.memory < spec.per_container.memory:
         yield "spec.perContainer.memory is above spec.quota.memory, so a pod that gets it as its default is refused."
 

@@ -18,6 +18,7 @@ from gpufence.api.statuses import HoldStatus, project_status_of
 from gpufence.kube.objects import Json
 from gpufence.quota.codec import EncodedUsage
 from gpufence.quota.headroom import InUse
+from gpufence.quota.ledger import Ledger
 from gpufence.quota.policy import Limits, Policy, Project
 from gpufence.quota.reserved import Reserved
 from gpufence.quota.usage import NOTHING, Usage, total
@@ -39,6 +40,24 @@ class NodeKind(NamedTuple):
     free: Mapping[str, int]
 
 
+class Loan(NamedTuple):
+    """All that one project's pods hold of another's quota."""
+
+    lender: str
+    borrower: str
+    amounts: EncodedUsage
+
+
+def loans_of(project: str, ledgers: Iterable[tuple[str, Ledger | None]]) -> list[Loan]:
+    """Return those that a project has given or taken."""
+    return sorted(
+        Loan(lender, borrower, amounts)
+        for borrower, ledger in ledgers
+        for lender, amounts in (ledger.borrowed.items() if ledger else ())
+        if project in (lender, borrower)
+    )
+
+
 class QuotaView(BaseModel):
     """One user's limits in one namespace, and what is in use against them."""
 
@@ -54,6 +73,9 @@ class QuotaView(BaseModel):
     holds: list[HoldStatus] = []
     reserved: list[Reserved] = []
     """Part of `used`."""
+    lent: EncodedUsage = NOTHING
+    """Likewise."""
+    loans: list[Loan] = []
     dra: DraSupport | None = None
     waiting_pods: int = 0
     line: list[Place] | None = None
@@ -73,6 +95,7 @@ class QuotaView(BaseModel):
         return InUse(
             project=self.used,
             user=self.used_by_user,
+            lent=self.lent,
             held=total(Usage.from_json(hold["held"]) for hold in self.holds if hold["user"] != self.user),
             reserved=total(each.amounts for each in self.reserved),
             reserved_by_user=total(each.amounts for each in self.reserved if each.user == self.user),
@@ -103,6 +126,7 @@ def quota_view_in(
         dra=context.dra,
         used=in_use.project,
         used_by_user=in_use.user,
+        lent=in_use.lent,
         holds=project_status_of(project).get("holds", []),
         waiting_pods=project_status_of(project).get("waitingPods", 0),
         reserved=_named_only_in(context.namespace, reserved),

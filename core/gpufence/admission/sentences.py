@@ -172,6 +172,8 @@ def _in_use(room: Headroom) -> str:
     text = f"in use {format_amount(room.dimension, room.used)} of {format_amount(room.dimension, room.limit)}"
     if room.held:
         text += f" ({format_amount(room.dimension, room.held)} of it held for users whose pods ended)"
+    if room.lent:
+        text += f" ({format_amount(room.dimension, room.lent)} of it lent)"
     if room.reserved:
         text += f" ({format_amount(room.dimension, room.reserved)} of it reserved for pods that do not exist yet)"
     return text

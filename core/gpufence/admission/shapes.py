@@ -101,10 +101,20 @@ class _Strategy(_Shape):
     rollingUpdate: _RollingUpdate | None = None
 
 
+class _FailureRule(_Shape):
+    onPodConditions: list[dict[str, Any]] | None = None
+
+
+class _FailurePolicy(_Shape):
+    rules: list[_FailureRule] | None = None
+
+
 class _WorkloadSpec(_Shape):
     replicas: Count = None
     parallelism: Count = None
     completions: Count = None
+    backoffLimit: Count = None
+    podFailurePolicy: _FailurePolicy | None = None
     strategy: _Strategy | None = None
     updateStrategy: _Strategy | None = None
     template: dict[str, Any] | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, cast
 
-from gpufence.admission import advice, gangs
+from gpufence.admission import advice, gangs, loans
 from gpufence.admission.decision import Context, Decision, decide
 from gpufence.admission.replicas import pods_at_once, pods_once_resumed, surge_of, unavailable_of
 from gpufence.admission.sentences import describe_excesses, quota_owner
@@ -18,6 +18,7 @@ from gpufence.refusals import MAX_MESSAGES
 from gpufence.requests.gangs import gang_size_of, stated_gang_name
 from gpufence.requests.grants import resolve
 from gpufence.requests.pods import read_request
+from gpufence.requests.preemption import is_preemptible
 from gpufence.text import counted, quoted
 
 _ROLL_IN_PLACE = "set maxSurge to 0 and maxUnavailable to 1."
@@ -70,8 +71,8 @@ def decide_workload(workload: Json, context: Context, *, in_use: InUse, old: Jso
         verdict = Verdict()
     if context.policy is not None and grant.uses_gpus and not verdict.refusals:
         if context.waits:
-            known = set(_gang_warnings(old)) if old else set()
-            warnings.extend(each for each in _gang_warnings(workload) if each not in known)
+            known = set(_line_warnings(old)) if old else set()
+            warnings.extend(each for each in _line_warnings(workload) if each not in known)
         if old is not None and (stall := _stall_warning(workload, old, context, context.policy, grant.charge, in_use)):
             warnings.append(stall)
         elif old is None or not same_request or pods_at_once(workload) > pods_at_once(old):
@@ -108,7 +109,9 @@ def _fit_warnings(workload: Json, context: Context, charge: Usage, rooms: list[H
     replicas = pods_at_once(workload)
     surge = surge_of(workload, replicas)
     if found := excesses(rooms, charge.times(replicas)):
-        yield does_not_fit(counted(replicas, "pod"), found, context)
+        borrows = context.project and context.project.pool and is_preemptible(template_of(workload))
+        outcome = "Some will borrow, or wait." if borrows and not found[0].room.user else ""
+        yield does_not_fit(counted(replicas, "pod"), found, context, outcome=outcome)
     elif found := excesses(rooms, charge.times(replicas + surge)):
         pods = f"{counted(replicas, 'pod')} and a rollout surge of {surge}"
         yield does_not_fit(pods, found, context, outcome=f"A rollout may stall: {_ROLL_IN_PLACE}")
@@ -133,6 +136,11 @@ def _stall_warning(
         return None
     outcome = f"The rollout will stall until quota is free: {_ROLL_IN_PLACE}"
     return does_not_fit("the first new pod", found, context, outcome=outcome)
+
+
+def _line_warnings(workload: Json) -> Iterator[str]:
+    yield from _gang_warnings(workload)
+    yield from loans.job_warnings(workload, template_of(workload))
 
 
 def _gang_warnings(workload: Json) -> Iterator[str]:

@@ -1,6 +1,8 @@
 """The specs of GPUProject and MPSConfig. The chart's CRD schemas are generated from these models."""
 
+import re
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -71,6 +73,25 @@ Seconds = Annotated[
 ]
 NamespaceName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$", max_length=63)]
 Action = Literal["Report", "Evict"]
+# Stricter than Kubernetes' own date-time, which takes some that no library reads.
+_MOMENT_PATTERN = (
+    r"^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}([.][0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])$"
+)
+_MOMENT_ADVICE = "write a date and time with its zone, such as 2027-03-01T00:00:00Z"
+
+
+def _moment(text: str) -> int:
+    if not re.fullmatch(_MOMENT_PATTERN, text):
+        raise ValueError(_MOMENT_ADVICE)
+    return int(datetime.fromisoformat(text).timestamp())
+
+
+Moment = Annotated[
+    int,
+    _read_with(_moment),
+    WithJsonSchema({"type": "string", "format": "date-time", "maxLength": 40, "pattern": _MOMENT_PATTERN}),
+]
+"""In seconds since the epoch."""
 
 
 def _unstored_default(value: str) -> Any:
@@ -173,6 +194,48 @@ class QueueSpec(Model):
     evicted. 10m if absent, and 0s waits for ever."""
 
 
+class LoanLimits(Model):
+    """The most that may be on loan at once. Each field is named after its quota dimension."""
+
+    gpus: Count | None = None
+    """GPU units. Absent sets no limit, and 0 allows none."""
+    exclusive_gpus: Count | None = None
+    """Whole GPUs. Absent sets no limit, and 0 allows none."""
+    memory: TotalMib | None = None
+    """GPU memory, such as 32Gi. Absent sets no limit, and 0 allows none."""
+    thread_percentage: TotalPercentage | None = None
+    """Thread percentages added up. Absent sets no limit, and 0 allows none."""
+
+
+class LendingSpec(Model):
+    """Which projects lend each other idle quota, and how much."""
+
+    pool: Annotated[str, StringConstraints(max_length=63)] = ""
+    """Projects with the same pool lend each other idle quota. It needs whenFull: Wait."""
+    lend: LoanLimits = LoanLimits()
+    """The most that this project lends."""
+    borrow: LoanLimits = LoanLimits()
+    """The most that this project borrows."""
+    min_runtime: Seconds = 600
+    """How long a preemptible pod on this project's quota runs before it may be evicted, be it a borrower's or the
+    project's own. 10m if absent."""
+
+
+class ExtraQuota(Model):
+    """An addition to the quota that ends by itself. It raises only the limits that the project has."""
+
+    gpus: Count = 0
+    """GPU units."""
+    exclusive_gpus: Count = 0
+    """Whole GPUs."""
+    memory: ListedMib = 0
+    """GPU memory, such as 64Gi."""
+    thread_percentage: Count = 0
+    """Thread percentages added up."""
+    until: Moment
+    """When it ends, such as 2027-03-01T00:00:00Z. That stops no running pod."""
+
+
 class ProjectSpec(Model):
     """The namespaces of a team, and how much of the cluster's GPUs they may hold."""
 
@@ -192,6 +255,10 @@ class ProjectSpec(Model):
     behind a scheduling gate, and releases it in its turn."""
     queue: QueueSpec = QueueSpec()
     """How the line is served under whenFull: Wait."""
+    lending: LendingSpec = LendingSpec()
+    """Loans of idle quota to and from other projects, for preemptible pods."""
+    extra_quota: Annotated[tuple[ExtraQuota, ...], Field(max_length=32)] = ()
+    """Additions to the quota, each until its own time."""
     allocation: Literal["DevicePlugin", "DRA"] = _unstored_default("DevicePlugin")
     """How pods that ask for nvidia.com/gpu get it. DevicePlugin, if absent, leaves the request as it is. DRA replaces
     it with a claim for NVIDIA's DRA driver, of the granted memory or of whole GPUs."""

@@ -45,13 +45,17 @@ class ProjectStatus(TypedDict, total=False):
     observedGeneration: int
     """The generation of the spec that this status is about."""
     conditions: Conditions
-    """Ready; and NamespaceConflict, OverQuota, CannotAllocate or UnknownFields while they hold."""
+    """Ready; and NamespaceConflict, OverQuota, PreemptionBlocked, CannotAllocate or UnknownFields while they hold."""
     mode: str
     """The mode in force: Audit if either the project or the chart says so."""
     namespaces: list[str]
     """The namespaces that belong to this project."""
     used: Amounts
-    """The sums over the project's live pods and claims."""
+    """The sums over the project's live pods and claims, but for those on borrowed quota."""
+    lent: Amounts
+    """What other projects' pods hold of this project's quota. It is not part of used."""
+    borrowed: Amounts
+    """What this project's pods hold of other projects' quotas. It is not part of used."""
     uncappedPods: int
     """Live GPU pods that lack a limit: older than gpufence or the limit, or from Audit."""
     waitingPods: int

@@ -29,7 +29,7 @@ class Evictor:
         self._evicted_at.append(time.monotonic())
 
 
-async def evict(api: Api, pod: PodReference, *, resource_version: str | None = None) -> None:
+async def evict(api: Api, pod: PodReference, *, resource_version: str | None = None, dry_run: bool = False) -> None:
     """Without the limit. Raises an ApiError, of status 429 if a disruption budget forbids it for now."""
     eviction = {
         "apiVersion": "policy/v1",
@@ -38,4 +38,4 @@ async def evict(api: Api, pod: PodReference, *, resource_version: str | None = N
         # A later pod may have the same name.
         "deleteOptions": {"preconditions": {"uid": pod.uid, "resourceVersion": resource_version}},
     }
-    await api.request("POST", f"{pod.path}/eviction", eviction)
+    await api.request("POST", f"{pod.path}/eviction", eviction, params={"dryRun": "All"} if dry_run else None)

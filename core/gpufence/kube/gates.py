@@ -1,10 +1,11 @@
-"""Removing a scheduling gate from a pod."""
+"""Patching one pod, and no later one of its name: above all, to remove a scheduling gate."""
 
 import re
 from collections.abc import Mapping
 
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
+from gpufence.kube.objects import Json, gates_of
 from gpufence.kube.pods import PodReference
 
 _OTHER_UID = re.compile("metadata.uid: |Precondition failed: UID")
@@ -12,13 +13,28 @@ _OTHER_UID = re.compile("metadata.uid: |Precondition failed: UID")
 
 async def remove_gate(api: Api, pod: PodReference, gate: str, *, annotations: Mapping[str, str] | None = None) -> bool:
     """Return False if the pod is gone. It does no harm to do this twice, or beside the owners of other gates."""
-    # A UID cannot change, so the patch fails on a later pod of the same name.
-    metadata = {"uid": pod.uid, "annotations": annotations} if annotations else {"uid": pod.uid}
-    patch = {"metadata": metadata, "spec": {"schedulingGates": [{"name": gate, "$patch": "delete"}]}}
+    return await patch_pod(api, pod, {"annotations": annotations} if annotations else {}, _without(gate)) is not None
+
+
+async def remove_gate_with(api: Api, pod: PodReference, gate: str, *, metadata: Json, spec: Json) -> bool:
+    """For changes that must come with the release or not at all. Return False if the pod or its gate is gone."""
+    body = await api.find(pod.path)
+    if body is None or body["metadata"]["uid"] != pod.uid or gate not in gates_of(body):
+        return False
+    version = {"resourceVersion": body["metadata"]["resourceVersion"]}
+    return await patch_pod(api, pod, metadata | version, spec | _without(gate)) is not None
+
+
+async def patch_pod(api: Api, pod: PodReference, metadata: Json, spec: Json | None = None) -> Json | None:
+    """Return the pod, or None if it is gone. A UID cannot change, so the patch fails on a later pod of its name."""
+    patch = {"metadata": {"uid": pod.uid, **metadata}} | ({"spec": spec} if spec else {})
     try:
-        await api.patch(pod.path, patch, strategic=True)
+        return await api.patch(pod.path, patch, strategic=True)
     except ApiError as error:
         if error.status == 404 or (error.status in (409, 422) and _OTHER_UID.search(str(error))):
-            return False
+            return None
         raise
-    return True
+
+
+def _without(gate: str) -> Json:
+    return {"schedulingGates": [{"name": gate, "$patch": "delete"}]}

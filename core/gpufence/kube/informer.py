@@ -100,6 +100,10 @@ class Informer(Generic[Record]):
             self._ahead[key] = version
             self._set(key, self._record_of(body))
 
+    def convert_again(self, body: Body) -> None:
+        """For a record that depends on the time too. `body` must be the one that it was made from."""
+        self._set(_key(body), self._record_of(body))
+
     async def run(self) -> None:
         """Outlasts any API outage, and any error of our own."""
         needs_list, failures = True, 0

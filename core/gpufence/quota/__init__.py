@@ -24,4 +24,11 @@ A gated pod is not charged, and cannot run. These rules keep the pods that are r
 11. A stored grant is never revoked. It retires when its pod is seen ungated, ended or gone. (ConsumerIndex.has_seen)
 12. Any leader finishes the grants that it finds. (the releaser)
 13. A provisional reservation is no grant, and expires within seconds. (Reserver, recount)
+
+These keep a lender's own pods and its borrowers' together within its quota.
+
+14. A loan is a grant in the lender's ledger, which rules 10 to 12 hold for. The patch that removes the gate sets the
+    lender label, and only while the gate is there. (allot; the releaser)
+15. A pod moves home by a grant in its own ledger, which retires when the label is seen gone. (move_home, recount)
+16. Each ledger is planned with the grants that the leader is writing to the others. (the recounter)
 """

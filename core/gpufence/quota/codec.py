@@ -1,10 +1,11 @@
-"""The ledger as it is stored: format 1.
+"""The ledger as it is stored.
 
 It is one string, which costs the API server far less to validate and track than a structure does. Replicas of two
-releases share it during an upgrade, so this format never changes. What it cannot hold needs a new number, and a
-project that uses nothing new must keep format 1, since 0.1.0 replaces a ledger that it cannot read.
+releases share it during an upgrade, so a format never changes. What it cannot hold needs a new number, and a project
+that uses nothing new must keep format 1, since 0.1.0 replaces a ledger that it cannot read.
 
-The optional keys are left out when they are empty. 0.1.0 ignores and drops them, so none may be needed for safety.
+Format 1 has optional keys, which are left out when they are empty. 0.1.0 ignores and drops them, so none may be needed
+for safety. Format 2 adds loans.
 """
 
 from functools import lru_cache
@@ -13,12 +14,13 @@ from typing import Annotated, Literal
 import orjson
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError
 
+from gpufence.kube.objects import Json
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, PODS, THREADS
 from gpufence.quota.holds import Hold
 from gpufence.quota.ledger import NO_LINE, Ledger, LineSummary, Provisional, Reservation, Stamp
-from gpufence.quota.usage import Usage
+from gpufence.quota.usage import NOTHING, Usage
 
-_FORMAT = 1
+_FORMATS = (1, 2)
 _STORED_DIMENSIONS = (GPUS, EXCLUSIVE_GPUS, MEMORY, THREADS, PODS)
 _Amounts = tuple[int, int, int, int, int]
 _Reservation = tuple[str, str, str, _Amounts, str, _Amounts, str]
@@ -28,7 +30,7 @@ _Line = tuple[int, float, tuple[tuple[str, float], ...], tuple[str, ...], _Amoun
 class _Document(BaseModel):
     model_config = ConfigDict(strict=True)
 
-    format: Literal[1]
+    format: Literal[1, 2]
     stamp: tuple[str, int, int]
     generation: int
     namespaces: frozenset[str]
@@ -42,12 +44,16 @@ class _Document(BaseModel):
     failed: float = 0
     claims: int = 0
     line: _Line | None = None
+    lent: _Amounts = (0, 0, 0, 0, 0)
+    loans: tuple[_Reservation, ...] = ()
+    borrowed: dict[str, _Amounts] = {}
+    borrowing: frozenset[str] = frozenset()
 
 
 @lru_cache(maxsize=1024)
 def _encode_usage(usage: Usage) -> tuple[int, ...]:
     if unstored := set(usage).difference(_STORED_DIMENSIONS):
-        raise ValueError(f"ledger format {_FORMAT} cannot hold {sorted(unstored)}")
+        raise ValueError(f"a ledger cannot hold {sorted(unstored)}")
     return tuple(usage[dimension] for dimension in _STORED_DIMENSIONS)
 
 
@@ -65,8 +71,14 @@ EncodedUsage = Annotated[
 
 
 def encode_ledger(ledger: Ledger) -> str:
-    document = {
-        "format": _FORMAT,
+    lending = {
+        "lent": None if ledger.lent == NOTHING else ledger.lent,
+        "loans": ledger.loans,
+        "borrowed": ledger.borrowed,
+        "borrowing": sorted(ledger.borrowing),
+    }
+    document: Json = {
+        "format": 2 if any(lending.values()) else 1,
         "stamp": ledger.stamp[:3],
         "generation": ledger.generation,
         "namespaces": sorted(ledger.namespaces),
@@ -83,7 +95,7 @@ def encode_ledger(ledger: Ledger) -> str:
         "failed": ledger.failed_at,
         "line": None if ledger.line == NO_LINE else ledger.line,
     }
-    document |= {key: value for key, value in optional.items() if value}
+    document |= {key: value for key, value in (optional | lending).items() if value}
     return orjson.dumps(document, default=_as_list).decode()
 
 
@@ -111,6 +123,10 @@ def decode_ledger(text: str) -> Ledger | None:
         missing=document.missing,
         failed_at=document.failed,
         line=LineSummary(*document.line[:4], _decode_usage(document.line[4])) if document.line else NO_LINE,
+        lent=_decode_usage(document.lent),
+        loans=tuple(filter(Reservation.names_a_pod, map(_decode_reservation, document.loans))),
+        borrowed={lender: _decode_usage(amounts) for lender, amounts in document.borrowed.items()},
+        borrowing=document.borrowing,
     )
 
 
@@ -125,4 +141,4 @@ def is_of_later_format(text: str) -> bool:
         document = orjson.loads(text)
     except orjson.JSONDecodeError:
         return False
-    return isinstance(document, dict) and document.get("format", _FORMAT) != _FORMAT
+    return isinstance(document, dict) and document.get("format", 1) not in _FORMATS

@@ -5,7 +5,7 @@ a while those that have gone, because a pod can come and go before the accountan
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Container, Iterable
 from typing import NamedTuple
 
 from gpufence.quota.claim_index import Claim, ClaimIndex
@@ -13,7 +13,8 @@ from gpufence.quota.consumers import Consumer, Shape
 from gpufence.quota.holds import Change
 from gpufence.quota.ledger import Reservation
 from gpufence.quota.policy import Project
-from gpufence.quota.usage import NOTHING, Usage
+from gpufence.quota.preemptible_index import PreemptibleIndex, is_borrowed
+from gpufence.quota.usage import NOTHING, Usage, total
 from gpufence.quota.waiting_index import WaitingIndex
 
 _TOMBSTONE_SECONDS = 120
@@ -26,6 +27,9 @@ class Tally(NamedTuple):
     uncapped_pods: int
     users: dict[str, Usage]
     endless: Usage
+    lent: Usage
+    borrowed: dict[str, Usage]
+    """By lender. It is part of `users`, and not of `used`."""
 
 
 class _Event(NamedTuple):
@@ -45,6 +49,7 @@ class ConsumerIndex:
         self._events: defaultdict[str, list[_Event]] = defaultdict(list)
         self.waiting = WaitingIndex()
         self.claims = ClaimIndex()
+        self.preemptible = PreemptibleIndex()
 
     def get(self, namespace: str, name: str) -> Consumer | None:
         return self._consumers.get((namespace, name))
@@ -55,6 +60,7 @@ class ConsumerIndex:
             self._note_events(old, new, now=now, version=version)
         self.waiting.observe(old, new)
         self.claims.observe_pod(old, new)
+        self.preemptible.observe(old, new)
         if old is not None:
             del self._consumers[old.namespace, old.name]
             if old.is_charged:
@@ -82,6 +88,12 @@ class ConsumerIndex:
         consumer = self._consumers.get((reservation.namespace, reservation.name))
         return consumer if consumer and consumer.uid == reservation.uid and consumer.is_waiting else None
 
+    def borrowing_for(self, reservation: Reservation) -> Consumer | None:
+        """Return a reservation's pod, if it runs on a loan."""
+        consumer = self._consumers.get((reservation.namespace, reservation.name))
+        is_borrowing = consumer and consumer.uid == reservation.uid and consumer.is_charged and consumer.shape.lender
+        return consumer if is_borrowing else None
+
     def changes(self, namespaces: Iterable[str], project: Project, *, after: int) -> list[Change]:
         """Return the beginnings and ends since a resourceVersion, in order."""
         events = [event for name in namespaces for event in self._events.get(name, ()) if event.version > after]
@@ -105,24 +117,34 @@ class ConsumerIndex:
         if (claim := self._claim_named_by(reservation)) and claim.is_charged and not claim.pod_uid:
             return reservation._replace(overlap=claim.charge, overlap_user=claim.user)
         consumer = self._consumers.get((reservation.namespace, reservation.name))
-        if consumer is None or not consumer.is_charged:
+        if consumer is None or not consumer.is_charged or consumer.shape.lender:
             return reservation._replace(overlap=NOTHING, overlap_user="")
         return reservation._replace(overlap=consumer.shape.basis.charge(project), overlap_user=consumer.shape.user)
 
-    def tally(self, namespaces: Iterable[str], project: Project) -> Tally:
+    def tally(self, namespaces: Collection[str], project: Project, *, lenders: Container[str] = ()) -> Tally:
+        """`lenders` are the projects that exist. A pod whose lender does not is charged to its own project."""
+        borrowed: dict[str, Usage] = {}
         used, uncapped, users, endless = NOTHING, 0, dict[str, Usage](), NOTHING
         for namespace in namespaces:
             for charge, user in self.claims.charged_in(namespace).values():
                 used, users[user] = used.plus(charge), users.get(user, NOTHING).plus(charge)
             for shape, count in self._charged.get(namespace, {}).items():
                 charge = shape.basis.charge(project).times(count)
-                used = used.plus(charge)
+                if is_borrowed(shape, home=project.name, lenders=lenders):
+                    borrowed[shape.lender] = borrowed.get(shape.lender, NOTHING).plus(charge)
+                else:
+                    used = used.plus(charge)
                 users[shape.user] = users.get(shape.user, NOTHING).plus(charge)
-                if shape.is_endless:
+                if shape.is_endless and not shape.lender:
                     endless = endless.plus(charge)
                 if shape.basis.is_uncapped(project):
                     uncapped += count
-        return Tally(used, uncapped, users, endless)
+        lent = total(
+            shape.basis.charge(project).times(count)
+            for (namespace, shape), count in self.preemptible.lent_by(project.name).items()
+            if namespace not in namespaces
+        )
+        return Tally(used, uncapped, users, endless, lent, borrowed)
 
     def _claim_named_by(self, reservation: Reservation) -> Claim | None:
         return self.claims.get(reservation.namespace, name) if (name := reservation.claim_name) else None
@@ -134,10 +156,15 @@ class ConsumerIndex:
                 return
             # One that never got a node has run nothing, so its end leaves no hold.
             if (successor or old).node:
-                self._events[old.namespace].append(_Event(version, now, old.shape, ended=True))
-                self.waiting.note_ended(old, now=now)
-        if new and new.is_charged:
+                self._note_end(old, now=now, version=version)
+        if new and new.is_charged and not new.shape.lender:
             self._events[new.namespace].append(_Event(version, now, new.shape, ended=False))
+
+    def _note_end(self, pod: Consumer, *, now: float, version: int) -> None:
+        # A loan has held none of its project's quota, and a preempted pod's is for the pod that waits.
+        if not pod.shape.lender and pod.preempted_at is None:
+            self._events[pod.namespace].append(_Event(version, now, pod.shape, ended=True))
+            self.waiting.note_ended(pod, now=now)
 
     def _uncount(self, consumer: Consumer) -> None:
         shapes = self._charged[consumer.namespace]

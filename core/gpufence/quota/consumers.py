@@ -44,6 +44,9 @@ class Shape(NamedTuple):
     shared_claims: tuple[SharedClaim, ...] = ()
     templates: tuple[str, ...] = ()
     """The claim templates of gpufence's own that it needs."""
+    is_preemptible: bool = False
+    lender: str = ""
+    """The project whose quota it runs on, if that is not its own."""
 
 
 class Gang(NamedTuple):
@@ -58,8 +61,6 @@ class Membership(NamedTuple):
 
     gang: Gang
     has_succeeded: bool
-    is_preemptible: bool
-    released_at: float | None
 
 
 class Consumer(NamedTuple):
@@ -78,6 +79,9 @@ class Consumer(NamedTuple):
     behind_other_gate: bool = False
     message: str = ""
     """What it says of why it waits."""
+    released_at: float | None = None
+    """Only of a gang's member, or a preemptible pod."""
+    preempted_at: float | None = None
 
     @property
     def reference(self) -> PodReference:
@@ -90,6 +94,14 @@ class Consumer(NamedTuple):
     @property
     def is_charged(self) -> bool:
         return self.state is State.ADMITTED
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.grace_end is not None or self.preempted_at is not None
+
+    @property
+    def charged_since(self) -> float:
+        return self.released_at or self.created
 
     def as_of(self, now: float, *, node: NodeShare | None, node_ready: bool) -> "Consumer":
         """Return it as it is counted, given the time and its node."""

@@ -14,7 +14,7 @@ class Muster(NamedTuple):
     gang: Gang
     """With the largest size that any of those below states."""
     running: list[Consumer]
-    """They have quota, and are not being deleted."""
+    """They have quota, and are not on their way out."""
     succeeded: int
     waiting: list[Consumer]
 
@@ -27,7 +27,7 @@ class Muster(NamedTuple):
     def has_started(self) -> bool:
         """Whether some run that were released as a gang of this very size."""
         return any(
-            pod.membership and pod.membership.gang == self.gang and (pod.is_waiting or pod.membership.released_at)
+            pod.membership and pod.membership.gang == self.gang and (pod.is_waiting or pod.released_at)
             for pod in self.running
         )
 
@@ -36,7 +36,7 @@ class Muster(NamedTuple):
         unscheduled = [pod for pod in self.running if not pod.node]
         if not timeout_seconds or len(self.running) - len(unscheduled) + self.succeeded >= self.gang.size:
             return None
-        released = (pod.membership.released_at for pod in unscheduled if pod.membership)
+        released = (pod.released_at for pod in unscheduled)
         return min((at + timeout_seconds for at in released if at), default=None)
 
 
@@ -50,7 +50,7 @@ def muster(members: Collection[Consumer], *, granted: Container[str] = ()) -> Mu
             succeeded += 1
         elif pod.is_waiting and pod.uid not in granted:
             waiting.append(pod)
-        elif pod.is_waiting or (pod.is_charged and pod.grace_end is None):
+        elif pod.is_waiting or (pod.is_charged and not pod.is_leaving):
             running.append(pod)
         else:
             continue

@@ -25,6 +25,8 @@ class InUse(NamedTuple):
     """The part of `project` that is kept for admitted pods that have not been seen yet."""
     reserved_by_user: Usage = NOTHING
     """The same of `user`."""
+    lent: Usage = NOTHING
+    """The part of `project` that other projects' pods hold."""
 
 
 class Headroom(NamedTuple):
@@ -37,6 +39,7 @@ class Headroom(NamedTuple):
     """Set if the limit is that user's own."""
     held: int
     reserved: int
+    lent: int = 0
 
     @property
     def free(self) -> int:
@@ -53,7 +56,7 @@ class Excess(NamedTuple):
 def headroom(project: Project, user: str | None, in_use: InUse) -> list[Headroom]:
     """Return each of the project's limits, and then each of the user's own."""
     rooms = [
-        Headroom(each, limit, in_use.project[each], None, in_use.held[each], in_use.reserved[each])
+        Headroom(each, limit, in_use.project[each], None, in_use.held[each], in_use.reserved[each], in_use.lent[each])
         for each, limit in project.quota.items()
     ]
     if user:

@@ -55,6 +55,7 @@ class Lane:
     gang: Gang | None = None
     at_once: int = 1
     """How many pods its head is. Those behind a gang's head are its members beyond its size."""
+    may_borrow: bool = False
     replaces: bool = False
     """It completes a gang that is running."""
     obstacle: Obstacle | None = None
@@ -64,6 +65,10 @@ class Lane:
     @property
     def head(self) -> Sequence[Consumer]:
         return self.pods[self.served : self.served + self.at_once]
+
+    @property
+    def users(self) -> dict[str, Usage]:
+        return self.by_user or {self.user: self.charge}
 
     @property
     def has_next(self) -> bool:
@@ -115,6 +120,7 @@ class LaneSorter:
 
     def _one_by_one(self, pods: Sequence[Consumer]) -> Lane:
         lane = self._lane_of(pods[0].shape, pods)
+        lane.may_borrow = _may_borrow(pods[0].shape)
         lane.charge = lane.charge.plus(total(self._unpaid_claims(pods[:1]).values()))
         # Under Refuse, a pod is charged from its creation, whatever other gates it has.
         if pods[0].behind_other_gate and self._project.waits:
@@ -159,6 +165,7 @@ class LaneSorter:
             priority=min(shape.priority for shape in shapes),
             gang=gang.gang,
             at_once=shapes.total(),
+            may_borrow=all(_may_borrow(pod.shape) for pod in (*joined, *gang.running)),
             replaces=gang.has_started and self._are_like_the_others(shapes, gang),
             obstacle=None if is_complete else Obstacle(Cause.GANG, members=gang.gang.size - lacking + len(joined)),
         )
@@ -167,3 +174,8 @@ class LaneSorter:
         """Otherwise one small pod that runs would take any other to the front."""
         largest = reduce(Usage.largest, (self._charge_of(pod.shape) for pod in gang.running))
         return all(self._charge_of(shape).beyond(largest) == NOTHING for shape in shapes)
+
+
+def _may_borrow(shape: Shape) -> bool:
+    # A claim that a pod only names can outlast its eviction.
+    return shape.is_preemptible and not shape.shared_claims

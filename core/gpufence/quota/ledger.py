@@ -6,7 +6,7 @@ and leaves out only what it can tell is the same pod, or the same quota, twice.
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from gpufence.quota.headroom import Excess, InUse, excesses, headroom
@@ -100,10 +100,27 @@ class Ledger:
     failed_at: float = 0
     """When a create last failed after it had been admitted."""
     line: LineSummary = NO_LINE
+    lent: Usage = NOTHING
+    """The sum over other projects' pods that run on this quota."""
+    loans: tuple[Reservation, ...] = ()
+    """Grants to other projects' pods, until they are seen released."""
+    borrowed: Mapping[str, Usage] = field(default_factory=dict)
+    """By lender. For the limits on borrowing only: the lenders' ledgers hold the quota."""
+    borrowing: frozenset[str] = frozenset()
+    """The UIDs of the project's gated pods that have a loan. They are part of `borrowed` and `users`."""
 
     @property
     def all_reservations(self) -> tuple[Reservation, ...]:
-        return (*self.reservations, *(each.reservation for each in self.provisional))
+        return (*self.reservations, *self.loans, *(each.reservation for each in self.provisional))
+
+    @property
+    def granted(self) -> frozenset[str]:
+        """The UIDs of the project's pods that have quota, whether or not their gate is gone yet."""
+        return self.borrowing.union(each.uid for each in self.reservations)
+
+    @property
+    def all_lent(self) -> Usage:
+        return self.lent.plus(total(loan.charge for loan in self.loans))
 
     def has_failing_creates(self, *, now: float) -> bool:
         return bool(self.failed_at) and now - self.failed_at < _WARY_SECONDS
@@ -124,7 +141,8 @@ class Batch:
         self._counted: dict[tuple[str, ...], Usage] = {}
         self._users = dict(ledger.users)
         self._held = held_by_user(ledger.holds)
-        self.total = ledger.used.plus(total(self._held.values()))
+        self._lent = ledger.all_lent
+        self.total = ledger.used.plus(self._lent).plus(total(self._held.values()))
         self._reserved_total = NOTHING
         self.reserved: list[tuple[Reservation, Usage]] = []
         """Each reservation that takes any quota, and how much."""
@@ -147,6 +165,7 @@ class Batch:
             user=own,
             held=total(self._held.values()).beyond(own_holds),
             reserved=self._reserved_total,
+            lent=self._lent,
             reserved_by_user=own.beyond(self._ledger.users.get(user, NOTHING)),
         )
 

@@ -2,19 +2,21 @@
 
 The line is never stored. It follows from the gated pods and the ledger, so a new leader, or a command, finds the same
 one. It goes by gang replacements, then priority, then the user with the smallest share of the project, then age.
-Three things must stay true:
+Four things must stay true:
 
 - No idle quota. Whatever fits goes, also past something that does not fit.
 - No starvation. Once a pod has been first in its user's line for overtakeFor, its quota is set aside from smaller pods
   of no higher priority. That is not done where it cannot help: against perUser, or against pods that never end.
 - No half gang. A gang's head is granted in one piece.
+- No loop. Room that pods are being evicted for is kept from those further back, such as their own replacements.
 """
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 
 from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import Consumer
@@ -22,20 +24,33 @@ from gpufence.quota.headroom import Excess, Headroom, InUse, excesses, headroom
 from gpufence.quota.lanes import Cause, Lane, LaneSorter, Obstacle
 from gpufence.quota.ledger import Batch, Ledger, LineSummary, Reservation
 from gpufence.quota.policy import Project
+from gpufence.quota.ranking import by_rank, first_in, heaps_by_user
 from gpufence.quota.usage import NOTHING, Usage, total
 
 # These two keep a ledger small. The next write goes on where one has stopped.
-_MAX_OPEN_GRANTS = 500
+MAX_OPEN_GRANTS = 500
 _MAX_CLOCKS = 500
 _MAX_SET_ASIDE = 8
 # A pod keeps its clock while a more urgent one of its user's is first.
 _CLOCKS_PER_USER = 3
-_Rank = tuple[bool, int, tuple[float, str]]
-_Heap = list[tuple[_Rank, int, Lane]]
+
+
+class Freed(NamedTuple):
+    """What some pods will give back when they have ended."""
+
+    project: Usage = NOTHING
+    users: Mapping[str, Usage] = {}
+
+    def plus(self, other: "Freed") -> "Freed":
+        users = {user: self.users.get(user, NOTHING).plus(more) for user, more in other.users.items()}
+        return Freed(self.project.plus(other.project), {**self.users, **users})
+
+
+NOTHING_FREED = Freed()
 
 
 class Line:
-    """One project's line at one moment. Use it for one of serve, obstacles and in_order."""
+    """One project's line at one moment. Granting changes it, and so does in_order."""
 
     def __init__(self, ledger: Ledger, project: Project, consumers: ConsumerIndex, *, now: float) -> None:
         self._ledger = ledger
@@ -43,11 +58,15 @@ class Line:
         self._now = now
         self._batch = Batch(ledger, project)
         self._endless = consumers.tally(ledger.namespaces, project).endless
-        self._kept_for_vacancies = NOTHING
+        self._kept = NOTHING
+        """For vacancies, and for pods that others are being evicted for."""
+        self._freed = NOTHING_FREED
+        self._granted_elsewhere: dict[str, Usage] = {}
+        self._kept_of_users: dict[str, Usage] = {}
+        """Of the users' own limits, for pods that others are being evicted for."""
         self._rooms: dict[str, list[Headroom]] = {}
         self._empty_rooms: dict[str, list[Headroom]] = {}
-        granted = {each.uid for each in ledger.reservations}
-        self._lanes = list(LaneSorter(consumers, project, granted=granted).lanes(ledger.namespaces, now=now))
+        self._lanes = list(LaneSorter(consumers, project, granted=ledger.granted).lanes(ledger.namespaces, now=now))
         for lane in self._lanes:
             if lane.obstacle is None and (found := _excesses(lane, self._empty_rooms_of)):
                 lane.obstacle = Obstacle(Cause.TOO_LARGE, found)
@@ -55,7 +74,7 @@ class Line:
             [lane for lane in self._lanes if lane.obstacle is None and lane.pods],
             dict(ledger.line.first_since),
         )
-        self._user_lines = _heaps_by_user(eligible)
+        self._user_lines = heaps_by_user(eligible)
         self._clocks: defaultdict[str, dict[Lane, float]] = defaultdict(dict)
         """By user: the lanes whose head has been first in that user's line, and since when."""
         for lane in eligible:
@@ -67,22 +86,72 @@ class Line:
         for user in self._user_lines:
             self._update_clocks(user)
 
-    def serve(self, *, audit: bool, max_pods: int) -> Ledger:
-        """Return the ledger with a grant for each pod that may go now. In Audit they all may."""
+    def serve(self, *, audit: bool, leaving: Freed = NOTHING_FREED) -> None:
+        """Grant each pod that may go now. In Audit they all may. `leaving` is given while pods are being preempted."""
         lanes = (lane for lane in self._lanes if audit or lane.obstacle is None)
-        for lane in _by_rank(lanes, self._share_of):
-            if len(self._batch) - len(self._ledger.missing) >= _MAX_OPEN_GRANTS:
+        for lane in by_rank(lanes, self._share_of):
+            if not self.may_grant_more:
                 break
             # Serving only takes room away, so a lane that cannot go now is done with.
-            if audit or self._obstacle(lane) is None:
-                self._grant(lane)
+            if audit or self.obstacle(lane) is None:
+                self.grant(lane)
+            elif leaving != NOTHING_FREED:
+                leaving = self._keep_room_for(lane, leaving)
+
+    def result(self, *, max_pods: int) -> Ledger:
+        """Return the ledger with this line's grants."""
         return replace(self._batch.result(), line=self._summary(max_pods))
+
+    @property
+    def may_grant_more(self) -> bool:
+        return len(self._batch) - len(self._ledger.missing) < MAX_OPEN_GRANTS
+
+    def still_waiting(self, *, too_large: bool = False) -> Iterator[Lane]:
+        """Yield the lanes that only lack room, in their order. One comes again if the caller has served it."""
+        causes = (None, Cause.TOO_LARGE) if too_large else (None,)
+        lanes = (lane for lane in self._lanes if (lane.obstacle and lane.obstacle.cause) in causes)
+        return by_rank((lane for lane in lanes if lane.has_next or not lane.pods), self._share_of)
+
+    def fits_its_users(self, lane: Lane) -> bool:
+        """Whether perUser allows a lane's head, whoever's quota it would run on."""
+        return not any(excess.room.user for excess in _excesses(lane, self._rooms_of))
+
+    def has_room_for(self, charge: Usage, *, priority: int) -> bool:
+        """For a pod that is not in this line, and comes after all that are."""
+        return self.obstacle(Lane(pods=(), user="", charge=charge, priority=priority)) is None
+
+    def would_go(self, lane: Lane, freed: Freed) -> bool:
+        before = self._freed
+        self.assume_freed(freed)
+        obstacle = self.obstacle(lane)
+        self._freed = before
+        self._rooms.clear()
+        return obstacle is None
+
+    def assume_freed(self, freed: Freed) -> None:
+        """Only for looking ahead. A grant that rests on this must never be stored."""
+        self._freed = self._freed.plus(freed)
+        self._rooms.clear()
+
+    def keep(self, charge: Usage) -> None:
+        self._kept = self._kept.plus(charge)
+        self._rooms.clear()
+
+    def reserve(self, reservation: Reservation) -> None:
+        self._batch.add(reservation)
+        self._rooms.clear()
+
+    def note_loan(self, lane: Lane) -> None:
+        """A lane's head goes on another project's quota. It still counts against its users' limits."""
+        for user, charge in lane.users.items():
+            self._granted_elsewhere[user] = self._granted_elsewhere.get(user, NOTHING).plus(charge)
+        self._move_on(lane)
 
     def obstacles(self) -> Iterator[tuple[Lane, Obstacle]]:
         """Yield each lane that has pods, with what they wait for."""
         for lane in self._lanes:
             if lane.pods:
-                yield lane, self._obstacle(lane) or Obstacle(Cause.TURN)
+                yield lane, self.obstacle(lane) or Obstacle(Cause.TURN)
 
     def in_order(self) -> Iterator[tuple[Consumer, Lane, Obstacle]]:
         """Yield the pods as they would go if none ended and all fitted, and after them those that cannot go yet."""
@@ -91,7 +160,7 @@ class Line:
         def share_of(user: str) -> float:
             return self._share_of(user, more=ahead.get(user, NOTHING))
 
-        for lane in _by_rank((lane for lane in obstacles if lane.obstacle is None), share_of):
+        for lane in by_rank((lane for lane in obstacles if lane.obstacle is None), share_of):
             pods = lane.pods if lane.gang else lane.head
             yield from ((pod, lane, obstacles[lane]) for pod in pods)
             ahead[lane.user] = ahead.get(lane.user, NOTHING).plus(lane.charge)
@@ -99,10 +168,9 @@ class Line:
         for lane in sorted((lane for lane in obstacles if lane.obstacle), key=lambda lane: lane.age):
             yield from ((pod, lane, obstacles[lane]) for pod in lane.pods)
 
-    def _grant(self, lane: Lane) -> None:
-        self._rooms.clear()
+    def grant(self, lane: Lane) -> None:
         if not lane.pods:
-            self._kept_for_vacancies = self._kept_for_vacancies.plus(lane.charge)
+            self.keep(lane.charge)
             return
         for pod in lane.head:
             charge = pod.shape.basis.charge(self._project)
@@ -111,12 +179,30 @@ class Line:
             self._batch.add(Reservation(pod.uid, pod.namespace, pod.name, reserved, pod.shape.user))
             if pod.shape.is_endless:
                 self._endless = self._endless.plus(charge)
+        self._move_on(lane)
+
+    def _keep_room_for(self, lane: Lane, leaving: Freed) -> Freed:
+        """Keep what is free of the room that a lane's pods will have. Return what they leave of `leaving`."""
+        for _ in range(1 if lane.gang else len(lane.pods) - lane.served):
+            if not self.would_go(lane, leaving):
+                break
+            users = dict(leaving.users)
+            for user, charge in lane.users.items():
+                coming = users.get(user, NOTHING)
+                self._kept_of_users[user] = self._kept_of_users.get(user, NOTHING).plus(charge.beyond(coming))
+                users[user] = coming.beyond(charge)
+            self.keep(lane.charge.beyond(leaving.project))
+            leaving = Freed(leaving.project.beyond(lane.charge), users)
+        return leaving
+
+    def _move_on(self, lane: Lane) -> None:
+        self._rooms.clear()
         lane.served += lane.at_once
         self._clocks[lane.user].pop(lane, None)
         self._overdue.pop(lane, None)
         self._update_clocks(lane.user)
 
-    def _obstacle(self, lane: Lane) -> Obstacle | None:
+    def obstacle(self, lane: Lane) -> Obstacle | None:
         if lane.obstacle:
             return lane.obstacle
         if found := _excesses(lane, self._rooms_of):
@@ -151,24 +237,30 @@ class Line:
 
     def _update_clocks(self, user: str) -> None:
         clocks = self._clocks[user]
-        if (first := _first_in(self._user_lines.get(user, []))) and len(clocks) < _CLOCKS_PER_USER:
+        if (first := first_in(self._user_lines.get(user, []))) and len(clocks) < _CLOCKS_PER_USER:
             clocks.setdefault(first, self._now)
         for lane, since in clocks.items():
             self._overdue.pop(lane, None)
             has_waited = self._now - since >= self._project.spec.queue.overtake_for
-            if has_waited and not any(excess.room.user for excess in _excesses(lane, self._rooms_of)):
+            if has_waited and self.fits_its_users(lane):
                 self._overdue[lane] = -lane.priority, since, lane.age
         self._senior = None
 
     def _share_of(self, user: str, *, more: Usage = NOTHING) -> float:
         """Return the largest fraction that a user holds of any of the project's limits."""
-        held = self._batch.held_by(user).plus(more)
+        held = self._batch.held_by(user).plus(self._granted_elsewhere.get(user, NOTHING)).plus(more)
         return max(held[dimension] / limit for dimension, limit in self._project.quota.items() if limit)
 
     def _rooms_of(self, user: str) -> list[Headroom]:
         if user not in self._rooms:
             in_use = self._batch.in_use(user)
-            in_use = in_use._replace(project=in_use.project.plus(self._kept_for_vacancies))
+            own = total(
+                (in_use.user, self._granted_elsewhere.get(user, NOTHING), self._kept_of_users.get(user, NOTHING))
+            )
+            in_use = in_use._replace(
+                project=in_use.project.plus(self._kept).beyond(self._freed.project),
+                user=own.beyond(self._freed.users.get(user, NOTHING)),
+            )
             self._rooms[user] = headroom(self._project, user, in_use)
         return self._rooms[user]
 
@@ -193,7 +285,7 @@ class Line:
         )
 
     def _promised_to(self, lane: Lane) -> Usage:
-        obstacle = self._obstacle(lane)
+        obstacle = self.obstacle(lane)
         if obstacle and obstacle.cause not in (Cause.QUOTA, Cause.TURN):
             return NOTHING
         return lane.charge.times((len(lane.pods) - lane.served) // lane.at_once)
@@ -216,50 +308,3 @@ def _excesses(lane: Lane, rooms_of: Callable[[str], list[Headroom]]) -> list[Exc
     own = (excesses((room for room in rooms_of(user) if room.user), each) for user, each in lane.by_user.items())
     # As nobody's, so that no member's hold is taken for the others.
     return next(filter(None, own), None) or excesses(rooms_of(""), lane.charge)
-
-
-def _rank(lane: Lane) -> _Rank:
-    """Within one user's line."""
-    return not lane.replaces, -lane.priority, lane.age
-
-
-def _heaps_by_user(lanes: Iterable[Lane]) -> dict[str, _Heap]:
-    heaps: dict[str, _Heap] = {}
-    for number, lane in enumerate(lanes):
-        heaps.setdefault(lane.user, []).append((_rank(lane), number, lane))
-    for heap in heaps.values():
-        heapq.heapify(heap)
-    return heaps
-
-
-def _first_in(heap: _Heap) -> Lane | None:
-    """Serving a lane only makes its head younger, so an entry that is out of date comes up in time to be mended."""
-    while heap:
-        rank, number, lane = heap[0]
-        if lane.served and not lane.has_next:
-            heapq.heappop(heap)
-        elif lane.served and (current := _rank(lane)) != rank:
-            heapq.heapreplace(heap, (current, number, lane))
-        else:
-            return lane
-    return None
-
-
-def _by_rank(lanes: Iterable[Lane], share_of: Callable[[str], float]) -> Iterator[Lane]:
-    """Yield the lane whose head is next. It comes again only if the caller has served it."""
-
-    def entry(user: str) -> tuple[bool, int, float, tuple[float, str], str]:
-        is_ordinary, priority, age = heaps[user][0][0]
-        return is_ordinary, priority, share_of(user), age, user
-
-    heaps = _heaps_by_user(lanes)
-    users = sorted(map(entry, heaps))
-    while users:
-        heap = heaps[user := heapq.heappop(users)[-1]]
-        lane = heap[0][2]
-        served = lane.served
-        yield lane
-        if lane.served == served:
-            heapq.heappop(heap)
-        if _first_in(heap):
-            heapq.heappush(users, entry(user))

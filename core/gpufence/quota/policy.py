@@ -1,14 +1,17 @@
 """Projects, and the limits in force in one namespace."""
 
-from collections.abc import Mapping
+import math
+import time
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from gpufence.api.specs import ConfigSpec, Model, ProjectSpec
+from gpufence.api.specs import ConfigSpec, ExtraQuota, Model, ProjectSpec
 from gpufence.api.stored import read_spec
 from gpufence.kube.objects import Json
 from gpufence.quota.dimensions import DIMENSIONS, EXCLUSIVE_GPUS, Dimension
+from gpufence.quota.usage import Usage, total
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,12 +25,16 @@ class Project:
     created: str = ""
     ignored_fields: tuple[str, ...] = ()
     """Those of a later release."""
+    extras: tuple[ExtraQuota, ...] = ()
+    """The extraQuota that was in force when this was read."""
 
     @classmethod
-    def from_object(cls, body: Json) -> "Project":
+    def from_object(cls, body: Json, *, now: float | None = None) -> "Project":
         metadata = body["metadata"]
         spec, ignored_fields = read_spec(ProjectSpec, body)
+        now = time.time() if now is None else now
         return cls(
+            extras=tuple(extra for extra in spec.extra_quota if extra.until > now),
             name=metadata["name"],
             spec=spec,
             ignored_fields=ignored_fields,
@@ -40,17 +47,36 @@ class Project:
     @cached_property
     def quota(self) -> Mapping[Dimension, int]:
         """The limits on the project's sums. A dimension that is absent has none, and 0 allows nothing."""
-        limits = _limits_in(self.spec.quota)
+        limits = limits_in(self.spec.quota)
         sections = (self.spec.quota, self.spec.per_container, self.spec.per_user)
         # An exclusive pod escapes memory and thread limits, so a project that has any must grant it explicitly.
         if any(section.memory or section.thread_percentage for section in sections):
             limits.setdefault(EXCLUSIVE_GPUS, 0)
-        return {dimension: limits[dimension] for dimension in DIMENSIONS if dimension in limits}
+        extra = total(Usage(limits_in(each)) for each in self.extras)
+        return {dimension: limits[dimension] + extra[dimension] for dimension in DIMENSIONS if dimension in limits}
+
+    @property
+    def valid_until(self) -> float:
+        """When some of its quota ends, and it must be read again."""
+        return min((extra.until for extra in self.extras), default=math.inf)
+
+    @property
+    def pool(self) -> str:
+        """Empty if it neither lends nor borrows."""
+        return self.spec.lending.pool if self.waits and self.spec.mode != "Audit" else ""
+
+    @cached_property
+    def most_lent(self) -> Mapping[Dimension, int]:
+        return _stated_in(self.spec.lending.lend)
+
+    @cached_property
+    def most_borrowed(self) -> Mapping[Dimension, int]:
+        return _stated_in(self.spec.lending.borrow)
 
     @cached_property
     def user_quota(self) -> Mapping[Dimension, int]:
         """The same for each of its users."""
-        return _limits_in(self.spec.per_user)
+        return limits_in(self.spec.per_user)
 
     @property
     def waits(self) -> bool:
@@ -74,10 +100,21 @@ class Project:
         return EXCLUSIVE_GPUS in self.quota and not self.puts_shares_on_whole_gpus
 
 
-def _limits_in(section: Model) -> dict[Dimension, int]:
-    """In a spec, 0 sets no limit."""
-    stated = section.model_dump(by_alias=True)
-    return {dimension: stated[dimension.resource] for dimension in DIMENSIONS if stated.get(dimension.resource)}
+def limits_in(section: Model) -> dict[Dimension, int]:
+    """In a quota, 0 sets no limit."""
+    return {dimension: amount for dimension, amount in _stated_in(section).items() if amount}
+
+
+def _stated_in(section: Model) -> dict[Dimension, int]:
+    stated = section.model_dump(by_alias=True, exclude_none=True)
+    return {dimension: stated[dimension.resource] for dimension in DIMENSIONS if dimension.resource in stated}
+
+
+def lenders_of(project: Project, projects: Iterable[Project]) -> tuple[Project, ...]:
+    """Return the others in its pool."""
+    if not project.pool:
+        return ()
+    return tuple(each for each in projects if each.pool == project.pool and each.name != project.name)
 
 
 class Limits(NamedTuple):

@@ -5,16 +5,31 @@ lack pods whose reservations a newer view has retired, and their quota would be 
 stamped, and a view that is not at least as new as the stamp may not write.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from gpufence.quota.allotment import Member, Moment, allot
 from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.holds import Hold, updated_holds
 from gpufence.quota.ledger import NO_LINE, Ledger, Provisional, Reservation, Stamp
-from gpufence.quota.line import Line
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING
 from gpufence.settings import Settings
+
+
+class Neighbours(NamedTuple):
+    """What loans need to know of the other projects. Their grants include those that are still being written."""
+
+    names: Container[str] = ()
+    """Of all the projects that exist."""
+    borrowers: Sequence[Member] = ()
+    """The others in the pool that have preemptible pods waiting."""
+    loans: Sequence[tuple[str, Reservation]] = ()
+    """Their open loans, each with its lender."""
+
+
+NO_NEIGHBOURS = Neighbours()
 
 
 class BehindError(Exception):
@@ -34,6 +49,9 @@ class View:
     missing: Container[str]
     settings: Settings
 
+    def moment(self, projects: Container[str]) -> Moment:
+        return Moment(self.consumers, self.settings, projects, self.now)
+
     def is_behind(self, ledger: Ledger) -> bool:
         theirs, ours = ledger.stamp, self.stamp
         in_our_past = (
@@ -52,23 +70,52 @@ def recount(
     project: Project,
     owned: frozenset[str],
     others: Iterable[Ledger],
+    neighbours: Neighbours = NO_NEIGHBOURS,
 ) -> Ledger:
     """Returns the same object if only the stamp would change. `others` includes recently deleted projects."""
+    counted = _count(ledger, view, project, owned, others, neighbours)
+    loans = [*neighbours.loans, *((project.name, loan) for loan in counted.loans)]
+    borrowers = (
+        Member(each, _count(theirs, view, each, theirs.namespaces, (), neighbours._replace(loans=loans)))
+        for each, theirs in neighbours.borrowers
+    )
+    counted = allot(Member(project, counted), borrowers, view.moment(neighbours.names))
+    if ledger and _may_keep_its_stamp(ledger, view, project) and ledger == replace(counted, stamp=ledger.stamp):
+        return ledger
+    return counted
+
+
+def _may_keep_its_stamp(ledger: Ledger, view: View, project: Project) -> bool:
+    # A loan depends on two ledgers. Writing each of a pool's in a new term keeps a deposed leader from adding one.
+    return ledger.stamp.lease_uid == view.stamp.lease_uid and (ledger.stamp.term == view.stamp.term or not project.pool)
+
+
+def _count(
+    ledger: Ledger | None,
+    view: View,
+    project: Project,
+    owned: frozenset[str],
+    others: Iterable[Ledger],
+    neighbours: Neighbours,
+) -> Ledger:
+    """Return the ledger with new sums, and without what they now account for."""
     if ledger is not None and view.is_behind(ledger):
         raise BehindError
+    consumers = view.consumers
     reservations = {reservation.uid: reservation for reservation in ledger.reservations} if ledger else {}
     if gained := owned - (ledger.namespaces if ledger else frozenset()):
         still_held, inherited = _take_over(gained, view, others)
         owned -= still_held
         reservations |= {reservation.uid: reservation for reservation in inherited}
-
     holds: tuple[Hold, ...] = ()
     if ledger and project.spec.hold_after_stop:
-        changes = view.consumers.changes(owned, project, after=ledger.stamp.resource_version)
+        changes = consumers.changes(owned, project, after=ledger.stamp.resource_version)
         holds = updated_holds(ledger.holds, changes, ended_after=view.now - project.spec.hold_after_stop)
+    # A project that is made again takes up the loans of the one before.
+    loans = ledger.loans if ledger else [loan for lender, loan in neighbours.loans if lender == project.name]
 
-    tally = view.consumers.tally(owned, project)
-    has_line = not view.consumers.waiting.namespaces.isdisjoint(owned)
+    tally = consumers.tally(owned, project, lenders=neighbours.names)
+    has_line = not consumers.waiting.namespaces.isdisjoint(owned)
     counted = Ledger(
         stamp=view.stamp,
         generation=project.generation,
@@ -78,20 +125,33 @@ def recount(
         users=tally.users if project.user_quota or has_line else {},
         holds=holds,
         reservations=tuple(
-            view.consumers.with_namesake(reservation, project)
+            consumers.with_namesake(reservation, project)
             for reservation in reservations.values()
-            if not view.consumers.has_seen(reservation) and reservation.uid not in view.expired
+            if (not consumers.has_seen(reservation) or consumers.borrowing_for(reservation))
+            and reservation.uid not in view.expired
         ),
+        line=ledger.line if ledger and has_line else NO_LINE,
+        lent=tally.lent,
+        loans=tuple(loan for loan in loans if not consumers.has_seen(loan) and loan.uid not in view.expired),
+        borrowed=tally.borrowed,
     )
     if ledger is not None:
         counted = _with_creates_in_doubt(counted, ledger, view, project)
-    if has_line:
-        line = Line(replace(counted, line=ledger.line if ledger else NO_LINE), project, view.consumers, now=view.now)
-        is_audit = view.settings.mode_of(project.spec.mode) == "Audit"
-        counted = line.serve(audit=is_audit, max_pods=view.settings.max_waiting_pods)
-    if ledger and ledger.stamp.lease_uid == view.stamp.lease_uid and ledger == replace(counted, stamp=ledger.stamp):
-        return ledger
-    return counted
+    return _with_loans_on_their_way(counted, neighbours.loans, consumers, project)
+
+
+def _with_loans_on_their_way(
+    counted: Ledger, loans: Iterable[tuple[str, Reservation]], consumers: ConsumerIndex, project: Project
+) -> Ledger:
+    """A gated pod that has a loan has left its line, and counts against its user's limits and those on borrowing."""
+    users, borrowed, borrowing = dict(counted.users), dict(counted.borrowed), set[str]()
+    for lender, loan in loans:
+        if loan.namespace in counted.namespaces and (pod := consumers.waiting_for(loan)) and pod.uid not in borrowing:
+            charge = pod.shape.basis.charge(project)
+            users[pod.shape.user] = users.get(pod.shape.user, NOTHING).plus(charge)
+            borrowed[lender] = borrowed.get(lender, NOTHING).plus(charge)
+            borrowing.add(pod.uid)
+    return replace(counted, users=users, borrowed=borrowed, borrowing=frozenset(borrowing)) if borrowing else counted
 
 
 def _with_creates_in_doubt(counted: Ledger, before: Ledger, view: View, project: Project) -> Ledger:

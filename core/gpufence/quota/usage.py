@@ -58,6 +58,9 @@ class Usage:
             return self
         return Usage({dimension: amount * count for dimension, amount in self._amounts.items()})
 
+    def is_within(self, limits: Mapping[Dimension, int]) -> bool:
+        return all(self[dimension] <= limit for dimension, limit in limits.items())
+
     def to_json(self) -> dict[str, Any]:
         return amounts_to_json({dimension: self[dimension] for dimension in DIMENSIONS})
 

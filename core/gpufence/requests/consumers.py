@@ -20,9 +20,10 @@ from gpufence.quota.charges import ChargeBasis
 from gpufence.quota.consumers import Consumer, Membership, Shape, SharedClaim, State, bounded_name, interned
 from gpufence.quota.dimensions import GPUS, MEMORY, THREADS
 from gpufence.quota.policy import NO_LIMITS
-from gpufence.requests.gangs import gang_of, is_preemptible
+from gpufence.requests.gangs import gang_of
 from gpufence.requests.grants import ContainerGrant, charge_of, resolve
 from gpufence.requests.pods import GpuRequest, read_request
+from gpufence.requests.preemption import is_preemptible, lender_of
 from gpufence.requests.templates import templates_named_by
 from gpufence.settings import Settings
 
@@ -48,6 +49,8 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
             SharedClaim(use.uid, use.charge, use.pod_uid) for use in request.claims if use.kind == "shared"
         ),
         templates=templates_named_by(pod),
+        is_preemptible=is_preemptible(pod),
+        lender=lender_of(pod),
     )
     state = State.WAITING if is_gated else State.ADMITTED
     # No scheduler binds a pod that is being deleted.
@@ -63,6 +66,8 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
         grace_end=grace_end_of(pod),
         created=_exactly_created(pod),
         membership=_membership_of(pod),
+        released_at=_time_in(pod, names.RELEASED_AT_ANNOTATION),
+        preempted_at=_time_in(pod, names.PREEMPTED_AT_ANNOTATION) if shape.is_preemptible else None,
         behind_other_gate=is_gated and len(gates) > 1,
         message=sys.intern(find_condition(pod, "PodScheduled").get("message", "")[:_MAX_MESSAGE]) if is_gated else "",
     )
@@ -79,7 +84,7 @@ def _membership_of(pod: Pod) -> Membership | None:
     if (gang := gang_of(pod)) is None:
         return None
     has_succeeded = (pod.get("status") or {}).get("phase") == "Succeeded" and "deletionTimestamp" not in pod["metadata"]
-    return Membership(gang, has_succeeded, is_preemptible(pod), _time_in(pod, names.RELEASED_AT_ANNOTATION))
+    return Membership(gang, has_succeeded)
 
 
 def _time_in(pod: Pod, annotation: str) -> float | None:

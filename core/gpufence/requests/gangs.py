@@ -43,10 +43,6 @@ def gang_of(pod: Pod) -> Gang | None:
     return None
 
 
-def is_preemptible(pod: Pod) -> bool:
-    return annotations_of(pod).get(names.PREEMPTIBLE_ANNOTATION) == "true"
-
-
 def gang_problems(pod: Pod) -> Iterator[Refusal]:
     annotations = annotations_of(pod)
     if (size := annotations.get(names.GANG_SIZE_ANNOTATION, "1")) not in _SIZES:

@@ -5,21 +5,25 @@ its quota. Both judge by the caches, but never refuse by them: a refusal is conf
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, cast
 
 from gpufence.admission import policy_edits, users, workloads
 from gpufence.admission.decision import Context, Decision, decide, quota_refusal
 from gpufence.admission.dra import reapply_operations
+from gpufence.admission.loans import budget_warnings
 from gpufence.admission.patch import build_patch, tampering_refusals
 from gpufence.admission.pod_groups import custom_resource_warnings
-from gpufence.admission.quota_view import ANSWER_PREFIX, LINE_QUERY, quota_view_in
+from gpufence.admission.quota_view import ANSWER_PREFIX, LINE_QUERY, loans_of, quota_view_in
 from gpufence.admission.verdict import Verdict
 from gpufence.api import names
 from gpufence.bugs import contained
 from gpufence.https import Certificate
+from gpufence.kube.budgets import budgets_path
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import lease_timestamp
+from gpufence.kube.errors import ApiError
 from gpufence.kube.objects import Pod, annotations_of, controller_of, gates_of
 from gpufence.quota.headroom import InUse
 from gpufence.quota.ledger import Ledger, Reservation, in_use
@@ -29,6 +33,7 @@ from gpufence.quota.reserved import reserved_in
 from gpufence.quota.reserving import Create
 from gpufence.refusals import LineFull
 from gpufence.requests.pods import device_variable_problems
+from gpufence.requests.preemption import is_preemptible
 from gpufence_webhook.admission.claim_handlers import ClaimHandlers
 from gpufence_webhook.admission.creators import Creators
 from gpufence_webhook.admission.line_reader import LineReader
@@ -39,6 +44,7 @@ from gpufence_webhook.admission.secret_paths import SecretPaths
 from gpufence_webhook.cache.nodes import NodeCache
 from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.cache.resource_quotas import ResourceQuotaCache
+from gpufence_webhook.cache.shared_read import SharedRead
 from gpufence_webhook.ledger.writer import LedgerWriter
 
 _UID_LENGTH = 36
@@ -68,6 +74,7 @@ class Handlers:
         self._creators = Creators(api, self._policies.settings)
         self._reservations = Reservations(self._policies, writer)
         self._claims = ClaimHandlers(api, self._policies, self._reservations)
+        self._budgets = SharedRead(api.items)
         self._lines = LineReader(api, self._policies)
 
     async def mutate(self, review: Review) -> Answer:
@@ -112,7 +119,7 @@ class Handlers:
                 answer = await self._pod(review)
                 if answer.result == "admitted" and not review.dry_run:
                     await self._claims.make_templates(review.pod, review.namespace)
-                return answer
+                return await self._with_budget_warnings(answer, review, review.pod)
             case "GPUProject":
                 return await self._project(review)
             case "MPSConfig":
@@ -122,7 +129,8 @@ class Handlers:
             case "Scale":
                 return Answer(Verdict(warnings=tuple(await self._creators.record_scale(review))))
             case kind if kind in _WORKLOAD_KINDS:
-                return await self._workload(review)
+                answer = await self._workload(review)
+                return await self._with_budget_warnings(answer, review, workloads.template_of(review.body))
         return Answer()
 
     def without_verdict(self, review: Review, failure: Failure) -> Answer:
@@ -232,6 +240,9 @@ class Handlers:
         view = quota_view_in(context, body, in_use=self._in_use(context), reserved=reserved, nodes=self._nodes.known)
         view.reach = self._nodes.reach_of(review.pod)
         if annotations_of(review.body)[names.QUERY_ANNOTATION] == LINE_QUERY:
+            view.loans = loans_of(
+                context.project_name, ((name, each.ledger) for name, each in self._policies.projects.items())
+            )
             view.line = await self._lines.places(context.project_name, review.namespace)
         view.ca_expires_at = self._paths.ca_expires_at
         view.certificate_expires_at = self._certificate.expires_at
@@ -245,6 +256,16 @@ class Handlers:
         user = users.user_of_workload(review.body, workloads.template_of(review.body), self._policies.settings)
         context, decision = await self._confirmed(review, user, judge)
         return answer_with(decision.verdict, context)
+
+    async def _with_budget_warnings(self, answer: Answer, review: Review, pod: Pod) -> Answer:
+        """Nobody would read those of a controller's pods, or again at each edit of a workload."""
+        was_told = review.old_body is not None and is_preemptible(workloads.template_of(review.old_body))
+        if not is_preemptible(pod) or was_told or review.username in users.CONTROLLERS or answer.result != "admitted":
+            return answer
+        with suppress(ApiError):
+            found = budget_warnings(pod, await self._budgets(budgets_path(review.namespace)))
+            return answer._replace(verdict=Verdict(warnings=(*answer.verdict.warnings, *found)))
+        return answer
 
     def _custom_workload(self, review: Review) -> Answer:
         context = self._with_nodes(self._policies.context(review.namespace))

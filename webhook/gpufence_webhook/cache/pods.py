@@ -28,7 +28,7 @@ _MAX_WAIT_SECONDS = 30
 class Listener(Protocol):
     """Hears that a namespace's pods are charged something else now, or that its waiting pods have changed."""
 
-    def __call__(self, namespace: str, *, frees_quota: bool, is_waiting: bool) -> None: ...
+    def __call__(self, namespace: str, *, frees_quota: bool, is_waiting: bool, lender: str = "") -> None: ...
 
 
 class PodCache:
@@ -99,4 +99,6 @@ class PodCache:
             is_waiting = pod is not None and pod.is_waiting
             has_ended = not is_waiting and (pod is None or not pod.is_charged)
             was_waiting = before is not None and before.is_waiting
-            self._on_change(namespace, frees_quota=has_ended and not was_waiting, is_waiting=is_waiting)
+            lent_before, lent_now = (each.shape.lender if each else "" for each in (before, pod))
+            frees_quota = (has_ended and not was_waiting) or (bool(lent_before) and not lent_now)
+            self._on_change(namespace, frees_quota=frees_quota, is_waiting=is_waiting, lender=lent_before or lent_now)

@@ -20,19 +20,21 @@ from gpufence.api.statuses import project_status_of
 from gpufence.bugs import contained
 from gpufence.errors import UnreadableError
 from gpufence.kube.client import Api
+from gpufence.kube.controller import Controller
 from gpufence.kube.informer import Informer
 from gpufence.kube.objects import Json, labels_of
 from gpufence.quota.assignments import Assignments
 from gpufence.quota.codec import decode_ledger, is_of_later_format
-from gpufence.quota.ledger import Ledger
+from gpufence.quota.ledger import Ledger, Reservation
 from gpufence.quota.ownership import Ownership
-from gpufence.quota.policy import Project, config_of, policy_for
+from gpufence.quota.policy import Project, config_of, lenders_of, policy_for
 from gpufence.settings import Settings
 from gpufence_webhook.cache.dra import DraCache
 from gpufence_webhook.cache.shared_read import SharedRead
 
 _ORPHAN_SECONDS = 120
 _MAX_LOOKED_UP = 10
+_MAX_WAIT_SECONDS = 30
 log = structlog.get_logger()
 
 
@@ -89,7 +91,8 @@ class PolicyCache:
         self._assignments = Assignments(settings.exempt)
         self._changed_projects: set[str] = set()
         self._changed_namespaces: set[str] = set()
-        self._orphans: list[tuple[float, Ledger]] = []
+        self._orphans: list[tuple[float, str, Ledger]] = []
+        self.extra_quota = Controller("extra quota", self._end_extra_quota)
         self._later_ledgers: dict[str, list[str]] = {}
         self._listeners: list[Listener] = []
         self._live_projects = SharedRead(self._read_projects)
@@ -121,7 +124,8 @@ class PolicyCache:
             return Context(namespace, None, self.settings, dra=self.dra.support)
         config = self.config_in(namespace)
         policy = policy_for(self.projects[owner].project, config.spec if config else None)
-        return Context(namespace, policy, self.settings, dra=self.dra.support)
+        lenders = lenders_of(policy.project, (stored.project for stored in self.projects.values()))
+        return Context(namespace, policy, self.settings, dra=self.dra.support, lenders=lenders)
 
     def config_in(self, namespace: str) -> StoredConfig | None:
         return self.configs.records.get(f"{namespace}/{names.CONFIG_NAME}")
@@ -135,7 +139,13 @@ class PolicyCache:
         for name, stored in self.projects.items():
             if stored.ledger is not None and name != besides:
                 yield stored.ledger
-        yield from (ledger for until, ledger in self._orphans if time.monotonic() < until)
+        yield from (ledger for until, _, ledger in self._orphans if time.monotonic() < until)
+
+    def orphaned_loans(self, project: str) -> Iterator[Reservation]:
+        """Those of a project of this name that was deleted lately."""
+        for until, name, ledger in self._orphans:
+            if name == project and time.monotonic() < until:
+                yield from ledger.loans
 
     def offer(self, body: Json) -> None:
         """Take a project from a read or write. One that was re-created must come through the watch, in order."""
@@ -161,7 +171,18 @@ class PolicyCache:
         owner = Ownership(projects, exempt=self.settings.exempt).owner(namespace, labels)
         config = _config(config_body) if config_body else None
         policy = policy_for(owner, config.spec if config else None) if owner else None
-        return Context(namespace, policy, self.settings, dra=self.dra.support)
+        lenders = lenders_of(owner, projects) if owner else ()
+        return Context(namespace, policy, self.settings, dra=self.dra.support, lenders=lenders)
+
+    async def _end_extra_quota(self, name: str) -> float | None:
+        """Runs on every replica. A project changes then with no write to it."""
+        if (stored := self.projects.get(name)) is None or not stored.project.extras:
+            return None
+        if (seconds := stored.project.valid_until - self._api.clock.now()) > 0:
+            # The API server's clock can be set forward.
+            return min(seconds, _MAX_WAIT_SECONDS)
+        self._projects.convert_again(stored.body)
+        return None
 
     async def _read_projects(self, path: str) -> list[Project]:
         bodies = await self._api.items(path)
@@ -171,11 +192,12 @@ class PolicyCache:
 
     def _project(self, body: Json) -> Project | None:
         metadata = body["metadata"]
-        known = self.projects.get(metadata["name"])
-        if known and (known.project.uid, known.project.generation) == (metadata["uid"], metadata["generation"]):
+        known, now = self.projects.get(metadata["name"]), self._api.clock.now()
+        is_same = known and (known.project.uid, known.project.generation) == (metadata["uid"], metadata["generation"])
+        if known and is_same and now < known.project.valid_until:
             return known.project
         try:
-            return Project.from_object(body)
+            return Project.from_object(body, now=now)
         except UnreadableError as error:
             log.error("ignoring an unreadable GPUProject", project=metadata["name"], error=str(error))
             return None
@@ -198,9 +220,11 @@ class PolicyCache:
         if old and old.ledger and (new is None or new.project.uid != old.project.uid):
             now = time.monotonic()
             self._orphans = [orphan for orphan in self._orphans if now < orphan[0]]
-            self._orphans.append((now + _ORPHAN_SECONDS, replace(old.ledger, namespaces=frozenset())))
+            self._orphans.append((now + _ORPHAN_SECONDS, old.project.name, replace(old.ledger, namespaces=frozenset())))
+        if new and new.project.extras and not (old and old.project is new.project):
+            self.extra_quota.queue.add(new.project.name)
         if old and new and old.is_revision_of(new.project):
-            self._notify(new.project.name, policy_changed=False)
+            self._notify(new.project.name, policy_changed=old.project.extras != new.project.extras)
         elif stored := old or new:
             self._settle_soon(self._changed_projects, stored.project.name)
 

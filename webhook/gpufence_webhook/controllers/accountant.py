@@ -55,7 +55,7 @@ class Accountant:
         self.pods = PodCache(api, policies.settings, nodes, self._pod_changed)
         self.counting = asyncio.Event()
         """Set once the pods have been listed."""
-        self._recounter = Recounter(api.clock, policies, self.pods, election, epoch, writer.pace)
+        self.recounter = Recounter(api.clock, policies, self.pods, election, epoch, writer.pace)
         self._urgent: set[str] = set()
         self._awaiting_handover: set[str] = set()
         self._usage = Controller(
@@ -65,7 +65,7 @@ class Accountant:
         self._relists = Controller(
             "pod list",
             self._relist,
-            queue=self._recounter.relists,
+            queue=self.recounter.relists,
             pause_seconds=_RELIST_PAUSE_SECONDS,
             max_backoff_seconds=_RETRY_SECONDS,
             component="ledger",
@@ -76,7 +76,7 @@ class Accountant:
             self._policies.subscription(self._project_changed),
             self._policies.dra.classes.subscription(self._driver_changed),
             self._policies.dra.slices.subscription(self._driver_changed),
-            self._writer.recounting_with(self._recounter),
+            self._writer.recounting_with(self.recounter),
         ):
             await self._policies.relist()
             await self._nodes.informer.synced.wait()
@@ -88,47 +88,61 @@ class Accountant:
                 group.create_task(self._usage.run())
                 group.create_task(self._expiry.run())
 
-    def _schedule(self, project: str, *, urgent: bool) -> None:
+    def schedule(self, project: str, *, urgent: bool) -> None:
         if urgent:
             self._urgent.add(project)
         self._usage.queue.add(project, after=0 if urgent else _UNHURRIED_SECONDS)
 
     def _project_changed(self, project: str, *, policy_changed: bool) -> None:
-        self._schedule(project, urgent=policy_changed)
+        self.schedule(project, urgent=policy_changed)
+        self._schedule_its_neighbours(project, policy_changed=policy_changed)
         while self._awaiting_handover:
-            self._schedule(self._awaiting_handover.pop(), urgent=True)
+            self.schedule(self._awaiting_handover.pop(), urgent=True)
         self._expiry.queue.add(None, after=_FIRST_LOOK_PAUSE_SECONDS)
+
+    def _schedule_its_neighbours(self, project: str, *, policy_changed: bool) -> None:
+        """Its pool may now lend or borrow. And a loan counts at home for as long as its lender does not exist."""
+        preemptible, projects = self.pods.consumers.preemptible, self._policies.projects
+        pool = projects[project].project.pool if project in projects and preemptible.waiting_in else ""
+        if not pool and not (policy_changed and preemptible.has_loans):
+            return
+        for name, stored in projects.items():
+            borrows = policy_changed and preemptible.has_loans_in(self._policies.assignments.namespaces_of(name))
+            if name != project and (borrows or (pool and stored.project.pool == pool)):
+                self.schedule(name, urgent=False)
 
     def _driver_changed(self, old: object, new: object) -> None:
         """A project's status says what its allocation lacks."""
         for name, stored in self._policies.projects.items():
             if stored.project.uses_dra:
-                self._schedule(name, urgent=False)
+                self.schedule(name, urgent=False)
 
-    def _pod_changed(self, namespace: str, *, frees_quota: bool, is_waiting: bool) -> None:
+    def _pod_changed(self, namespace: str, *, frees_quota: bool, is_waiting: bool, lender: str = "") -> None:
         if not self.counting.is_set():
             return
+        if lender:
+            self.schedule(lender, urgent=frees_quota)
         if owner := self._policies.assignments.owner_of(namespace):
-            self._schedule(owner, urgent=frees_quota)
+            self.schedule(owner, urgent=frees_quota)
             if is_waiting:
                 # It may fit. The first of a burst goes at once, and the others share the next write.
                 self._usage.queue.add(owner)
         self._expiry.queue.add(None, after=READS_APART_SECONDS)
 
     async def _write(self, project: str) -> float | None:
-        counted_at = self._recounter.counted_at.get(project, -math.inf)
+        counted_at = self.recounter.counted_at.get(project, -math.inf)
         # Unless it is urgent, admission's own writes may be carrying the news.
         is_urgent = project in self._urgent
         pause = 0 if is_urgent else _UNHURRIED_SECONDS
         # A line with thousands of kinds of pod takes a while to serve, and must leave time for the other projects.
-        if (seconds := self._recounter.seconds_to_count.get(project, 0)) > _SLOW_COUNT_SECONDS:
+        if (seconds := self.recounter.seconds_to_count.get(project, 0)) > _SLOW_COUNT_SECONDS:
             pause = max(pause, 3 * seconds)
         if (wait := counted_at + pause - time.monotonic()) > 0:
             return wait
         self._urgent.discard(project)
         if (stored := self._policies.projects.get(project)) is None:
-            self._recounter.counted_at.pop(project, None)
-            self._recounter.seconds_to_count.pop(project, None)
+            self.recounter.counted_at.pop(project, None)
+            self.recounter.seconds_to_count.pop(project, None)
             return None
         if stored.ledger is None or stored.ledger.namespaces != self._policies.assignments.namespaces_of(project):
             # Another ledger may have to let go of a namespace first, which will show as a change of its project.
@@ -140,9 +154,12 @@ class Accountant:
             if error.status != 409:
                 raise
             # The writer has read the winner's version, and a refusal may be waiting for this.
-            self._schedule(project, urgent=is_urgent)
+            self.schedule(project, urgent=is_urgent)
             return None
         if not self._election.leads(self._epoch):
+            return _RETRY_SECONDS
+        if (latest := self._policies.projects.get(project)) and latest.ledger and latest.ledger.borrowing:
+            # The write of such a loan may have failed, or its lender be gone.
             return _RETRY_SECONDS
         # Quota that is kept for a vacancy comes free with no news of any pod.
         now, namespaces = self._api.clock.now(), self._policies.assignments.namespaces_of(project)
@@ -150,25 +167,25 @@ class Accountant:
         return min((max(0, each.until - now) for each in vacancies), default=None)
 
     async def _relist(self, _: None) -> float | None:
-        if not self._recounter.needs_relist:
+        if not self.recounter.needs_relist:
             return None
         # In this order: read the ledgers, learn that we still lead, and only then begin the list.
         stamps = {ledger.stamp for ledger in self._policies.ledgers()}
         if not await self._election.holds(self._epoch):
             return _RELIST_PAUSE_SECONDS
         await self.pods.relist()
-        self._recounter.note_relisted(stamps)
+        self.recounter.note_relisted(stamps)
         self.counting.set()
         log.info("pods counted", gpu_pods=len(self.pods.informer.records))
         for project in self._policies.projects:
-            self._schedule(project, urgent=True)
+            self.schedule(project, urgent=True)
         self._expiry.queue.add(None, after=READS_APART_SECONDS)
         return None
 
     async def _expire(self, _: None) -> float | None:
         """One key for all projects, since a reservation keeps its age when its namespace moves."""
         self.pods.consumers.forget_old(now=self._api.clock.now())
-        expiry = self._recounter.expiry
+        expiry = self.recounter.expiry
         ledgers = {name: stored.ledger for name, stored in self._policies.projects.items() if stored.ledger}
         reservations = [each for ledger in ledgers.values() for each in ledger.all_reservations]
         overdue = expiry.overdue(reservations, now=time.monotonic())
@@ -183,7 +200,7 @@ class Accountant:
                     expiry.note_absent(reservation, now=time.monotonic())
         for name, ledger in ledgers.items():
             if ledger.holds or expiry.has_news_for(ledger):
-                self._schedule(name, urgent=True)
+                self.schedule(name, urgent=True)
         if any(map(expiry.awaits_first_look, reservations)):
             return _FIRST_LOOK_PAUSE_SECONDS
         return READS_APART_SECONDS if reservations or any(ledger.holds for ledger in ledgers.values()) else None

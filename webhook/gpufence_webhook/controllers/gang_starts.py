@@ -54,7 +54,7 @@ class GangStarts:
 
     def _pod_changed(self, old: Consumer | None, new: Consumer | None) -> None:
         for pod in (old, new):
-            if pod and pod.membership and pod.membership.released_at:
+            if pod and pod.membership and pod.released_at:
                 self._controller.queue.add((pod.namespace, pod.membership.gang.name))
 
     async def _reconcile(self, key: tuple[str, str]) -> float | None:
@@ -74,7 +74,7 @@ class GangStarts:
         timeout = format_duration(project.spec.queue.gang_start_timeout)
         name, size = gang.gang
         cause = f"Gang {quoted(name)} has its GPU quota, but not all {size} of its pods found a node in {timeout}."
-        evicted = [pod for pod in gang.running if pod.membership and pod.membership.is_preemptible]
+        evicted = [pod for pod in gang.running if pod.shape.is_preemptible]
         for pod in gang.running:
             outcome = "This pod is preemptible, and is evicted." if pod in evicted else "See why its Pending pods wait."
             await post_event(

@@ -1,4 +1,5 @@
 """Removing our gate: from the pods that have a stored grant, and from those that no quota concerns any more.
+A grant for a pod that runs on a loan moves it home.
 
 This decides nothing about the line. A grant is in the ledger before it gets here, and is never revoked, so it is safe
 for a deposed leader to finish one that its successor is finishing too.
@@ -8,17 +9,18 @@ import asyncio
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 import structlog
 
 from gpufence.admission.policy_edits import MOVE_SECONDS
 from gpufence.api import names
 from gpufence.kube.client import Api
-from gpufence.kube.conditions import timestamp
+from gpufence.kube.conditions import lease_timestamp
 from gpufence.kube.controller import Controller
 from gpufence.kube.errors import ApiError
 from gpufence.kube.events import post_event
-from gpufence.kube.gates import remove_gate
+from gpufence.kube.gates import patch_pod, remove_gate, remove_gate_with
 from gpufence.kube.informer import Informer
 from gpufence.kube.objects import labels_of
 from gpufence.kube.pods import PodReference
@@ -30,7 +32,14 @@ from gpufence_webhook.metrics import Metrics
 _WORKERS = 16
 # A project or a webhook configuration that is being replaced is gone for a moment.
 _GONE_SECONDS = 5
+_CONFLICT = "the object has been modified"
 log = structlog.get_logger()
+
+
+class _Grant(NamedTuple):
+    project: str
+    """The pod's own."""
+    lender: str = ""
 
 
 class Releaser:
@@ -72,8 +81,11 @@ class Releaser:
 
     def _project_changed(self, project: str, *, policy_changed: bool) -> None:
         stored = self._policies.projects.get(project)
-        for reservation in stored.ledger.reservations if stored and stored.ledger else ():
-            if (pod := self._pods.consumers.waiting_for(reservation)) and pod.uid not in self._released:
+        consumers = self._pods.consumers
+        for grant in (*stored.ledger.reservations, *stored.ledger.loans) if stored and stored.ledger else ():
+            if (
+                pod := consumers.waiting_for(grant) or consumers.borrowing_for(grant)
+            ) and pod.uid not in self._released:
                 self._releases.queue.add(pod.reference)
         if policy_changed:
             self._abandonment.queue.add(None)
@@ -81,41 +93,60 @@ class Releaser:
     def _pod_changed(self, old: Consumer | None, new: Consumer | None) -> None:
         if old and not (new and new.uid == old.uid and new.is_waiting):
             self._released.discard(old.uid)
-        if new and new.is_waiting:
-            if self._granting_project(new):
-                self._releases.queue.add(new.reference)
-            if self._is_abandoned(new.namespace):
-                self._abandonment.queue.add(None, after=1)
+        if new and (new.is_waiting or new.shape.lender) and self._grant_for(new):
+            self._releases.queue.add(new.reference)
+        if new and new.is_waiting and self._is_abandoned(new.namespace):
+            self._abandonment.queue.add(None, after=1)
 
     async def _release(self, reference: PodReference) -> None:
         pod = self._pods.consumers.get(reference.namespace, reference.name)
-        if pod is None or pod.uid != reference.uid or not pod.is_waiting or pod.uid in self._released:
+        if pod is None or pod.uid != reference.uid or pod.uid in self._released:
             return
-        project = self._granting_project(pod)
-        if not project and not (
-            pod.namespace in self._given_up and self._is_abandoned(pod.namespace) and self._leads()
-        ):
-            return
+        grant = self._grant_for(pod)
+        if pod.is_waiting:
+            if grant or (pod.namespace in self._given_up and self._is_abandoned(pod.namespace) and self._leads()):
+                await self._let_go(pod, grant)
+        elif grant and not grant.lender and pod.is_charged and pod.shape.lender:
+            await patch_pod(self._api, reference, {"labels": {names.LENDER_LABEL: None}})
+
+    async def _let_go(self, pod: Consumer, grant: _Grant | None) -> None:
         now = self._api.clock.now()
-        stamp = {names.RELEASED_AT_ANNOTATION: timestamp(datetime.fromtimestamp(now, UTC))} if pod.membership else None
         try:
-            was_there = await remove_gate(self._api, reference, names.QUOTA_GATE, annotations=stamp)
+            was_there = await self._remove_gate(pod, grant, now=now)
         except ApiError as error:
-            if error.status in (400, 403, 409, 422):
+            # A conflict is no refusal, when the patch named the pod's version.
+            if error.status in (400, 403, 409, 422) and _CONFLICT not in str(error):
                 message = f"This pod has its GPU quota, but the removal of its gate was refused: {str(error)[:500]}"
-                await post_event(self._api, reference, reason="GPUNotReleased", message=message, identity="release")
+                await post_event(self._api, pod.reference, reason="GPUNotReleased", message=message, identity="release")
             raise
-        if was_there and project:
-            self._metrics.wait_seconds.labels(project).observe(max(0, now - pod.created))
+        if was_there and grant:
+            self._metrics.wait_seconds.labels(grant.project).observe(max(0, now - pod.created))
+            if grant.lender:
+                self._metrics.loans.labels(grant.project, grant.lender).inc()
         latest = self._pods.consumers.get(pod.namespace, pod.name)
         if was_there and latest and latest.uid == pod.uid and latest.is_waiting:
             self._released.add(pod.uid)
 
-    def _granting_project(self, pod: Consumer) -> str | None:
-        stored = self._policies.projects.get(self._policies.assignments.owner_of(pod.namespace) or "")
-        if stored is None or stored.ledger is None:
-            return None
-        return stored.project.name if any(each.uid == pod.uid for each in stored.ledger.reservations) else None
+    async def _remove_gate(self, pod: Consumer, grant: _Grant | None, *, now: float) -> bool:
+        stamp = None
+        if pod.membership or pod.shape.is_preemptible:
+            stamp = {names.RELEASED_AT_ANNOTATION: lease_timestamp(datetime.fromtimestamp(now, UTC))}
+        if grant is None or not grant.lender:
+            return await remove_gate(self._api, pod.reference, names.QUOTA_GATE, annotations=stamp)
+        # Were it released by another grant meanwhile, this one would have retired, and the label would overdraw it.
+        metadata = {"annotations": stamp, "labels": {names.LENDER_LABEL: grant.lender}}
+        return await remove_gate_with(self._api, pod.reference, names.QUOTA_GATE, metadata=metadata, spec={})
+
+    def _grant_for(self, pod: Consumer) -> _Grant | None:
+        """Its own project's, or else a loan."""
+        owner = self._policies.assignments.owner_of(pod.namespace) or ""
+        home = self._policies.projects.get(owner)
+        if home and home.ledger and any(each.uid == pod.uid for each in home.ledger.reservations):
+            return _Grant(owner)
+        for name, stored in self._policies.projects.items() if pod.shape.is_preemptible else ():
+            if stored.ledger and any(each.uid == pod.uid for each in stored.ledger.loans):
+                return _Grant(owner, lender=name)
+        return None
 
     def _is_switched_off(self) -> bool:
         return self._webhooks.synced.is_set() and not self._webhooks.records

@@ -1,14 +1,18 @@
 """Counting a project afresh from the caches, for one term of the Lease."""
 
 import time
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
 
 from gpufence.kube.clock import ServerClock
 from gpufence.kube.lease import Election, Epoch
 from gpufence.kube.work_queue import WorkQueue
+from gpufence.quota.allotment import Member, preempt
 from gpufence.quota.expiry import Expiry
-from gpufence.quota.ledger import Ledger, Stamp
+from gpufence.quota.ledger import Ledger, Reservation, Stamp
 from gpufence.quota.pace import Pace
-from gpufence.quota.recount import BehindError, View, recount
+from gpufence.quota.preemption import Preemptions
+from gpufence.quota.recount import BehindError, Neighbours, View, recount
 from gpufence_webhook.cache.pods import PodCache
 from gpufence_webhook.cache.policies import PolicyCache, StoredProject
 
@@ -25,6 +29,9 @@ class Recounter:
         self._election = election
         self._epoch = epoch
         self._resettable: set[Stamp] | None = None
+        self._being_written: dict[str, Ledger] = {}
+        self.blocked: dict[str, str] = {}
+        """By project: why its pods cannot get the room that preemption would give them."""
         self.expiry = Expiry(pace)
         self.counted_at: dict[str, float] = {}
         """When each project was last counted."""
@@ -39,11 +46,31 @@ class Recounter:
         self._resettable, self.needs_relist = stamps, False
 
     def recount(self, stored: StoredProject) -> Ledger | None:
-        """Return None when this replica is in no position to say."""
+        """For a write, which must end with `note_written`. Return None when this replica is in no position to say."""
+        name, began = stored.project.name, time.thread_time()
+        if (view := self._view()) is None or (ledger := self._recount(stored, view)) is None:
+            return None
+        self._being_written[name] = ledger
+        self.counted_at[name] = time.monotonic()
+        self.seconds_to_count[name] = time.thread_time() - began
+        return ledger
+
+    def note_written(self, project: str) -> None:
+        """Or that the write has failed."""
+        self._being_written.pop(project, None)
+
+    def preemptions(self, stored: StoredProject, *, protected: Container[str]) -> Preemptions | None:
+        if (view := self._view()) is None or (ledger := self._recount(stored, view)) is None:
+            return None
+        granted = {grant.uid for each in self._members() for grant in each.ledger.reservations}
+        granted.update(grant.uid for grant in ledger.reservations)
+        moment = view.moment(self._policies.projects)
+        return preempt(Member(stored.project, ledger), moment, protected=protected, granted=granted)
+
+    def _view(self) -> View | None:
         if self._resettable is None or not self._election.leads(self._epoch):
             return None
-        name, began = stored.project.name, time.thread_time()
-        view = View(
+        return View(
             consumers=self._pods.consumers,
             stamp=Stamp(*self._epoch, self._pods.informer.version, self._pods.claims.version),
             resettable=self._resettable,
@@ -52,14 +79,46 @@ class Recounter:
             settings=self._policies.settings,
             now=self._clock.now(),
         )
-        owned = self._policies.assignments.namespaces_of(name) - self._policies.namespaces_in_later_ledgers()
+
+    def _recount(self, stored: StoredProject, view: View) -> Ledger | None:
+        project, policies = stored.project, self._policies
+        owned = policies.assignments.namespaces_of(project.name) - policies.namespaces_in_later_ledgers()
+        others, neighbours = policies.ledgers(besides=project.name), self._neighbours_of(stored)
         try:
-            others = self._policies.ledgers(besides=name)
-            ledger = recount(stored.ledger, view, project=stored.project, owned=owned, others=others)
+            return recount(stored.ledger, view, project=project, owned=owned, others=others, neighbours=neighbours)
         except BehindError:
             self.needs_relist = True
             self.relists.add(None)
             return None
-        self.counted_at[name] = time.monotonic()
-        self.seconds_to_count[name] = time.thread_time() - began
-        return ledger
+
+    def _neighbours_of(self, stored: StoredProject) -> Neighbours:
+        project, waiting_in = stored.project, self._pods.consumers.preemptible.waiting_in
+        if not waiting_in:
+            return Neighbours(self._policies.projects)
+        others = [each for each in self._members() if each.project.name != project.name]
+        loans = [(lender.name, loan) for lender, ledger in others for loan in ledger.loans]
+        if stored.ledger is None:
+            loans += ((project.name, loan) for loan in self._policies.orphaned_loans(project.name))
+        borrowers = [
+            each
+            for each in others
+            if project.pool
+            and each.project.pool == project.pool
+            and not waiting_in.keys().isdisjoint(each.ledger.namespaces)
+            and each.ledger.namespaces == self._policies.assignments.namespaces_of(each.project.name)
+        ]
+        return Neighbours(self._policies.projects, borrowers, loans)
+
+    def _members(self) -> Iterator[Member]:
+        for name, stored in self._policies.projects.items():
+            if stored.ledger is None:
+                continue
+            ledger = stored.ledger
+            if (planned := self._being_written.get(name)) and planned is not ledger:
+                reservations = _merged(ledger.reservations, planned.reservations)
+                ledger = replace(ledger, reservations=reservations, loans=_merged(ledger.loans, planned.loans))
+            yield Member(stored.project, ledger)
+
+
+def _merged(stored: Iterable[Reservation], planned: Iterable[Reservation]) -> tuple[Reservation, ...]:
+    return tuple({each.uid: each for each in (*stored, *planned)}.values())

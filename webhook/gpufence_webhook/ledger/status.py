@@ -10,6 +10,8 @@ from gpufence.quota.codec import encode_ledger
 from gpufence.quota.headroom import InUse, headroom, overdrawn
 from gpufence.quota.holds import held_by_user
 from gpufence.quota.ledger import Ledger
+from gpufence.quota.preemption import FINDING
+from gpufence.quota.usage import NOTHING, total
 from gpufence.settings import Settings
 from gpufence.text import counted, listed
 from gpufence_webhook.cache.policies import StoredProject
@@ -18,7 +20,13 @@ _MAX_NAMED = 10
 
 
 def project_status(
-    stored: StoredProject, ledger: Ledger, *, lost: Mapping[str, str], settings: Settings, dra: DraSupport
+    stored: StoredProject,
+    ledger: Ledger,
+    *,
+    lost: Mapping[str, str],
+    blocked: str | None,
+    settings: Settings,
+    dra: DraSupport,
 ) -> ProjectStatus:
     """`lost` maps each namespace that the project wants but does not have to the project that has it."""
     body = stored.body
@@ -33,9 +41,11 @@ def project_status(
         more = f"; and {len(named) - _MAX_NAMED} more" if len(named) > _MAX_NAMED else ""
         message = f"Namespace {'; '.join(named[:_MAX_NAMED])}{more}."
         conditions.append(condition(body, "NamespaceConflict", status="True", reason="OwnedElsewhere", message=message))
-    if over := overdrawn(headroom(stored.project, None, InUse(ledger.used))):
+    if over := overdrawn(headroom(stored.project, None, InUse(ledger.used.plus(ledger.lent)))):
         message = f"Over quota on {', '.join(over)}. Running pods are left alone."
         conditions.append(condition(body, "OverQuota", status="True", reason="UsedAboveQuota", message=message))
+    if blocked:
+        conditions.append(condition(body, FINDING, status="True", reason=FINDING, message=blocked))
     if stored.project.uses_dra and (lack := dra.lack(for_shares=True)):
         message = f"This project has allocation: DRA, but {lack}."
         conditions.append(condition(body, "CannotAllocate", status="True", reason="DraUnavailable", message=message))
@@ -53,6 +63,8 @@ def project_status(
     }
     if ledger.line.pods or stored.project.waits:
         status["waitingPods"] = ledger.line.pods
+    if stored.project.pool or ledger.lent != NOTHING or ledger.borrowed:
+        status["lent"], status["borrowed"] = ledger.lent.to_json(), total(ledger.borrowed.values()).to_json()
     if ledger.holds:
         status["holds"] = list(_holds(ledger, stored.project.spec.hold_after_stop))
     return status

@@ -178,6 +178,9 @@ class LedgerWriter:
         except ApiError as error:
             await self._recover(project, requests, error)
             raise
+        finally:
+            if self._recounter:
+                self._recounter.note_written(project)
         for request, excesses in answers.items():
             if not request.answer.done():
                 request.answer.set_result(excesses)
@@ -211,10 +214,11 @@ class LedgerWriter:
         namespaces = assignments.namespaces_of(stored.project.name)
         if requests and ledger.is_current(stored.project, namespaces=namespaces, lease_uid=self._election.lease_uid):
             ledger, answers = _judge(ledger, stored.project, requests, confirmed_at=confirmed_at)
-        if counted is not None:
+        if self._recounter and counted is not None:
             lost = assignments.lost_by(stored.project.name)
             settings, dra = self._policies.settings, self._policies.dra.support
-            return project_status(stored, ledger, lost=lost, settings=settings, dra=dra), answers
+            blocked = self._recounter.blocked.get(stored.project.name)
+            return project_status(stored, ledger, lost=lost, blocked=blocked, settings=settings, dra=dra), answers
         if ledger is not stored.ledger:
             status = status | {"ledger": encode_ledger(ledger)}
         return status, answers

@@ -1,0 +1,84 @@
+"""Who gets a project's quota, and who must give it up: the one place where grants, loans and victims are chosen. Pure.
+
+The project's own line comes first. Then its pods that run on loans move home. What is still idle is lent to its pool.
+Pods that are left waiting may preempt.
+"""
+
+from collections.abc import Container, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpufence.quota.consumer_index import ConsumerIndex
+from gpufence.quota.consumers import Consumer
+from gpufence.quota.ledger import Ledger
+from gpufence.quota.lending import Borrower, has_idle_quota, move_home, new_loans
+from gpufence.quota.line import NOTHING_FREED, Line
+from gpufence.quota.policy import Project
+from gpufence.quota.preemption import Preemptions, Preemptor, freed_by, is_giving_back
+from gpufence.quota.usage import NOTHING
+from gpufence.settings import Settings
+
+
+class Member(NamedTuple):
+    """A project, with a ledger."""
+
+    project: Project
+    ledger: Ledger
+
+
+class Moment(NamedTuple):
+    """The cluster, as the Lease holder sees it now."""
+
+    consumers: ConsumerIndex
+    settings: Settings
+    projects: Container[str]
+    now: float
+
+    def is_audit(self, project: Project) -> bool:
+        return self.settings.mode_of(project.spec.mode) == "Audit"
+
+    def charged_to(self, member: Member) -> list[Consumer]:
+        """Only the pods that are preemptible or on their way out."""
+        project, ledger = member
+        return list(self.consumers.preemptible.charged_to(project.name, ledger.namespaces, lenders=self.projects))
+
+
+def allot(member: Member, borrowers: Iterable[Member], moment: Moment) -> Ledger:
+    """Return a counted ledger with its new grants and loans. `borrowers` is read only if there is idle quota."""
+    project, ledger = member
+    consumers = moment.consumers
+    has_line = not consumers.waiting.namespaces.isdisjoint(ledger.namespaces)
+    if not has_line and not project.pool and not consumers.preemptible.has_loans_in(ledger.namespaces):
+        return ledger
+    line = _served_line(member, moment)
+    if consumers.preemptible.has_loans_in(ledger.namespaces):
+        move_home(project, ledger, line, consumers.preemptible.admitted_in(ledger.namespaces), lenders=moment.projects)
+    loans = []
+    if not moment.is_audit(project) and has_idle_quota(project, line):
+        loans = new_loans(project, ledger, line, (Borrower(*each, _served_line(each, moment)) for each in borrowers))
+    return replace(line.result(max_pods=moment.settings.max_waiting_pods), loans=(*ledger.loans, *loans))
+
+
+def preempt(
+    member: Member, moment: Moment, *, protected: Container[str] = (), granted: Container[str] = ()
+) -> Preemptions:
+    """For a ledger that allot has returned. Preemptor says what the other two are."""
+    project, ledger = member
+    needs_room = ledger.line.pods if project.waits else ledger.lent != NOTHING
+    if not needs_room or moment.is_audit(project):
+        return Preemptions()
+    charged = moment.charged_to(member)
+    return Preemptor(
+        project, ledger, moment.consumers, charged, protected=protected, granted=granted, now=moment.now
+    ).choose()
+
+
+def _served_line(member: Member, moment: Moment) -> Line:
+    project, ledger = member
+    charged = moment.charged_to(member) if moment.consumers.preemptible.preempted else []
+    leaving = NOTHING_FREED
+    if any(pod.preempted_at is not None for pod in charged):
+        leaving = freed_by((pod for pod in charged if is_giving_back(pod, project)), project, ledger)
+    line = Line(ledger, project, moment.consumers, now=moment.now)
+    line.serve(audit=moment.is_audit(project), leaving=leaving)
+    return line

@@ -1,0 +1,111 @@
+"""Loans: lending a project's idle quota to its pool, and bringing its own borrowers home.
+
+A loan is a grant in the lender's ledger, and afterwards a label on the pod, so no write spans two objects.
+Moving home is the reverse: a grant in the pod's own ledger, which stands until the label is seen gone. A pod may be
+counted in both for a moment, and never in neither.
+"""
+
+from collections.abc import Container, Iterable, Iterator
+
+from gpufence.quota.consumers import Consumer
+from gpufence.quota.dimensions import GPUS, MEMORY, THREADS
+from gpufence.quota.lanes import Lane
+from gpufence.quota.ledger import Ledger, Reservation
+from gpufence.quota.line import MAX_OPEN_GRANTS, Line
+from gpufence.quota.policy import Project
+from gpufence.quota.preemptible_index import is_borrowed
+from gpufence.quota.units import units_of
+from gpufence.quota.usage import NOTHING, Usage, total
+
+# Below any PriorityClass, so that no room which is set aside for the project's own pods is lent.
+_LAST = -(2**32)
+_ONE_GPU = Usage({GPUS: 1})
+
+
+class Borrower:
+    """A project of the pool, whose own line has been served."""
+
+    def __init__(self, project: Project, ledger: Ledger, line: Line) -> None:
+        self.project = project
+        self._line = line
+        self._borrowed = total(ledger.borrowed.values())
+        self._lanes = line.still_waiting(too_large=True)
+
+    @property
+    def turn(self) -> tuple[float, str]:
+        """The lowest is next, which shares idle quota in proportion to the borrowers' own."""
+        return (self._borrowed[GPUS] + 1) / self.project.quota[GPUS], self.project.name
+
+    def candidates(self) -> Iterator[Lane]:
+        """Yield the lanes that the project's own limits allow to borrow. Each call goes on where the last stopped."""
+        for lane in self._lanes:
+            if (
+                lane.may_borrow
+                and self._line.obstacle(lane) is not None
+                and self._line.fits_its_users(lane)
+                and self._borrowed.plus(lane.charge).is_within(self.project.most_borrowed)
+            ):
+                yield lane
+
+    def take(self, lane: Lane) -> None:
+        self._borrowed = self._borrowed.plus(lane.charge)
+        self._line.note_loan(lane)
+
+
+def has_idle_quota(lender: Project, line: Line) -> bool:
+    """A project lends nothing while any pod of its own waits for room."""
+    if not lender.pool or not line.has_room_for(_ONE_GPU, priority=_LAST):
+        return False
+    return not any(lane.pods and line.fits_its_users(lane) for lane in line.still_waiting())
+
+
+def new_loans(lender: Project, ledger: Ledger, line: Line, borrowers: Iterable[Borrower]) -> list[Reservation]:
+    loans, lent, waiting = list[Reservation](), ledger.all_lent, list(borrowers)
+    while waiting and len(ledger.loans) + len(loans) < MAX_OPEN_GRANTS:
+        borrower = min(waiting, key=lambda each: each.turn)
+        for lane in borrower.candidates():
+            grants = [
+                Reservation(pod.uid, pod.namespace, pod.name, pod.shape.basis.charge(lender)) for pod in lane.head
+            ]
+            charge = total(grant.charge for grant in grants)
+            if (
+                all(can_count(lender, pod, home=borrower.project) for pod in lane.head)
+                and lent.plus(charge).is_within(lender.most_lent)
+                and line.has_room_for(charge, priority=_LAST)
+            ):
+                loans, lent = loans + grants, lent.plus(charge)
+                line.keep(charge)
+                borrower.take(lane)
+                break
+        else:
+            waiting.remove(borrower)
+    return loans
+
+
+def can_count(lender: Project, pod: Consumer, *, home: Project) -> bool:
+    """A pod was placed by its own project's rules. Those may let a share land on a whole GPU that the lender limits."""
+    basis = pod.shape.basis
+    if not basis.shares or not lender.limits_whole_gpus or home.limits_whole_gpus:
+        return True
+    is_capped = bool(basis.stated[MEMORY] or basis.stated[THREADS])
+    return is_capped and home.spec.capped_pods_run_on != "Any"
+
+
+def move_home(
+    project: Project, ledger: Ledger, line: Line, pods: Iterable[Consumer], *, lenders: Container[str]
+) -> None:
+    """Grant a project's own quota to those of its pods that run on loans, the first to be evicted first."""
+    granted = ledger.granted
+    on_loan = (pod for pod in pods if pod.shape.lender and not pod.is_leaving and pod.uid not in granted)
+    for unit in sorted(units_of(on_loan), key=lambda unit: -unit.since):
+        # A pod whose lender is gone is in the sum already. It stays a loan while it keeps the project over its quota.
+        is_counted = [not is_borrowed(pod.shape, home=project.name, lenders=lenders) for pod in unit.pods]
+        if any(is_counted) and not ledger.used.plus(ledger.all_lent).is_within(project.quota):
+            continue
+        grants = [
+            Reservation(pod.uid, pod.namespace, pod.name, NOTHING if counted else pod.shape.basis.charge(project))
+            for pod, counted in zip(unit.pods, is_counted, strict=True)
+        ]
+        if line.may_grant_more and line.has_room_for(total(grant.charge for grant in grants), priority=_LAST):
+            for grant in grants:
+                line.reserve(grant)

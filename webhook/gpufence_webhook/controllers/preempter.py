@@ -1,0 +1,208 @@
+"""Evicting the pods that gpufence.quota.preemption chooses.
+
+A waiting pod's victims go together or not at all, in four steps. The budgets are asked first. Each pod gets an Event.
+Each is marked, which keeps its room for the pod that waits, and lets any leader finish. Only then are they evicted.
+An eviction that is refused is never forced: the pod is left out of the choice for a while.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+
+import structlog
+from cachetools import TTLCache
+
+from gpufence.api import names
+from gpufence.kube.budgets import is_gone, protected_among, why_refused
+from gpufence.kube.client import Api
+from gpufence.kube.conditions import lease_timestamp
+from gpufence.kube.controller import Controller
+from gpufence.kube.errors import ApiError
+from gpufence.kube.events import post_event
+from gpufence.kube.eviction import evict
+from gpufence.kube.gates import patch_pod
+from gpufence.quota.consumers import Consumer
+from gpufence.quota.preemption import FINDING, Preemption, Reason, unfinished
+from gpufence.quota.usage import NOTHING
+from gpufence_webhook.cache.policies import PolicyCache, StoredProject
+from gpufence_webhook.controllers.accountant import Accountant
+from gpufence_webhook.metrics import Metrics
+
+_PAUSE_SECONDS = 0.1
+_PROTECTED_SECONDS = 10
+# The API server's clock, which minRuntime is on, can be set forward.
+_MAX_WAIT_SECONDS = 30
+
+log = structlog.get_logger()
+
+
+class Preempter:
+    """Two controllers: one whose keys are the names of projects, and one that finishes what was begun."""
+
+    def __init__(
+        self, api: Api, policies: PolicyCache, accountant: Accountant, metrics: Metrics, *, leads: Callable[[], bool]
+    ) -> None:
+        self._api = api
+        self._policies = policies
+        self._accountant = accountant
+        self._pods = accountant.pods
+        self._metrics = metrics
+        self._leads = leads
+        self._controller = Controller("preemption", self._reconcile, workers=4, pause_seconds=_PAUSE_SECONDS)
+        self._finisher = Controller("unfinished preemptions", self._finish, max_backoff_seconds=_PROTECTED_SECONDS)
+        self._protected: TTLCache[str, str] = TTLCache(math.inf, _PROTECTED_SECONDS, timer=time.monotonic)
+        """Why each pod's eviction was refused, by its UID."""
+        self._in_hand: set[str] = set()
+        self._findings: dict[str, list[tuple[str, ...]]] = {}
+
+    async def run(self) -> None:
+        for project in self._policies.projects:
+            self._project_changed(project, policy_changed=False)
+        self._finisher.queue.add(None)
+        try:
+            with (
+                self._policies.subscription(self._project_changed),
+                self._pods.informer.subscription(self._pod_changed),
+            ):
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(self._finisher.run())
+                    await self._controller.run()
+        finally:
+            self._metrics.set_findings("preemption", ())
+
+    def _project_changed(self, project: str, *, policy_changed: bool) -> None:
+        if project in self._findings or self._may_preempt(self._policies.projects.get(project)):
+            self._controller.queue.add(project)
+
+    def _pod_changed(self, old: Consumer | None, new: Consumer | None) -> None:
+        # One waiting pod can take another's place with no change to the ledger.
+        if new and new.is_waiting and (project := self._policies.assignments.owner_of(new.namespace)):
+            self._project_changed(project, policy_changed=False)
+
+    def _may_preempt(self, stored: StoredProject | None) -> bool:
+        if stored is None or (ledger := stored.ledger) is None:
+            return False
+        if ledger.lent != NOTHING:
+            return bool(ledger.line.pods) or not stored.project.waits
+        own = self._pods.consumers.preemptible.admitted_in(ledger.namespaces) if ledger.line.pods else ()
+        return any(pod.shape.is_preemptible for pod in own)
+
+    async def _reconcile(self, project: str) -> float | None:
+        stored = self._policies.projects.get(project)
+        if stored is None or not self._may_preempt(stored):
+            await self._report(project, ())
+            return None
+        if (chosen := self._accountant.recounter.preemptions(stored, protected=dict(self._protected))) is None:
+            return 1
+        if chosen.wanted:
+            await self._preempt(chosen.wanted, project)
+            return 0
+        await self._report(project, chosen.blocked)
+        again = _PROTECTED_SECONDS if chosen.blocked else math.inf
+        again = min(again, max(0, chosen.again_at - self._api.clock.now()))
+        return None if again == math.inf else min(again, _MAX_WAIT_SECONDS)
+
+    async def _preempt(self, wanted: Sequence[Preemption], project: str) -> None:
+        """Stops at the first refusal, which changes the choice for all that follow."""
+        for preemption in wanted:
+            reasons = {pod: victim.reason for victim in preemption.victims for pod in victim.pods}
+            if protected := await protected_among(self._api, [pod.reference for pod in reasons]):
+                self._protected.update(protected)
+                return
+            if not self._leads() or not self._still_waits(preemption.preemptor):
+                return
+            self._in_hand.update(pod.uid for pod in reasons)
+            try:
+                if not await self._mark_and_evict(reasons, preemption, project):
+                    return
+            finally:
+                self._in_hand.difference_update(pod.uid for pod in reasons)
+                self._finisher.queue.add(None, after=1)
+
+    def _still_waits(self, pod: Consumer | None) -> bool:
+        latest = self._pods.consumers.get(pod.namespace, pod.name) if pod else None
+        return pod is None or (latest is not None and latest.uid == pod.uid and latest.is_waiting)
+
+    async def _mark_and_evict(self, reasons: dict[Consumer, Reason], preemption: Preemption, project: str) -> bool:
+        for pod, reason in reasons.items():
+            message = _why_preempted(reason, project, preemption.preemptor)
+            await self._tell(pod, reason="GPUPreempted", message=message)
+        now = lease_timestamp(datetime.fromtimestamp(self._api.clock.now(), UTC))
+        for pod in reasons:
+            await self._mark(pod, now)
+        evicted = [reason for pod, reason in reasons.items() if await self._evict(pod)]
+        for reason in evicted:
+            self._metrics.preemptions.labels(project, reason.value).inc()
+        return len(evicted) == len(reasons)
+
+    async def _finish(self, _: None) -> float | None:
+        pods = [pod for unit in unfinished(self._pods.consumers) for pod in unit.pods]
+        for pod in pods:
+            if pod.uid not in self._in_hand and pod.uid not in self._protected:
+                await self._evict(pod)
+        return _PROTECTED_SECONDS if pods else None
+
+    async def _mark(self, pod: Consumer, at: str | None) -> None:
+        marked = await patch_pod(self._api, pod.reference, {"annotations": {names.PREEMPTED_AT_ANNOTATION: at}})
+        if marked is not None:
+            # The next choice must not wait for the watch to know of it.
+            self._pods.informer.offer(marked)
+
+    async def _evict(self, pod: Consumer) -> bool:
+        if not self._leads():
+            return False
+        try:
+            await evict(self._api, pod.reference)
+        except ApiError as error:
+            if is_gone(error):
+                return True
+            if not error.status:
+                raise
+            self._protected[pod.uid] = why_refused(pod.reference, error)
+            # The rest of a gang may have gone, and so it is tried again. A pod by itself is spared.
+            if pod.membership is None:
+                await self._mark(pod, None)
+            return False
+        log.info("preempted", namespace=pod.namespace, name=pod.name)
+        return True
+
+    async def _tell(self, pod: Consumer, *, reason: str, message: str) -> None:
+        try:
+            await post_event(self._api, pod.reference, reason=reason, message=message, identity=reason)
+        except ApiError as error:
+            # A namespace that takes no Events, by its ResourceQuota or as it is deleted, must not keep a loan by that.
+            if error.status != 403:
+                raise
+
+    async def _report(self, project: str, blocked: Sequence[Preemption]) -> None:
+        if not blocked and project not in self._findings:
+            return
+        waiting = [each.preemptor for each in blocked if each.preemptor]
+        self._findings[project] = [(project, pod.namespace, pod.name, "", FINDING) for pod in waiting]
+        messages = self._accountant.recounter.blocked
+        if blocked:
+            messages[project] = self._why_blocked(blocked[0])
+        else:
+            del self._findings[project]
+            messages.pop(project, None)
+        self._metrics.set_findings("preemption", (row for rows in self._findings.values() for row in rows))
+        self._accountant.schedule(project, urgent=False)
+        for each in blocked:
+            if each.preemptor:
+                await self._tell(each.preemptor, reason=f"GPU{FINDING}", message=self._why_blocked(each))
+
+    def _why_blocked(self, blocked: Preemption) -> str:
+        causes = (self._protected.get(pod.uid) for victim in blocked.victims for pod in victim.pods)
+        return f"Preemptible pods keep quota that is needed: {next(filter(None, causes), 'an eviction is refused')}."
+
+
+def _why_preempted(reason: Reason, project: str, preemptor: Consumer | None) -> str:
+    if reason is Reason.PRIORITY and preemptor:
+        cause = f"pod {preemptor.namespace}/{preemptor.name} of a higher priority needs its GPU quota"
+    elif reason is Reason.RECALLED:
+        cause = f'project "{project}", whose GPU quota it has borrowed, no longer lends any'
+    else:
+        cause = f'project "{project}" needs the GPU quota that it has lent'
+    return f"This pod is preemptible, and is evicted: {cause}."
