@@ -5,7 +5,7 @@ import sys
 
 from devtools import programs
 
-PARTS = ("serial", "admission", "waiting", "dra", "scale", "agent", "views")
+PARTS = ("serial", "admission", "waiting", "lending", "week", "dra", "scale", "agent", "views")
 
 print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, ", end="")
 print(f"Kubernetes {programs.KUBERNETES_VERSION}. GPUs are simulated.\n")
