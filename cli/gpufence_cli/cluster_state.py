@@ -8,6 +8,7 @@ from functools import partial
 from gpufence.admission.decision import Context
 from gpufence.admission.dra import DraSupport, is_gpu, is_shareable_gpu
 from gpufence.admission.fleet import Fleet, KnownNode, Reach, constraints_of, known_node
+from gpufence.admission.models import find_models
 from gpufence.admission.quota_view import ANSWER_PREFIX, STANDING_QUERY, QuotaView, query_pod, quota_view_in
 from gpufence.api import names
 from gpufence.api.specs import ConfigSpec
@@ -18,12 +19,12 @@ from gpufence.kube.client import Api
 from gpufence.kube.conditions import is_ready
 from gpufence.kube.errors import ApiError
 from gpufence.kube.objects import Json, Node, Pod, labels_of
-from gpufence.quota.charges import NodeShare
 from gpufence.quota.claim_index import Claim
 from gpufence.quota.codec import decode_ledger
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.headroom import InUse
 from gpufence.quota.ledger import Ledger, in_use
+from gpufence.quota.models import ModelFinder, allowed_by, label_keys_of
 from gpufence.quota.ownership import Ownership
 from gpufence.quota.policy import Policy, Project, config_of, lenders_of, policy_for
 from gpufence.quota.reserved import Reserved, reserved_in
@@ -56,7 +57,8 @@ class ClusterState:
     _policies: dict[str, Policy | None] = field(default_factory=dict)
     _nodes: list[KnownNode] | None = None
     _fleet: Fleet | None = None
-    _node_named: dict[str, tuple[NodeShare, bool]] = field(default_factory=dict)
+    _node_named: dict[str, tuple[KnownNode, bool]] = field(default_factory=dict)
+    _model_keys: frozenset[str] | None = None
     ask_reach: Callable[[str, Json], Reach | None] | None = None
     """For a user who may not read Nodes: given a namespace and a pod's constraints."""
 
@@ -85,8 +87,15 @@ class ClusterState:
     def _reach_of(self, namespace: str, pod: Pod) -> Reach | None:
         if self.nodes is None:
             return self.ask_reach(namespace, constraints_of(pod)) if self.ask_reach else None
-        self._fleet = self._fleet or Fleet(self.nodes)
+        return self._reach_among_nodes(pod)
+
+    def _reach_among_nodes(self, pod: Pod) -> Reach | None:
+        self._fleet = self._fleet or Fleet(self.nodes or ())
         return self._fleet.reach_of(pod)
+
+    @property
+    def find_models(self) -> ModelFinder:
+        return allowed_by if self.nodes is None else partial(find_models, reach_of=self._reach_among_nodes)
 
     def in_use(self, context: Context) -> InUse:
         if answer := self.answers.get(context.namespace):
@@ -108,11 +117,19 @@ class ClusterState:
         if (record := pod_consumer(pod, self.settings)) is None:
             return None
         self._node_named = self._node_named or {
-            each["metadata"]["name"]: (known_node(each, self.settings).share, is_ready(each))
+            each["metadata"]["name"]: (known_node(each, self.settings), is_ready(each))
             for each in self.node_bodies or ()
         }
         node, ready = self._node_named.get(record.node, (None, self.node_bodies is None))
-        return record.as_of(self.read_at, node=node, node_ready=ready)
+        if self._model_keys is None:
+            self._model_keys = label_keys_of(model for each in self.projects.values() for model in each.models)
+        return record.as_of(
+            self.read_at,
+            node=node.share if node else None,
+            node_ready=ready,
+            node_labels=node.labels if node else {},
+            model_keys=self._model_keys,
+        )
 
     def quota_view(self, namespace: str, user: str) -> QuotaView:
         if self.answers:
@@ -125,7 +142,7 @@ class ClusterState:
 
     def changed(self) -> None:
         """Call after adding a project, config or namespace."""
-        self._ownership = None
+        self._ownership = self._model_keys = None
         self._policies.clear()
 
 

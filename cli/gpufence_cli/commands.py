@@ -10,6 +10,7 @@ from gpufence_cli import options
 from gpufence_cli.options import Target
 
 User = Annotated[str | None, typer.Option("--user", metavar="NAME", help="A Kubernetes user name.")]
+Model = Annotated[str | None, typer.Option("--model", metavar="NAME", help="One of the project's GPU models.")]
 
 
 def gpus(
@@ -52,6 +53,7 @@ def queue(
         str | None, typer.Option(metavar="NAME", help="This project's, and not the namespace's.")
     ] = None,
     user: User = None,
+    model: Model = None,
     namespace: options.Namespace = None,
     all_namespaces: options.AllNamespaces = False,
     output: options.Output = "table",
@@ -63,7 +65,7 @@ def queue(
     from gpufence_cli.views.queue import show_queue
 
     target = Target(kubeconfig, context, namespace, all_namespaces)
-    on_cluster(target, partial(show_queue, target=target, project=project, user=user, output=output))
+    on_cluster(target, partial(show_queue, target=target, project=project, user=user, model=model, output=output))
 
 
 def release(kubeconfig: options.Kubeconfig = None, context: options.Context = None) -> None:
@@ -91,6 +93,7 @@ def projects(
 
 def available(
     user: User = None,
+    model: Model = None,
     namespace: options.Namespace = None,
     output: options.Output = "table",
     kubeconfig: options.Kubeconfig = None,
@@ -101,7 +104,9 @@ def available(
     from gpufence_cli.views.available import show_available
 
     raise typer.Exit(
-        on_cluster(Target(kubeconfig, context, namespace), partial(show_available, user=user, output=output))
+        on_cluster(
+            Target(kubeconfig, context, namespace), partial(show_available, user=user, model=model, output=output)
+        )
     )
 
 
@@ -119,6 +124,7 @@ def run(
     threads: Annotated[str | None, typer.Option(metavar="PERCENT", help="Of the GPU's threads, such as 25.")] = None,
     exclusive: Annotated[bool, typer.Option("--exclusive", help="Whole GPUs, without limits.")] = False,
     resource: Annotated[str, typer.Option(metavar="NAME", help="Where GPUs have another name.")] = "nvidia.com/gpu",
+    model: Model = None,
     preemptible: Annotated[bool, typer.Option("--preemptible", help="It may borrow quota, and be evicted.")] = False,
     priority_class: Annotated[
         str | None, typer.Option(metavar="NAME", callback=options.dns_name, help="A PriorityClass.")
@@ -145,6 +151,7 @@ def run(
         threads=threads,
         exclusive=exclusive,
         resource=resource,
+        model=model,
         preemptible=preemptible,
         priority_class=priority_class,
     )

@@ -8,7 +8,7 @@ from typer.core import TyperGroup
 from gpufence.api import names
 from gpufence.errors import InputError, UnhealthyError
 from gpufence.kube.errors import ApiError
-from gpufence.text import printable
+from gpufence_cli.rendering import say
 
 REFUSED = 1
 BAD_INPUT = 2
@@ -16,7 +16,7 @@ BAD_INPUT = 2
 
 def complain(message: str, *, prefix: str = "error") -> None:
     for line in message.split("\n"):
-        typer.echo(f"{prefix}: {printable(line)}", err=True)
+        say(f"{prefix}: {line}", err=True)
 
 
 def explain_api_error(error: ApiError) -> str:

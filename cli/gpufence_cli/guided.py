@@ -10,11 +10,12 @@ from gpufence.admission.quota_view import QuotaView
 from gpufence.errors import InputError, UnhealthyError
 from gpufence.quantities import MIN_CONTAINER_MIB, QuantityError, format_mib, parse_memory_mib, parse_percentage
 from gpufence.quota.policy import Policy
-from gpufence.text import counted, printable
+from gpufence.text import counted
 from gpufence_cli.cluster import on_cluster
 from gpufence_cli.options import Target, dns_name
+from gpufence_cli.rendering import say
 from gpufence_cli.run import MIG_PREFIX, Request
-from gpufence_cli.views.available import find_quota_view
+from gpufence_cli.views.available import find_quota_view, of_model
 from gpufence_cli.views.offers import Bound, Offer, offers_worth_waiting_for
 
 _MAX_COUNTS_OFFERED = 8
@@ -23,12 +24,14 @@ _FIRST_THREADS = 25
 
 
 def tell(line: str = "") -> None:
-    typer.echo(printable(line), err=True)
+    say(line, err=True)
 
 
 def ask_for(request: Request, target: Target, *, dry_run: bool) -> Request:
     plain = Request(name=request.name, image=request.image, command=request.command)
-    if request != replace(plain, preemptible=request.preemptible, priority_class=request.priority_class):
+    if request != replace(
+        plain, model=request.model, preemptible=request.preemptible, priority_class=request.priority_class
+    ):
         raise InputError("--guided asks about the GPU itself: leave out the flags that describe it")
     view, policy, _ = on_cluster(target, find_quota_view)
     request = _ask_about_gpus(request, view, policy)
@@ -43,20 +46,21 @@ def ask_for(request: Request, target: Target, *, dry_run: bool) -> Request:
 
 
 def _ask_about_gpus(request: Request, view: QuotaView, policy: Policy) -> Request:
-    found = offers_worth_waiting_for(view, policy)
+    found = of_model(request.model, offers_worth_waiting_for(view, policy), policy)
     possible = [offer for offer in found if offer.allowed.most]
     if not possible:
         raise UnhealthyError(f"you can start no GPU pod now: limited by {found[0].allowed.why}")
     tell(f"Starting a GPU pod for {view.user} in namespace {view.namespace} (project {view.project}).")
     for offer in found:
         if not offer.allowed.most:
-            tell(f"Not offered: {offer.kind}, limited by {offer.allowed.why}.")
+            tell(f"Not offered: {offer.kind}{_on_its_model(offer)}, limited by {offer.allowed.why}.")
     first_free = next((index for index, offer in enumerate(possible) if offer.now.most), 0)
     offer = possible[_choose("Which kind of GPU?", list(map(_explain_kind, possible)), default=first_free)]
 
     counts = range(1, min(offer.allowed.most, _MAX_COUNTS_OFFERED) + 1)
     question = f"How many? (at most {offer.allowed.most}: {offer.allowed.why})"
-    request = replace(request, gpus=counts[_choose(question, [_explain_count(offer, n) for n in counts], default=0)])
+    gpus = counts[_choose(question, [_explain_count(offer, n) for n in counts], default=0)]
+    request = replace(request, gpus=gpus, model=offer.model)
     if offer.kind == "whole":
         return replace(request, resource=offer.resource, exclusive=True)
     if offer.kind != "share":
@@ -79,11 +83,16 @@ def _ask_about_gpus(request: Request, view: QuotaView, policy: Policy) -> Reques
     return replace(request, resource=offer.resource, memory=memory, threads=threads)
 
 
+def _on_its_model(offer: Offer) -> str:
+    return f" of model {offer.model}" if offer.model else ""
+
+
 def _explain_kind(offer: Offer) -> str:
+    model = _on_its_model(offer)
     what = {
-        "share": "A share of a GPU: capped memory and threads. For notebooks, inference and small jobs.",
-        "whole": "Whole GPUs: no limits and no neighbours. For large training runs.",
-    }.get(offer.kind, f"{offer.kind}: a slice of fixed size, isolated in hardware.")
+        "share": f"A share of a GPU{model}: capped memory and threads. For notebooks, inference and small jobs.",
+        "whole": f"Whole GPUs{model}: no limits and no neighbours. For large training runs.",
+    }.get(offer.kind, f"{offer.kind}{model}: a slice of fixed size, isolated in hardware.")
     return what if offer.now.most else f"{what} None is free now, so the pod would wait."
 
 

@@ -22,7 +22,8 @@ class Lines(NamedTuple):
         pods = self.pods.get(project, [])
         if ledger is None or not any(pod.is_waiting for pod in pods):
             return []
-        return list(places_in(ledger, self.state.projects[project], pods, now=self.state.read_at))
+        state = self.state
+        return list(places_in(ledger, state.projects[project], pods, now=state.read_at, find_models=state.find_models))
 
     def in_late_gangs(self) -> list[Consumer]:
         """Return the released members of gangs that have not all found a node in time."""

@@ -71,21 +71,37 @@ def report(
         typer.Option("--from", metavar="TIME", help="2026-03-01, 2026-03-01T09:00+01:00 or 7d. UTC unless it says."),
     ] = "7d",
     end: Annotated[str, typer.Option("--to", metavar="TIME", help="Likewise. A date is its first instant.")] = "now",
-    by: Annotated[Literal["project", "user", "namespace"], typer.Option(help="What each row is.")] = "project",
+    by: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEYS", help="Any of project, user, namespace, model and pod, such as project,model."),
+    ] = None,
     project: Annotated[str | None, typer.Option(metavar="NAME", help="Count only this project.")] = None,
     user: Annotated[str | None, typer.Option(metavar="NAME", help="Count only this user.")] = None,
-    output: Annotated[Literal["table", "json", "yaml", "csv"], typer.Option("--output", "-o")] = "table",
+    rates: Annotated[Path | None, typer.Option(metavar="FILE", help="Prices, with lines such as H100: 4.10.")] = None,
+    sort: Annotated[
+        Literal["name", "idle", "unused-memory", "cost"], typer.Option(help="What comes first: the most of this.")
+    ] = "name",
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Read only the series with this label.")
+    ] = None,
+    header: Annotated[list[str] | None, typer.Option(metavar="'NAME: VALUE'", help="An extra HTTP header.")] = None,
+    ca_file: Annotated[Path | None, typer.Option(metavar="FILE", help="The CA of Prometheus's certificate.")] = None,
+    output: Annotated[Literal["table", "wide", "json", "yaml", "csv"], typer.Option("--output", "-o")] = "table",
 ) -> None:
-    """Add up GPU-hours, VRAM-hours and kWh.
+    """Add up GPU-hours, memory, utilization, kWh and cost.
 
-    A bearer token is taken from PROMETHEUS_TOKEN.
+    Credentials are taken from PROMETHEUS_TOKEN, or from PROMETHEUS_USERNAME and PROMETHEUS_PASSWORD.
     """
-    from gpufence_cli.report.command import read_period, run_report
-    from gpufence_cli.report.prometheus import Prometheus
+    from gpufence_cli.report.command import Question, read_keys, run_report
+    from gpufence_cli.report.periods import read_period
+    from gpufence_cli.report.prometheus import Prometheus, read_headers, read_labels
+    from gpufence_cli.report.rates import read_rates
 
-    source = Prometheus(prometheus, token=os.environ.get("PROMETHEUS_TOKEN", "").strip())
-    only = {label: value for label, value in (("project", project), ("user", user)) if value is not None}
-    run_report(source, read_period(start, end), by=by, only=only, output=output)
+    headers, labels = read_headers(header or (), os.environ), read_labels(label or ())
+    only = {key: value for key, value in (("project", project), ("user", user)) if value is not None}
+    question = Question(read_period(start, end), read_keys(by or ()), only, read_rates(rates) if rates else None, sort)
+    source = Prometheus(prometheus, headers=headers, ca_file=ca_file, labels=labels)
+    raise typer.Exit(run_report(source, question, output=output))
 
 
 @app.command()

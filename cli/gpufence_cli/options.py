@@ -22,7 +22,7 @@ def dns_name(name: str | None) -> str | None:
 
 
 TRAILING = "gpufence.trailing"
-Format = Literal["table", "json", "yaml"]
+Format = Literal["table", "wide", "json", "yaml"]
 Output = Annotated[Format, typer.Option("--output", "-o", help="How to print the result.")]
 Kubeconfig = Annotated[Path | None, typer.Option("--kubeconfig", metavar="FILE", help="Overrides KUBECONFIG.")]
 Context = Annotated[str | None, typer.Option("--context", metavar="NAME", help="The kubeconfig context to use.")]

@@ -8,11 +8,11 @@ from gpufence.quantities import format_mib
 from gpufence_agent.probe import Report
 from gpufence_cli.failures import REFUSED
 from gpufence_cli.options import Format
-from gpufence_cli.rendering import print_document, say
+from gpufence_cli.rendering import is_for_programs, print_document, say
 
 
 def print_report(report: Report, output: Format) -> int:
-    if output != "table":
+    if is_for_programs(output):
         print_document(
             {to_camel(name): value for name, value in asdict(report).items()} | {"problems": report.problems}, output
         )

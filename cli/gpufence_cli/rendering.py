@@ -3,61 +3,59 @@
 import json
 import math
 import re
-from collections.abc import Container, Sequence
-from typing import NamedTuple
+import shutil
+import sys
+import textwrap
+from typing import TextIO
 
 import typer
 import yaml
 from rich.cells import cell_len
 
 from gpufence.kube.objects import Json
-from gpufence.text import printable
-from gpufence_cli.options import Format
+from gpufence.text import printable, printable_json
 
 _BAR_WIDTH = 8
+_NARROWEST = 40
+_COMMAND_AT_THE_END = re.compile(r"(?:(?<=: )|(?<=^  ))(?:gpufence|kubectl) [a-z].*[^.]$")
 
 
-class Coloured(NamedTuple):
-    """A table cell with a colour."""
-
-    text: str
-    colour: str | None
+def is_for_programs(output: str) -> bool:
+    return output in ("json", "yaml")
 
 
-Cell = str | Coloured
-
-
-def print_document(document: object, output: Format) -> None:
+def print_document(document: object, output: str) -> None:
     if output == "yaml":
-        typer.echo(yaml.dump(json.loads(json.dumps(document)), Dumper=yaml.CSafeDumper, sort_keys=False), nl=False)
+        plain = json.loads(json.dumps(document))
+        typer.echo(yaml.dump(plain, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True), nl=False)
     else:
-        typer.echo(json.dumps(document, indent=2))
+        typer.echo(printable_json(document, indent=2))
 
 
-def say(line: str = "", *, colour: str | None = None) -> None:
-    """Colour is left out in a pipe."""
-    typer.secho(printable(line), fg=colour)
+def say(line: str = "", *, colour: str | None = None, err: bool = False) -> None:
+    """In a terminal, a long line is broken between words. In a pipe it stays one line, and has no colour."""
+    text, width = printable(line), screen_width(sys.stderr if err else sys.stdout)
+    typer.secho("\n".join(_broken(text, width)) if width else text, fg=colour, err=err)
+
+
+def screen_width(stream: TextIO) -> int | None:
+    """None for a pipe."""
+    return max(_NARROWEST, shutil.get_terminal_size().columns) if stream.isatty() else None
+
+
+def _broken(text: str, width: int) -> list[str]:
+    """A command at its end stays in one piece, so that it can be copied."""
+    indent = " " * (len(text) - len(text.lstrip()) + 2)
+    if cell_len(text) > width and (command := _COMMAND_AT_THE_END.search(text)):
+        return [
+            *textwrap.wrap(text[: command.start()], width, subsequent_indent=indent, break_on_hyphens=False),
+            indent + command[0],
+        ]
+    return textwrap.wrap(text, width, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False)
 
 
 def format_amounts(amounts: Json) -> str:
     return ", ".join(f"{field} {amount}" for field, amount in amounts.items() if amount not in (0, "0"))
-
-
-def print_table(headings: Sequence[str], rows: Sequence[Sequence[Cell]], *, right: Container[int] = ()) -> None:
-    """Aligned as kubectl aligns: never wrapped or cut, so that it can go through grep and awk."""
-    plain = [
-        [printable(cell.text if isinstance(cell, Coloured) else cell) for cell in row] for row in (headings, *rows)
-    ]
-    widths = [max(map(cell_len, column)) for column in zip(*plain, strict=True)]
-    lines = []
-    for texts, cells in zip(plain, (headings, *rows), strict=True):
-        padded = []
-        for column, (text, cell) in enumerate(zip(texts, cells, strict=True)):
-            padding = " " * (widths[column] - cell_len(text))
-            shown = typer.style(text, fg=cell.colour) if isinstance(cell, Coloured) and cell.colour else text
-            padded.append(padding + shown if column in right else shown + padding)
-        lines.append("  ".join(padded).rstrip())
-    typer.echo("\n".join(lines))
 
 
 def bar(amount: float, whole: float) -> str:
@@ -68,6 +66,10 @@ def bar(amount: float, whole: float) -> str:
 
 def gib(amount_bytes: int | None) -> str:
     return "-" if amount_bytes is None else f"{amount_bytes / 2**30:.1f}".removesuffix(".0") + "Gi"
+
+
+def percent(amount: float | None) -> str:
+    return "-" if amount is None else f"{amount:.0f}%"
 
 
 def short_uuid(uuid: str) -> str:

@@ -13,15 +13,16 @@ from gpufence.api import names
 from gpufence.errors import InputError
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import Body, Json, Pod, gates_of, variable_of
+from gpufence.kube.objects import Json, Pod, gates_of, variable_of
 from gpufence.quantities import QuantityError, parse_memory_mib, parse_percentage
-from gpufence.quota.headroom import excesses, headroom
+from gpufence.quota.headroom import excesses_of_each, headroom
+from gpufence.requests.models import pinned_model
 from gpufence.requests.preemption import is_preemptible, lender_of
 from gpufence.text import quoted
 from gpufence_cli.cluster_state import ask_webhook
 from gpufence_cli.failures import complain
 from gpufence_cli.options import Format
-from gpufence_cli.rendering import print_document, say
+from gpufence_cli.rendering import is_for_programs, print_document, say
 
 GPU = "nvidia.com/gpu"
 MIG_PREFIX = "nvidia.com/mig-"
@@ -31,6 +32,7 @@ _FLAGS = {
     names.THREADS_ANNOTATION: "--threads",
     names.EXCLUSIVE_ANNOTATION: "--exclusive",
     names.PREEMPTIBLE_ANNOTATION: "--preemptible",
+    names.MODEL_ANNOTATION: "--model",
 }
 
 
@@ -47,6 +49,7 @@ class Request:
     threads: str | None = None
     exclusive: bool = False
     resource: str = GPU
+    model: str | None = None
     preemptible: bool = False
     priority_class: str | None = None
 
@@ -72,6 +75,7 @@ class Request:
             "--memory": self.memory,
             "--threads": self.threads,
             "--resource": self.resource if self.resource != GPU else None,
+            "--model": self.model,
             "--priority-class": self.priority_class,
         }
         words = ["gpufence", "run", self.name, "-n", namespace, "--image", self.image]
@@ -96,6 +100,7 @@ class Request:
             names.MEMORY_ANNOTATION: self.memory,
             names.THREADS_ANNOTATION: self.threads,
             names.EXCLUSIVE_ANNOTATION: "true" if self.exclusive else None,
+            names.MODEL_ANNOTATION: self.model,
             names.PREEMPTIBLE_ANNOTATION: "true" if self.preemptible else None,
         }
         container = {
@@ -141,26 +146,37 @@ async def _needs_host_ipc(api: Api) -> bool:
     return any(node.is_gke_mps for node in view.known_nodes) or (only_mps and view.settings.device_plugin == "GKE")
 
 
-async def _foretell_wait(api: Api, pod: Body) -> str | None:
+async def _foretell_wait(api: Api, pod: Pod) -> str | None:
     view = await ask_webhook(api, api.namespace)
     if view is None or (project := view.context().project) is None:
         return None
-    charge = decide(cast(Pod, pod), view.context(), mutated=True).grant.charge
-    found = excesses(headroom(project, view.user, view.in_use), charge)
-    verb = "borrow or wait for" if project.pool and is_preemptible(cast(Pod, pod)) else "wait for"
+    charges = decide(pod, view.context(), mutated=True).grant.charges
+    found = excesses_of_each(headroom(project, view.user, view.in_use), charges)
+    verb = "borrow or wait for" if project.pool and is_preemptible(pod) else "wait for"
     return f"It would {verb} GPU quota: {describe_excesses(found)}." if found else None
 
 
-async def _see_wait(api: Api, pod: Body) -> str | None:
+async def _once_released(api: Api, pod: Pod) -> Pod:
     """Every pod of a project that waits begins behind the gate, and one that fits is released at once."""
     deadline = time.monotonic() + _RELEASE_SECONDS
-    while time.monotonic() < deadline:
-        stored = await api.find(f"/api/v1/namespaces/{api.namespace}/pods/{pod['metadata']['name']}")
-        if stored is None or names.QUOTA_GATE not in gates_of(stored):
-            lender = lender_of(stored) if stored else ""
-            return f"It runs on the quota of project {lender}, which may take that back." if lender else None
+    while names.QUOTA_GATE in gates_of(pod) and time.monotonic() < deadline:
         await asyncio.sleep(0.1)
-    return f"It waits for GPU quota. See its place in the line: gpufence queue -n {api.namespace}"
+        pod = await api.find(f"/api/v1/namespaces/{api.namespace}/pods/{pod['metadata']['name']}") or pod
+    return pod
+
+
+async def _tell_of_its_quota(api: Api, pod: Pod, *, dry_run: bool) -> None:
+    pod = pod if dry_run else await _once_released(api, pod)
+    if model := pinned_model(pod):
+        say(f"  model {model}")
+    if lender := lender_of(pod):
+        say(f"It runs on the quota of project {lender}, which may take that back.")
+    elif names.QUOTA_GATE not in gates_of(pod):
+        return
+    elif not dry_run:
+        say(f"It waits for GPU quota. See its place in the line: gpufence queue -n {api.namespace}")
+    elif wait := await _foretell_wait(api, pod):
+        say(wait)
 
 
 async def create_pod(api: Api, request: Request, *, dry_run: bool, output: Format) -> None:
@@ -176,7 +192,7 @@ async def create_pod(api: Api, request: Request, *, dry_run: bool, output: Forma
     if not variable_of(pod["spec"]["containers"][0], names.QUOTA_VARIABLE):
         why = "the resource is not metered, the namespace is exempt or in Audit, or admission is off"
         complain(f"gpufence set no limits on this pod: {why}", prefix="warning")
-    if output != "table":
+    if is_for_programs(output):
         print_document(pod | {"metadata": {k: v for k, v in pod["metadata"].items() if k != "managedFields"}}, output)
         return
     say(f"pod/{request.name} {'would be created' if dry_run else 'created'} in namespace {api.namespace}")
@@ -185,9 +201,6 @@ async def create_pod(api: Api, request: Request, *, dry_run: bool, output: Forma
     for name in (names.MEMORY_VARIABLE, names.THREADS_VARIABLE, names.HARD_LIMIT_VARIABLE):
         if entry := variable_of(pod["spec"]["containers"][0], name):
             say(f"  {name}={entry['value']}")
-    if names.QUOTA_GATE in gates_of(cast(Pod, pod)) and (
-        wait := await (_foretell_wait if dry_run else _see_wait)(api, pod)
-    ):
-        say(wait)
+    await _tell_of_its_quota(api, cast(Pod, pod), dry_run=dry_run)
     if not dry_run:
         say(f"Follow it: kubectl logs -f -n {api.namespace} {request.name}")

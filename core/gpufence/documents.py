@@ -50,7 +50,7 @@ class Document:
 
     def place(self, path: FieldPath = ()) -> str:
         """file:line of a field, or of the nearest thing around it."""
-        node = self._root
+        node = self.root
         line = node.start_mark.line if node else 0
         for step in path:
             if isinstance(node, yaml.MappingNode) and (pairs := [p for p in node.value if p[0].value == step]):
@@ -73,7 +73,8 @@ class Document:
             raise InputError("\n".join(map(str, complaints))) from error
 
     @cached_property
-    def _root(self) -> yaml.Node | None:
+    def root(self) -> yaml.Node | None:
+        """The YAML tree, which has each value as it was typed."""
         if isinstance(self.origin, yaml.Node):
             return self.origin
         try:

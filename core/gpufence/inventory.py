@@ -120,6 +120,8 @@ class Container(_Model):
     name: str
     granted_bytes: int | None = None
     used_bytes: int | None = None
+    utilization: int | None = None
+    """The percentage of the GPU's time that its kernels ran."""
     since: AwareDatetime | None = None
     mig_uuid: str | None = None
     units: int | None = None

@@ -4,7 +4,7 @@ Code that refuses says only what is wrong. gpufence.admission.sentences has the 
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, Dimension
 from gpufence.quota.headroom import Excess
@@ -204,6 +204,16 @@ class NoHardLimit(Refusal):
 
     node: str = ""
     claim: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoModel(Refusal):
+    """A pod that can be given none of its project's models."""
+
+    models: tuple[str, ...]
+    cause: Literal["unknown", "selector", "node", "claim", "unpinned", "length"]
+    subject: str = ""
+    """The model, node or claim that it names."""
 
 
 @dataclass(frozen=True, kw_only=True)

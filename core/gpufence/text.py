@@ -1,15 +1,23 @@
 """Showing text that came from users without letting it act on a terminal or a header."""
 
 import json
+import re
 from collections.abc import Sequence
 
 _MAX_QUOTE_LENGTH = 80
 _MAX_LISTED = 10
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7e]")
 
 
 def quoted(value: object) -> str:
     text = str(value)
-    return json.dumps(text if len(text) <= _MAX_QUOTE_LENGTH else text[:_MAX_QUOTE_LENGTH] + "...")
+    return printable_json(text if len(text) <= _MAX_QUOTE_LENGTH else text[:_MAX_QUOTE_LENGTH] + "...")
+
+
+def printable_json(value: object, *, indent: int | None = None) -> str:
+    """Letters of any script stay as they are, and every control character is escaped."""
+    text = json.dumps(value, indent=indent, ensure_ascii=False)
+    return _BEYOND_ASCII.sub(lambda found: found[0] if found[0].isprintable() else json.dumps(found[0])[1:-1], text)
 
 
 def printable(text: str) -> str:

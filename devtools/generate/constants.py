@@ -49,6 +49,7 @@ def template() -> str:
         "releasedAtAnnotation": names.RELEASED_AT_ANNOTATION,
         "preemptedAtAnnotation": names.PREEMPTED_AT_ANNOTATION,
         "lenderLabel": names.LENDER_LABEL,
+        "modelLabel": names.MODEL_LABEL,
         "userAnnotation": names.USER_ANNOTATION,
         "creatorAnnotation": names.CREATOR_ANNOTATION,
         "prepareAnnotation": REQUEST_ANNOTATION,

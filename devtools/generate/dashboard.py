@@ -28,6 +28,31 @@ PANELS: list[tuple[str, str, dict[str, str]]] = [
         },
     ),
     (
+        "Loans, in GPU units",
+        "none",
+        {
+            f'max by (project) (gpufence_project_{which}{{{_MINE},resource="gpus"}})': f"{{{{project}}}} {which}"
+            for which in ("lent", "borrowed")
+        },
+    ),
+    (
+        "Whole GPUs held, by model",
+        "none",
+        {
+            f"sum by (project, model) ({_CONTAINER}_share_ratio{{{_MINE}}}"
+            " * on (gpu_uuid) group_left (model) max by (gpu_uuid, model) (gpufence_gpu_info))": "{{project}} {{model}}"
+        },
+    ),
+    (
+        "Quota in use, by model",
+        "percentunit",
+        {
+            f"max by (project, model, resource) (gpufence_project_model_used{{{_MINE}}}) / max by"
+            " (project, model, resource) (gpufence_project_model_quota > 0)": "{{project}} {{model}} {{resource}}"
+        },
+    ),
+    ("Utilization", "percent", {f"avg by (project) ({_CONTAINER}_utilization_percent{{{_MINE}}})": "{{project}}"}),
+    (
         "GPU memory, granted against used",
         "bytes",
         {

@@ -13,15 +13,18 @@ from gpufence.api import names
 from gpufence.inventory import Inventory
 from gpufence.kube.conditions import find_condition
 from tests.builders import container, variables, workload
-from tests.claims import claim, claims_in, share, whole
+from tests.claims import claim, claims_in, share, using, whole
 from tests.fleets import node_of
 from tests.lines import (
     ENDS,
     events_of,
     finish,
     gang,
+    message_of,
     wait_for_line,
+    wait_for_released,
 )
+from tests.models import PRODUCT, model, model_of, used_by_model
 from tests.pools import PREEMPTIBLE, member
 from tests.teams import bind
 
@@ -48,7 +51,14 @@ def test_the_status_doctor_and_the_refusal_say_what_the_cluster_lacks(cluster, i
 @pytest.fixture(scope="module")
 def nodes(installation):
     nodes = [
-        SimulatedNode(installation=installation, name=name, gpus=[gpu(), gpu()], sharing="dra", driver=driver)
+        SimulatedNode(
+            installation=installation,
+            name=name,
+            gpus=[gpu(), gpu()],
+            sharing="dra",
+            driver=driver,
+            labels={PRODUCT: name.upper()},
+        )
         for name, driver in (("old", "595.1"), ("new", "615.41.3"))
     ]
     for node in nodes:
@@ -193,3 +203,18 @@ def test_a_pod_with_a_claim_borrows_and_its_claim_goes_when_the_loan_is_taken_ba
     wait_for(lambda: len(claims_in(borrower)) == 1)
     borrower.wait_for_use(gpus=1, memory="8Gi")
     assert [pod["metadata"]["name"] for pod in borrower.live_pods()] == ["home"]
+
+
+@pytest.mark.parametrize("when_full", ["Refuse", "Wait"])
+def test_converted_pods_and_those_with_claims_of_their_own_count_under_a_model(nodes, new_team, rest, when_full):
+    models = [model("old", memory="2Gi"), model("new", memory="2Gi")]
+    team = new_team(hardMemoryLimit=False, models=models, whenFull=when_full)
+    template = rest.create(claim(share("2Gi"), namespace=team.namespace, template=True)).checked()
+    for count, fields in enumerate(({"memory": "2Gi"}, using(template)), start=1):
+        team.create(**fields).checked()
+        wait_for_released(team, count)
+    wait_for(lambda: all(pod["spec"].get("nodeName") == model_of(pod) for pod in team.pods()))
+    wait_for(lambda: used_by_model(team) == {"old": 1, "new": 1})
+    third = team.create(memory="1Gi")
+    assert "memory of model new" in (third.message if when_full == "Refuse" else message_of(rest, third.checked()))
+    team.delete_pods()

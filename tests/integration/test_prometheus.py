@@ -4,26 +4,25 @@ import csv
 import json
 import subprocess
 import time
-from collections import defaultdict
 from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 import yaml
-from prometheus_client import CollectorRegistry
-from prometheus_client.openmetrics.exposition import generate_latest
 
 from devtools import programs
 from devtools.local.chart import find, render
 from devtools.local.nodes import SimulatedNode, gpu
-from devtools.local.processes import fetch, free_port
+from devtools.local.processes import free_port
 from devtools.paths import CHART
 from devtools.waiting import wait_for
-from gpufence_agent.exporters.metrics import DeviceCollector, UsageCollector
 from gpufence_agent.monitor.energy.meter import Meter
 from gpufence_cli.report.prometheus import Prometheus
+from tests.histories import scrape, start_prometheus
 from tests.inventories import finding, publish
+from tests.models import model
 from tests.nodes import labels, local_pod, process, reading, snapshot
+from tests.pools import member
 
 HOUR, STEP = 3600, 30
 ODD = '=HYPERLINK("x"),é\\"} or up{a="'
@@ -40,7 +39,7 @@ GAP = range(2 * HOUR + 630, 2 * HOUR + 1201)
 def history():
     """400 W, of which 100 idle. Alice runs throughout. In the second hour Bob takes two thirds of the activity.
     The agent had been counting for an hour before Prometheus first saw it."""
-    series, meter = defaultdict(list), Meter(idle_watts=100)
+    meter = Meter(idle_watts=100)
     for now in range(-HOUR, 3 * HOUR + 1, STEP):
         if any(stop < now < stop + DOWN for stop in (RESTART, NEW_POD)):
             meter = Meter(idle_watts=100)
@@ -50,32 +49,14 @@ def history():
         gpu = reading(*processes, energy_joules=400 * (now + HOUR), temperature_celsius=60)
         latest = snapshot(gpu, pods=[ALICE, *[BOB] * both], labels=labels("time-slicing"))
         meter.update(latest, now=now)
-        registry = CollectorRegistry()
-        registry.register(DeviceCollector(lambda latest=latest: latest))
-        registry.register(UsageCollector(lambda latest=latest: latest, meter))
-        for line in generate_latest(registry).decode().splitlines() if now >= 0 and now not in GAP else ():
-            if not line.startswith("#"):
-                line = line.replace("{", f'{{instance="pod-{int(now > NEW_POD)}",', 1)
-                series[line.rpartition(" ")[0]].append(f"{line} {START + now}\n")
-    lines = sorted((line for own in series.values() for line in own), key=lambda line: line.rpartition(" ")[2])
-    return "".join(lines) + "# EOF\n"
+        if now >= 0 and now not in GAP:
+            yield from scrape(latest, meter, at=START + now, instance=f"pod-{int(now > NEW_POD)}")
 
 
 @pytest.fixture(scope="module")
-def url(installation):
-    folder, binaries, port = installation.cluster.folder, programs.install(programs.prometheus()), free_port()
-    (folder / "history.txt").write_text(history())
-    backfill = ["tsdb", "create-blocks-from", "openmetrics", folder / "history.txt", folder / "tsdb"]
-    subprocess.run([binaries / "promtool", *backfill], check=True, capture_output=True)
-    targets = [{"targets": [f"127.0.0.1:{installation.webhooks[0].metrics_port}"]}]
-    job = {"job_name": "webhook", "scrape_interval": "1s", "honor_labels": True, "static_configs": targets}
-    (folder / "prometheus.yaml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
-    flags = [f"--config.file={folder}/prometheus.yaml", f"--storage.tsdb.path={folder}/tsdb"]
-    server = installation.cluster.spawn(
-        "prometheus", [binaries / "prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}"]
-    )
-    server.wait_until(lambda: fetch(f"http://127.0.0.1:{port}/-/ready"))
-    return f"http://127.0.0.1:{port}"
+def url(cluster, installation):
+    targets = [installation.webhooks[0].metrics_port]
+    return f"http://127.0.0.1:{start_prometheus(cluster, 'prometheus', history=list(history()), targets=targets)}"
 
 
 @pytest.fixture
@@ -100,7 +81,7 @@ def spans_of(document):
 
 def test_totals_are_exact_while_the_agent_runs(report):
     document = json.loads(report(0, RESTART, "-o", "json").stdout)
-    assert [list(row.values()) for row in document["rows"]] == [
+    assert [list(row.values())[:5] for row in document["rows"]] == [
         ["speech", *(pytest.approx(amount / 3, abs=1e-6) for amount in (1, 4, 1)), kwh(200, 1200)],
         ["vision", *(pytest.approx(amount * 4 / 3, abs=1e-6) for amount in (1, 8, 6)), kwh(300, HOUR + 400)],
     ]
@@ -160,7 +141,7 @@ def test_every_query_of_the_dashboard_finds_data(url, installation, new_team, re
     node.register()
     team = new_team()
     publish(rest, node, finding(team.create(nodeName=node.name).checked()))
-    waiting = new_team(whenFull="Wait", quota={"gpus": 1})
+    waiting = new_team(**member(1), models=[model("h100", gpus=1)])
     for _ in range(2):
         waiting.create().checked()
     shipped = find(render({"monitoring": {"dashboard": {"enabled": True}}}), "ConfigMap", "gpufence-dashboard")

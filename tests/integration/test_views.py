@@ -82,12 +82,12 @@ def document(done):
 
 
 def test_gpus_shows_each_device_aligned_and_without_colour(viewer, team):
-    heading, *rows = viewer.gpufence("gpus").stdout.splitlines()
+    heading, *rows = viewer.gpufence("gpus", "-o", "wide").stdout.splitlines()
     by_node = {name: [row for row in rows if row.startswith(f"{name} ")] for name in ("bare", "mig", "mps", "whole")}
     assert [len(own) for own in by_node.values()] == [1, 4, 1, 2]
     assert "unknown (NoAgent)" in by_node["bare"][0]
     assert by_node["whole"][1][heading.index("HEALTH") :].startswith("warning (TemperatureHigh)")
-    assert by_node["mps"][0][heading.index("USED") :].split()[:4] == ["[###.....]", "30Gi/80Gi", "12Gi", "38Gi"]
+    assert by_node["mps"][0][heading.index("USED") :].split()[:5] == ["[###.....]", "30Gi/80Gi", "-", "12Gi", "38Gi"]
     assert f"{team.namespace}/train" in by_node["mps"][0]
     assert "(simulated)" in by_node["mps"][0]
     assert "\x1b" not in "".join(rows)
@@ -150,7 +150,7 @@ def test_available_names_the_limit_that_binds_and_tells_a_researcher_the_same(al
 
 def test_a_researcher_sees_her_pods_and_one_line_on_what_is_hidden(alice, team):
     done = alice.gpufence("pods", "--project", team.name)
-    assert [row.split()[1:4] for row in done.stdout.splitlines()[1:]] == [["train", team.name, "alice"]]
+    assert [row.split()[:2] for row in done.stdout.splitlines()[1:]] == [["train", "alice"]]
     assert (done.stderr.count("\n"), "pods in other namespaces" in done.stderr) == (1, True)
     assert "asked 33Gi" in alice.gpufence("check", "-f", "-", stdin=json.dumps(team.pod(memory="33Gi"))).stdout
 

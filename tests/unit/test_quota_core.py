@@ -27,12 +27,13 @@ def test_usage_is_kept_apart_by_model():
     assert (both[GPUS], both[H100], both.beyond(Usage({H100: 5}))) == (3, 1, usage(gpus=3))
 
 
-def test_an_amount_that_the_format_cannot_hold_is_never_dropped_silently():
+def test_amounts_by_model_are_stored_and_one_that_the_format_cannot_hold_is_never_dropped_silently():
     ledger = decode_ledger(FROM_RELEASE_0_1_0)
-    ledger.users["alice"] = Usage({H100: 1})
-    with pytest.raises(TypeError) as failure:
+    ledger.users["alice"] = Usage({GPUS: 2, H100: 1})
+    assert decode_ledger(encode_ledger(ledger)) == ledger
+    ledger.users["alice"] = Usage({Dimension("watts"): 1})
+    with pytest.raises(ValueError, match="cannot hold"):
         encode_ledger(ledger)
-    assert "cannot hold" in str(failure.value.__cause__)
 
 
 def test_a_waiting_consumer_is_not_charged_keeps_its_reservation_and_leaves_no_hold():

@@ -115,6 +115,11 @@ class CacheCollector(Collector):
         borrowed = GaugeMetricFamily(
             "gpufence_project_borrowed", "What a project's pods hold of others' quotas.", labels=by_resource
         )
+        by_model = ["project", "model", "resource"]
+        model_quota = GaugeMetricFamily("gpufence_project_model_quota", "Each limit on a model.", labels=by_model)
+        model_used = GaugeMetricFamily(
+            "gpufence_project_model_used", "The sums over a project's live pods on each of its models.", labels=by_model
+        )
         waiting = GaugeMetricFamily("gpufence_project_waiting_pods", "Pods that wait for quota.", labels=by_project)
         since = GaugeMetricFamily(
             "gpufence_project_oldest_waiting_timestamp_seconds",
@@ -122,8 +127,11 @@ class CacheCollector(Collector):
             labels=by_project,
         )
         for name, stored in self._projects.items():
-            _add_amounts(quota, name, stored.project.quota)
+            _add_amounts(quota, name, {each: limit for each, limit in stored.project.quota.items() if not each.model})
+            _add_amounts(model_quota, name, {each: limit for each, limit in stored.project.quota.items() if each.model})
             if stored.ledger is not None:
+                on_models = (Dimension(each, model.name) for model in stored.project.models for each in RESOURCES)
+                _add_amounts(model_used, name, {each: stored.ledger.used[each] for each in on_models})
                 _add_amounts(used, name, {each: stored.ledger.used[each] for each in DIMENSIONS})
                 for family, usage in ((lent, stored.ledger.lent), (borrowed, total(stored.ledger.borrowed.values()))):
                     if stored.project.pool or usage != NOTHING:
@@ -140,10 +148,11 @@ class CacheCollector(Collector):
         )
         for resource, informer in self._informers().items():
             age.add_metric([resource], informer.age_seconds)
-        yield from (quota, used, lent, borrowed, reservations, uncapped, waiting, since, age)
+        yield from (quota, used, model_quota, model_used, lent, borrowed, reservations, uncapped, waiting, since, age)
 
 
 def _add_amounts(family: GaugeMetricFamily, project: str, amounts: Mapping[Dimension, int]) -> None:
     for dimension, amount in amounts.items():
         resource = RESOURCES[dimension.resource]
-        family.add_metric([project, resource.metric_label], amount * resource.metric_scale)
+        labels = [project, dimension.model] if dimension.model else [project]
+        family.add_metric([*labels, resource.metric_label], amount * resource.metric_scale)

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 from gpufence.inventory import SEVERITY, Gpu
 from gpufence_agent.monitor.energy.meter import Meter, Series
 from gpufence_agent.monitor.holders import Holder
-from gpufence_agent.monitor.snapshot import Snapshot, total_of
+from gpufence_agent.monitor.snapshot import Snapshot
 
 _READINGS: dict[str, tuple[str, Callable[[Gpu], float | None]]] = {
     "memory_total_bytes": ("All of the GPU's memory.", lambda gpu: gpu.memory.total_bytes),
@@ -26,6 +26,22 @@ _READINGS: dict[str, tuple[str, Callable[[Gpu], float | None]]] = {
     "ecc_uncorrected_errors": (
         "Uncorrected ECC errors since the driver was loaded.",
         lambda gpu: gpu.health.ecc_errors.uncorrected if gpu.health.ecc_errors else None,
+    ),
+}
+_HOLDINGS: dict[str, tuple[str, Callable[[Holder], float | None]]] = {
+    "memory_used_bytes": ("What a container's processes use on one GPU, together.", lambda each: each.used_bytes),
+    "memory_granted_bytes": (
+        "Its cap; without one, its share; on an unshared GPU, all of it.",
+        lambda each: each.granted_bytes,
+    ),
+    "share_ratio": ("The part of the GPU that it holds. They add up to 1 at most.", lambda each: each.share),
+    "borrowed_share_ratio": (
+        "The same, while it runs on another project's quota.",
+        lambda each: each.share if each.pod.is_on_loan else None,
+    ),
+    "utilization_percent": (
+        "Share of time that its kernels ran, where the driver tells.",
+        lambda each: each.utilization_percent,
     ),
 }
 
@@ -58,7 +74,7 @@ class DeviceCollector(Collector):
 
 
 class UsageCollector(Collector):
-    """Energy, and each container's memory."""
+    """Energy, and what each container holds and uses."""
 
     def __init__(self, latest: Callable[[], Snapshot | None], meter: Meter) -> None:
         self._latest = latest
@@ -75,7 +91,7 @@ class UsageCollector(Collector):
             for method, joules in account.joules.items():
                 estimated.add_metric([*series, method], joules)
         yield estimated
-        yield from self._memory()
+        yield from self._containers()
 
     def _gpu_energy(self) -> Iterator[Metric]:
         device, measured, idle, unattributed = (
@@ -98,16 +114,13 @@ class UsageCollector(Collector):
                 at_rest.add_metric([uuid], watts)
         yield from (device, measured, idle, unattributed, at_rest)
 
-    def _memory(self) -> Iterator[Metric]:
+    def _containers(self) -> Iterator[Metric]:
         holders: dict[Series, list[Holder]] = {}
         for uuid, holder in snapshot.holders_by_gpu() if (snapshot := self._latest()) else ():
             holders.setdefault(Series.of(uuid, holder), []).append(holder)
-        for name, meaning in (
-            ("used_bytes", "What a container's processes use on one GPU, together."),
-            ("granted_bytes", "Its cap; without one, its share; on an unshared GPU, all of it."),
-        ):
-            family = GaugeMetricFamily(f"gpufence_container_gpu_memory_{name}", meaning, labels=Series._fields)
+        for name, (meaning, read) in _HOLDINGS.items():
+            family = GaugeMetricFamily(f"gpufence_container_gpu_{name}", meaning, labels=Series._fields)
             for series, own in holders.items():
-                if (amount := total_of([getattr(holder, name) for holder in own])) is not None:
-                    family.add_metric(series, amount)
+                if known := [amount for amount in map(read, own) if amount is not None]:
+                    family.add_metric(series, sum(known))
             yield family

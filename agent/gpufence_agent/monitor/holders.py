@@ -29,6 +29,9 @@ class Holder:
     granted_bytes: int | None = None
     granted_threads: float = 100
     used_bytes: int | None = None
+    share: float | None = None
+    """Of the whole GPU."""
+    utilization_percent: int | None = None
 
     @property
     def cap_bytes(self) -> int:

@@ -9,6 +9,7 @@ from gpufence.inventory import Container, Gpu, Health, Inventory, Memory, MigDev
 from gpufence_agent.allocation import Allocations
 from gpufence_agent.monitor import health
 from gpufence_agent.monitor.holders import Holder, Join, device_memory
+from gpufence_agent.monitor.shares import add_shares
 from gpufence_agent.monitor.sharing import detect_sharing, most_per_unit, threads_per_unit
 from gpufence_agent.sources.gpus.readings import GpuReading, Sample
 from gpufence_agent.sources.kubelet.pods import LocalPod
@@ -79,6 +80,8 @@ def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None
             continue
         holders[reading.uuid] = join.holders(reading.uuid, reading)
         holders |= {mig.uuid: join.holders(mig.uuid, mig) for mig in reading.mig_devices}
+        if not reading.fault:
+            add_shares(reading, holders, sharing, mps_servers)
         before = known.pop(reading.uuid, None)
         # The energy counter starts again with the driver.
         counted = (before.energy_joules if before else None) or 0
@@ -251,6 +254,7 @@ def _containers(uuid: str, mig_uuids: list[str], holders: Mapping[str, Sequence[
             name=holder.container.name,
             granted_bytes=holder.granted_bytes,
             used_bytes=holder.used_bytes,
+            utilization=holder.utilization_percent,
             since=holder.container.started_at,
             units=None if holder.units == 1 else holder.units,
             mig_uuid=None if device == uuid else device,

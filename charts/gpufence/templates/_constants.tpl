@@ -48,6 +48,10 @@ gpufence.dev/preempted-at
 gpufence.dev/lender
 {{- end -}}
 
+{{- define "gpufence.modelLabel" -}}
+gpufence.dev/model
+{{- end -}}
+
 {{- define "gpufence.userAnnotation" -}}
 gpufence.dev/user
 {{- end -}}
@@ -61,7 +65,7 @@ gpufence.dev/prepare
 {{- end -}}
 
 {{- define "gpufence.immutableAnnotations" -}}
-^(gpufence[.]dev/user$|gpufence[.]dev/claims$|gpufence[.]dev/queued-at$|gpufence[.]dev/released-at$|gpufence[.]dev/preempted-at$|gpufence[.]dev/memory$|gpufence[.]dev/thread-percentage$|gpufence[.]dev/exclusive$|gpufence[.]dev/gang-size$|gpufence[.]dev/gang$|gpufence[.]dev/preemptible$|memory[.]gpufence[.]dev/|thread-percentage[.]gpufence[.]dev/)
+^(gpufence[.]dev/user$|gpufence[.]dev/claims$|gpufence[.]dev/queued-at$|gpufence[.]dev/released-at$|gpufence[.]dev/preempted-at$|gpufence[.]dev/memory$|gpufence[.]dev/thread-percentage$|gpufence[.]dev/exclusive$|gpufence[.]dev/gang-size$|gpufence[.]dev/gang$|gpufence[.]dev/preemptible$|gpufence[.]dev/model$|memory[.]gpufence[.]dev/|thread-percentage[.]gpufence[.]dev/)
 {{- end -}}
 
 {{- define "gpufence.healthCondition" -}}

@@ -351,6 +351,67 @@ spec:
                   type: object
                 maxItems: 32
                 type: array
+              models:
+                description: The only GPU models that it may use, in the order in which they are preferred. Absent
+                  allows any GPU.
+                items:
+                  description: One kind of GPU that a project may use.
+                  properties:
+                    name:
+                      description: What pods and commands call it, such as h100.
+                      maxLength: 63
+                      pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                      type: string
+                    nodeSelector:
+                      additionalProperties:
+                        maxLength: 63
+                        pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                        type: string
+                      description: The labels of its nodes. They are added to each pod that gets this model.
+                      maxProperties: 8
+                      minProperties: 1
+                      type: object
+                      x-kubernetes-validations:
+                      - message: each key must be a node label, such as nvidia.com/gpu.product
+                        rule: self.all(key, size(key) <= 253 && key.matches('^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                    quota:
+                      description: Limits on the sums over the pods on this model.
+                      properties:
+                        gpus:
+                          maximum: 1000000000
+                          minimum: 0
+                          type: integer
+                          description: GPU units. Absent sets no limit, and 0 allows none.
+                        exclusiveGpus:
+                          maximum: 1000000000
+                          minimum: 0
+                          type: integer
+                          description: Whole GPUs. Absent means none if memory or threads are limited here, and
+                            otherwise no limit.
+                        memory:
+                          maxLength: 32
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a quantity of at least 1Mi, such as 2Gi or 2048Mi (not 2GB, 2 Gi, 2gi
+                              or a bare 2048)
+                            rule: self == '0' || (self.matches('^(0|[0-9]{1,18}([.][0-9]{1,9})?([KMGT]i|[kMGT])|[0-9]{9,18})$')
+                              && !quantity(self).isLessThan(quantity('1Mi')))
+                          description: GPU memory, such as 160Gi. Absent sets no limit.
+                        threadPercentage:
+                          maximum: 1000000000
+                          minimum: 0
+                          type: integer
+                          description: Thread percentages added up. Absent sets no limit.
+                      type: object
+                  required:
+                  - name
+                  - nodeSelector
+                  type: object
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               allocation:
                 description: How pods that ask for nvidia.com/gpu get it. DevicePlugin, if absent, leaves the request
                   as it is. DRA replaces it with a claim for NVIDIA's DRA driver, of the granted memory or of whole
@@ -512,6 +573,54 @@ spec:
                     type: integer
                     description: GPU pods.
                 description: What this project's pods hold of other projects' quotas. It is not part of used.
+              models:
+                description: The same by GPU model, if the project lists any.
+                items:
+                  description: The use of one of the project's models.
+                  properties:
+                    name:
+                      description: As in the spec.
+                      type: string
+                    used:
+                      type: object
+                      properties:
+                        gpus:
+                          type: integer
+                          description: GPU units.
+                        exclusiveGpus:
+                          type: integer
+                          description: Whole GPUs.
+                        memory:
+                          type: string
+                          description: GPU memory.
+                        threadPercentage:
+                          type: integer
+                          description: Threads, where 100 is one GPU's worth.
+                        pods:
+                          type: integer
+                          description: GPU pods.
+                      description: The part of the project's used that is on this model.
+                    lent:
+                      type: object
+                      properties:
+                        gpus:
+                          type: integer
+                          description: GPU units.
+                        exclusiveGpus:
+                          type: integer
+                          description: Whole GPUs.
+                        memory:
+                          type: string
+                          description: GPU memory.
+                        threadPercentage:
+                          type: integer
+                          description: Threads, where 100 is one GPU's worth.
+                        pods:
+                          type: integer
+                          description: GPU pods.
+                      description: The same of lent.
+                  type: object
+                type: array
               uncappedPods:
                 description: 'Live GPU pods that lack a limit: older than gpufence or the limit, or from Audit.'
                 type: integer

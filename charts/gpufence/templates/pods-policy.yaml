@@ -1,5 +1,6 @@
 {{- $project := include "gpufence.projectLabel" . -}}
 {{- $lender := include "gpufence.lenderLabel" . -}}
+{{- $model := include "gpufence.modelLabel" . -}}
 {{- $notTheWebhook := printf "request.userInfo.username != '%s'" (include "gpufence.webhookAccount" .) -}}
 {{- $actions := ternary "[Warn, Audit]" "[Deny]" (eq .Values.mode "Audit") -}}
 # Policies and not a webhook, so that pod updates never depend on gpufence being up.
@@ -36,6 +37,10 @@ spec:
     - expression: >-
         object.metadata.?labels[?'{{ $lender }}'] == oldObject.metadata.?labels[?'{{ $lender }}']
       message: the label {{ $lender }} says whose quota the pod runs on, and only gpufence sets it
+      reason: Forbidden
+    - expression: >-
+        object.metadata.?labels[?'{{ $model }}'] == oldObject.metadata.?labels[?'{{ $model }}']
+      message: the label {{ $model }} says which GPU model the pod was given, and only gpufence sets it
       reason: Forbidden
     - expression: size(variables.changed) == 0
       messageExpression: >-
@@ -77,6 +82,12 @@ spec:
         != [true, false]
       message: >-
         only gpufence removes the gate {{ $gate }}, when the pod has its quota: see gpufence queue
+      reason: Forbidden
+    # It may have been granted a model, whose labels are about to be added.
+    - expression: >-
+        oldObject.spec.?schedulingGates.orValue([]).map(g, g.name) != ['{{ $gate }}']
+        || object.spec.?nodeSelector.orValue({}) == oldObject.spec.?nodeSelector.orValue({})
+      message: "the nodeSelector of a pod that waits for GPU quota cannot change: create the pod again instead"
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

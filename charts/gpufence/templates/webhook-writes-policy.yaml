@@ -83,19 +83,21 @@ spec:
         [variables.before, variables.after].all(side,
           side.metadata.all(k, k in ['annotations', 'labels', 'generation', 'managedFields']
             || variables.before.metadata[?k] == variables.after.metadata[?k])
-          && side.metadata.?labels.orValue({}).all(k, k == '{{ include "gpufence.lenderLabel" $ }}'
+          && side.metadata.?labels.orValue({}).all(k,
+            k in ['{{ include "gpufence.lenderLabel" $ }}', '{{ include "gpufence.modelLabel" $ }}']
             || variables.before.metadata.?labels[?k] == variables.after.metadata.?labels[?k])
           && side.metadata.?annotations.orValue({}).all(k,
             k in ['{{ include "gpufence.releasedAtAnnotation" $ }}', '{{ include "gpufence.preemptedAtAnnotation" $ }}']
             || variables.before.metadata.?annotations[?k] == variables.after.metadata.?annotations[?k]))
-      message: gpufence may change no label or annotation of a pod but its records of a release, a loan or a preemption
+      message: gpufence may change no label or annotation of a pod but its records of a release, loan, model or preemption
       reason: Forbidden
     - expression: >-
         [variables.before, variables.after].all(side,
-          side.spec.all(k, k == 'schedulingGates' || variables.before.spec[?k] == variables.after.spec[?k]))
+          side.spec.all(k, k in ['schedulingGates', 'nodeSelector']
+            || variables.before.spec[?k] == variables.after.spec[?k]))
         && variables.before.spec.?schedulingGates.orValue([]).all(g,
           g.name == '{{ $gate }}' || g in variables.after.spec.?schedulingGates.orValue([]))
-      message: gpufence may change nothing in a pod's spec but its own gate
+      message: gpufence may change nothing in a pod's spec but its own gate, and the nodeSelector of a gated pod
       reason: Forbidden
     - expression: >-
         request.?subResource.orValue('') != 'status'

@@ -21,7 +21,7 @@ from gpufence_cli.cluster import on_cluster
 from gpufence_cli.cluster_state import ClusterState, ask_reach, own_name, read_cluster_state
 from gpufence_cli.failures import BAD_INPUT, REFUSED, complain
 from gpufence_cli.options import Format, Target
-from gpufence_cli.rendering import format_amounts, print_document, say
+from gpufence_cli.rendering import format_amounts, is_for_programs, print_document, say
 
 _COLOURS = {"admitted": "green", "refused": "red", "not judged": "yellow"}
 _APPLY_ORDER = {NAMESPACE: 0, PROJECT: 1, CONFIG: 2}
@@ -51,7 +51,7 @@ def run_check(files: Sequence[Path], policy: Sequence[Path] | None, target: Targ
             errors.append(error)
     results = [result for index in sorted(judged) for result in judged[index]]
 
-    if output == "table":
+    if not is_for_programs(output):
         _print_results(results)
     else:
         print_document({"results": list(map(asdict, results)), "errors": list(map(str, errors))}, output)
@@ -112,6 +112,8 @@ def _print_results(results: Sequence[Result]) -> None:
         if result.charge:
             what = "charge" if result.kind == "ResourceClaim" else "charge per pod"
             say(f"  {what}: {format_amounts(result.charge | {'pods': 0})}")
+        if result.models:
+            say(f"  model: {', or else '.join(result.models)}")
         for label, lines in (("warning", result.warnings), ("note", result.notes)):
             for line in lines:
                 say(f"  {label}: {line}")

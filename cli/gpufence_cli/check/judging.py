@@ -14,7 +14,7 @@ from gpufence.admission.verdict import Verdict
 from gpufence.documents import FieldPath, format_path
 from gpufence.kube.objects import Json, Pod
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS
-from gpufence.quota.headroom import excesses, headroom
+from gpufence.quota.headroom import excesses, excesses_of_each, headroom
 from gpufence.quota.usage import Usage
 from gpufence.requests.preemption import is_preemptible
 from gpufence.requests.templates import templates_named_by
@@ -44,6 +44,8 @@ class Result:
     exclusive: bool = False
     variables: dict[str, dict[str, str]] = field(default_factory=dict)
     """By container."""
+    models: list[str] = field(default_factory=list)
+    """Those that it may get, in their order."""
     charge: Json = field(default_factory=dict)
 
 
@@ -56,7 +58,11 @@ def judge(manifest: Manifest, state: ClusterState, *, user: str) -> list[Result]
     if manifest.kind == PROJECT:
         project, others = read_project(state, manifest), state.projects.values()
         verdict = policy_edits.decide_project(
-            project, old=state.projects.get(project.name), others=others, exempt=state.settings.exempt
+            project,
+            old=state.projects.get(project.name),
+            others=others,
+            exempt=state.settings.exempt,
+            nodes=state.nodes,
         )
         return [_with_verdict(blank, verdict)]
 
@@ -104,8 +110,8 @@ def _pod(manifest: Manifest, template: Template, blank: Result, context: Context
     grant, verdict = decide(template.pod, context)
     if context.policy is not None and not verdict.refusals:
         project = context.policy.project
-        if found := excesses(headroom(project, context.user, state.in_use(context)), grant.charge):
-            if context.waits and context.gates(template.pod):
+        if found := excesses_of_each(headroom(project, context.user, state.in_use(context)), grant.charges):
+            if context.waits and context.gates(template.pod, grant):
                 owner = quota_owner(project.name, found)
                 waits = f"it would wait for the GPU quota of {owner}: {describe_excesses(found)}."
                 if project.pool and is_preemptible(template.pod) and not found[0].room.user:
@@ -180,4 +186,5 @@ def _with_decision(result: Result, pod: Pod, decision: Decision, context: Contex
         templates = templates_named_by(grant.conversion.pod)
         result = replace(result, notes=[*notes, f"its GPUs become claims, from {', '.join(templates)}."])
     charge = grant.charge.to_json() if context.policy else {}
-    return replace(result, exclusive=bool(grant.charge[EXCLUSIVE_GPUS]), variables=variables, charge=charge)
+    exclusive, models = bool(grant.charge[EXCLUSIVE_GPUS]), [model.name for model in grant.models]
+    return replace(result, exclusive=exclusive, variables=variables, models=models, charge=charge)

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from gpufence.admission.decision import Context, Decision, decide
 from gpufence.admission.fleet import KnownNode
+from gpufence.admission.models import project_warnings
 from gpufence.admission.node_advice import why_nowhere
 from gpufence.admission.placement import candidates, capped_placement, mounts_own_shm, suits
 from gpufence.admission.sentences import describe
@@ -150,6 +151,11 @@ def hard_limits_outcome(facts: Facts) -> Outcome:
     return Outcome(title, "ok", could)
 
 
+def _models_without_nodes(facts: Facts) -> Iterator[str]:
+    for name, project in facts.state.projects.items():
+        yield from (f"project {name}: {each}" for each in project_warnings(project, facts.nodes))
+
+
 def _oversized_defaults(facts: Facts) -> Iterator[str]:
     shareable = [node for node in facts.nodes if any(map(node.units.get, facts.state.settings.shareable_resources))]
     largest: dict[str, int | None] = {}
@@ -183,9 +189,10 @@ def _would_be_refused(facts: Facts) -> Iterator[str]:
                 yield f"{_name(pod)}: {describe(refusal).splitlines()[0]}"
     for name, body in facts.state.bodies.items():
         project, status = facts.state.projects[name], project_status_of(body)
-        if over := overdrawn(headroom(project, None, InUse(Usage.from_json(status.get("used", {}))))):
-            yield f"project {name} is over its quota of {', '.join(over)}"
         ledger = decode_ledger(status.get("ledger", ""))
+        in_use = ledger.used if ledger else Usage.from_json(status.get("used", {}))
+        if over := overdrawn(headroom(project, None, InUse(in_use))):
+            yield f"project {name} is over its quota of {', '.join(over)}"
         for user, used in ledger.users.items() if ledger else ():
             if over := overdrawn(headroom(project, user, InUse(user=used))):
                 yield f"user {quoted(user)} in project {name} is over their limit of {', '.join(over)}"
@@ -294,6 +301,12 @@ CHECKS = (
         _cannot_allocate,
         "failed",
         "Install what is missing, or take allocation out of that project.",
+    ),
+    Check(
+        "Models against the nodes' labels",
+        _models_without_nodes,
+        "warning",
+        "Correct that model's nodeSelector, unless its node pool is scaled to zero.",
     ),
     Check(
         "Defaults against the nodes' shares",

@@ -23,7 +23,7 @@ from gpufence_cli.doctor.waiting import check_waiting
 from gpufence_cli.doctor.webhook import check_webhook
 from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format
-from gpufence_cli.rendering import print_document, say
+from gpufence_cli.rendering import is_for_programs, print_document, say
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
 _MAX_DETAILS_SHOWN = 8
@@ -45,7 +45,7 @@ async def run_doctor(api: Api, *, probe: bool, output: Format) -> int:
         )
 
     simulated = any(each and each.simulated for each in map(Inventory.if_readable, facts.state.node_bodies or ()))
-    if output == "table":
+    if not is_for_programs(output):
         _print(outcomes)
         if simulated:
             complain("some of these GPUs are simulated", prefix="note")

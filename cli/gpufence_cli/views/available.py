@@ -2,16 +2,17 @@
 
 from gpufence.admission.quota_view import QuotaView
 from gpufence.api import names
-from gpufence.errors import UnhealthyError
+from gpufence.errors import InputError, UnhealthyError
 from gpufence.kube.client import Api
 from gpufence.kube.objects import Json
 from gpufence.quantities import format_mib
 from gpufence.quota.policy import Policy
-from gpufence.text import counted
+from gpufence.text import counted, listed, quoted
 from gpufence_cli.cluster_state import own_name, read_cluster_state
 from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format
-from gpufence_cli.rendering import print_document, print_table, say
+from gpufence_cli.rendering import is_for_programs, print_document, say
+from gpufence_cli.tables import print_table
 from gpufence_cli.views.offers import Offer, offers
 from gpufence_cli.views.reservations import print_holds, print_reservations, reservation_entry
 
@@ -28,10 +29,19 @@ async def find_quota_view(api: Api, user: str | None = None) -> tuple[QuotaView,
     return view, policy, bool(state.answers)
 
 
-async def show_available(api: Api, *, user: str | None, output: Format) -> int:
+def of_model(name: str | None, found: list[Offer], policy: Policy) -> list[Offer]:
+    known = [model.name for model in policy.project.models]
+    if name not in (None, *known):
+        raise InputError(
+            f"project {policy.project.name} has no model {quoted(name)}. It lists {listed(known) or 'none'}"
+        )
+    return [offer for offer in found if name in (None, offer.model)]
+
+
+async def show_available(api: Api, *, user: str | None, model: str | None, output: Format) -> int:
     view, policy, hidden = await find_quota_view(api, user)
-    found = offers(view, policy)
-    if output == "table":
+    found = of_model(model, offers(view, policy), policy)
+    if not is_for_programs(output):
         audit = ", in Audit: this is what Enforce would allow" if view.context().audit else ""
         say(f"For {view.user} in namespace {view.namespace} (project {view.project}{audit}):")
         print_table(("KIND", "LARGEST NOW", "LIMITED BY"), [row for offer in found for row in _rows(offer)])
@@ -43,7 +53,7 @@ async def show_available(api: Api, *, user: str | None, output: Format) -> int:
                 if view.waiting_pods
                 else "Nobody waits now"
             )
-            say(f"A pod that does not fit waits for its turn. {ahead}: see gpufence queue.")
+            say(f"A pod that does not fit waits for its turn. {ahead}.")
         if policy.project.pool:
             say(f"With --preemptible, it may also borrow idle quota in pool {policy.project.pool}.")
     else:
@@ -57,6 +67,8 @@ async def show_available(api: Api, *, user: str | None, output: Format) -> int:
 
 def _rows(offer: Offer) -> list[list[str]]:
     kind = f"{offer.kind} ({offer.resource})" if names.is_always_shared(offer.resource) else offer.kind
+    if offer.model:
+        kind = f"{offer.model} {kind}"
     if not offer.now.most:
         return [[kind, "none", offer.now.why]]
     if offer.kind != "share":
@@ -77,6 +89,8 @@ def _rows(offer: Offer) -> list[list[str]]:
 
 def _document(offer: Offer) -> Json:
     document = {"kind": offer.kind, "resource": offer.resource, "gpus": offer.now.most, "gpusLimitedBy": offer.now.why}
+    if offer.model:
+        document["model"] = offer.model
     if memory := offer.memory_mib:
         document |= {"memory": format_mib(memory.most), "memoryLimitedBy": memory.why}
     if threads := offer.threads:

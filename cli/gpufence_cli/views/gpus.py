@@ -21,9 +21,11 @@ from gpufence.text import listed
 from gpufence_cli.cluster import if_allowed, installed_settings, require
 from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format
-from gpufence_cli.rendering import Cell, Coloured, bar, gib, print_document, print_table, short_uuid
+from gpufence_cli.rendering import bar, gib, is_for_programs, percent, print_document, say, short_uuid
+from gpufence_cli.tables import Cell, Coloured, print_table
 
-_HEADINGS = ("NODE", "GPU", "MODEL", "SHARING", "HEALTH", "USED", "ALLOCATED", "AVAILABLE", "HOLDERS")
+_HEADINGS = ("NODE", "GPU", "MODEL", "SHARING", "HEALTH", "USED", "UTIL", "ALLOCATED", "AVAILABLE", "HOLDERS")
+_NARROW = ("NODE", "GPU", "MODEL", "HEALTH", "USED", "UTIL", "AVAILABLE")
 _COLOURS = {"healthy": "green", "warning": "yellow", "unknown": "yellow", "critical": "red", "failed": "red"}
 _MAX_HOLDERS_SHOWN = 3
 _REDRAW_SECONDS = (1, 30)
@@ -52,7 +54,7 @@ async def show_gpus(api: Api, *, fits: str | None, watch: bool, output: Format) 
             await informer.synced.wait()
         while True:
             changed.clear()
-            if output == "table":
+            if not is_for_programs(output):
                 clear_screen = "\033[H\033[2J" if sys.stdout.isatty() else ""
                 typer.echo(clear_screen + timestamp())
             elif output == "yaml":
@@ -83,12 +85,12 @@ def _show(
     ]
     if wanted is not None:
         entries = [entry for entry in entries if entry.get("largestFitBytes", 0) >= wanted]
-    if output != "table":
+    if is_for_programs(output):
         print_document({"gpus": entries}, output)
     elif not entries:
         complain("no GPU node" if wanted is None else "no GPU has that much available to one unit", prefix="none")
     else:
-        print_table(_HEADINGS, list(map(_row, entries)), right=(6, 7))
+        _print(entries, wide=output == "wide")
     return bool(entries)
 
 
@@ -127,6 +129,7 @@ def _entries(node: Node, pod_names: Mapping[str, str], settings: Settings) -> It
                     "container": each.name,
                     "grantedBytes": each.granted_bytes,
                     "usedBytes": each.used_bytes,
+                    "utilizationPercent": each.utilization,
                     "capHeldBy": each.held_by,
                 }
                 for each in gpu.containers
@@ -138,6 +141,7 @@ def _entries(node: Node, pod_names: Mapping[str, str], settings: Settings) -> It
                 "model": getattr(device, "profile", gpu.model),
                 "health": health,
                 "memory": device.memory.model_dump(by_alias=True, exclude_none=True),
+                "utilizationPercent": None if stale or mig_uuid else gpu.health.utilization_percent,
                 "largestFitBytes": 0 if stale else _largest_fit(device, gpu, inventory),
                 "holders": holders,
             }
@@ -154,19 +158,42 @@ def _largest_fit(device: Device, gpu: Gpu, inventory: Inventory) -> int:
     return min(available, inventory.share_bytes or available)
 
 
-def _row(entry: Json) -> list[Cell]:
-    health, memory = entry["health"], entry.get("memory", {})
-    reasons = f"stale: {entry['stale']}" if entry.get("stale") else ", ".join(health["reasons"])
+def _print(entries: list[Json], *, wide: bool) -> None:
+    rows = [_row(entry, wide=wide) for entry in entries]
+    print_table(_HEADINGS, rows, right=("UTIL", "ALLOCATED", "AVAILABLE"), only=_NARROW, wide=wide)
+    for entry in entries:
+        if not wide and not entry.get("parentUuid") and _reasons(entry):
+            say(f"{entry['node']} {short_uuid(entry.get('uuid', ''))}".rstrip() + f": {_health(entry)}")
+    if not wide and any(entry.get("simulated") for entry in entries):
+        say("Some of these GPUs are simulated.")
+
+
+def _reasons(entry: Json) -> str:
+    return f"stale: {entry['stale']}" if entry.get("stale") else ", ".join(entry["health"]["reasons"])
+
+
+def _health(entry: Json) -> str:
+    status, reasons = entry["health"]["status"], _reasons(entry)
+    return f"{status} ({reasons})" if reasons else str(status)
+
+
+def _row(entry: Json, *, wide: bool) -> list[Cell]:
+    status, memory = entry["health"]["status"], entry.get("memory", {})
     pods = list(dict.fromkeys(holder["pod"] for holder in entry.get("holders", ())))
     indent = "  " if entry.get("parentUuid") else ""
+    model = (entry.get("model") or "-").removeprefix("NVIDIA ")
     used, total = memory.get("usedBytes"), memory.get("totalBytes")
+    in_use = "-"
+    if used is not None and total:
+        in_use = f"{bar(used, total)} {gib(used)}/{gib(total)}" if wide else f"{gib(used)}/{gib(total)}"
     return [
         entry["node"],
         indent + short_uuid(entry.get("uuid", "-")),
-        (entry.get("model") or "-").removeprefix("NVIDIA "),
+        model if wide else model.removesuffix(" (simulated)"),
         entry.get("sharing") or "-",
-        Coloured(f"{health['status']} ({reasons})" if reasons else health["status"], _COLOURS[health["status"]]),
-        "-" if used is None or not total else f"{bar(used, total)} {gib(used)}/{gib(total)}",
+        Coloured(_health(entry) if wide else status, _COLOURS[status]),
+        in_use,
+        percent(entry.get("utilizationPercent")),
         gib(memory.get("allocatedBytes")),
         "-" if entry.get("stale") else gib(memory.get("availableBytes")),
         listed(pods, most=_MAX_HOLDERS_SHOWN) or "-",

@@ -10,6 +10,7 @@ from gpufence.api import names
 from gpufence.quantities import MIN_CONTAINER_MIB, format_mib
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, PODS, THREADS, Dimension, format_amount
 from gpufence.quota.headroom import headroom
+from gpufence.quota.models import GpuModel
 from gpufence.quota.policy import Policy
 from gpufence.quota.usage import NOTHING, Usage
 from gpufence.requests.placement import Placement
@@ -36,10 +37,11 @@ class Offer(NamedTuple):
     """How many could also start at once."""
     memory_mib: Bound | None = None
     threads: Bound | None = None
+    model: str | None = None
 
 
 def offers(view: QuotaView, policy: Policy) -> list[Offer]:
-    return list(_Offers(view, policy).all())
+    return [offer for model in policy.project.models or (None,) for offer in _Offers(view, policy, model).all()]
 
 
 def offers_worth_waiting_for(view: QuotaView, policy: Policy) -> list[Offer]:
@@ -51,13 +53,15 @@ def offers_worth_waiting_for(view: QuotaView, policy: Policy) -> list[Offer]:
 
 
 class _Offers:
-    def __init__(self, view: QuotaView, policy: Policy) -> None:
+    def __init__(self, view: QuotaView, policy: Policy, model: GpuModel | None) -> None:
         self._view = view
+        self._model = model.name if model else ""
+        self._known_nodes = [node for node in view.known_nodes if model is None or model.matches(node.labels)]
         self._project, self._limits = policy
         self._rooms = headroom(policy.project, view.user, view.in_use)
 
     def all(self) -> Iterator[Offer]:
-        settings, nodes = self._view.settings, self._view.known_nodes
+        settings, nodes = self._view.settings, self._known_nodes
         if self._project.uses_dra:
             yield from self._claims(settings.shareable_resources[0])
             return
@@ -117,10 +121,10 @@ class _Offers:
                 "what is free on one node" if nodes else "no node has any",
             )
             now = allowed if allowed.most <= free.most else free
-        return Offer(kind, resource, allowed, now)
+        return Offer(kind, resource, allowed, now, model=self._model or None)
 
     def _nodes(self, resource: str, placement: Placement) -> list[KnownNode]:
-        working = (node for node in self._view.known_nodes if not node.has_failed)
+        working = (node for node in self._known_nodes if not node.has_failed)
         return [node for node in working if node.units.get(resource) and suits(node, placement)]
 
     def _ceiling(self, most: int) -> list[Bound]:
@@ -128,8 +132,12 @@ class _Offers:
 
     def _room(self, dimension: Dimension) -> Iterator[Bound]:
         for room in self._rooms:
-            if room.dimension == dimension:
-                whose = "the user's own limit" if room.user else "the project's quota"
+            if room.dimension in (dimension, dimension._replace(model=self._model)):
+                whose = (
+                    "the user's own limit"
+                    if room.user
+                    else f"the {'model' if room.dimension.model else 'project'}'s quota"
+                )
                 used, limit = (format_amount(dimension, each) for each in (room.used, room.limit))
                 how_full = f"{used} of {limit} in use" if room.limit else "none allowed"
                 if room.lent:

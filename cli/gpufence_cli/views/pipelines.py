@@ -11,7 +11,8 @@ from gpufence.kube.errors import ApiError
 from gpufence.quantities import format_mib, parse_memory_mib
 from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format
-from gpufence_cli.rendering import Cell, Coloured, bar, print_document, print_table, say
+from gpufence_cli.rendering import bar, is_for_programs, print_document, say
+from gpufence_cli.tables import Cell, Coloured, print_table
 from gpufence_pipelines.resource import REQUEST_ANNOTATION, Pipeline, phase_to_json, pipelines_path
 
 _POLL_SECONDS = 0.25
@@ -40,7 +41,7 @@ async def _pipelines(api: Api, name: str | None, *, everywhere: bool = False) ->
 
 async def show_pipelines(api: Api, *, name: str | None, everywhere: bool, output: Format) -> None:
     pipelines = await _pipelines(api, name, everywhere=everywhere)
-    if output != "table":
+    if is_for_programs(output):
         entries = [
             {"namespace": p.namespace, "name": p.body["metadata"]["name"], "spec": p.body["spec"], "status": p.status}
             for p in pipelines
@@ -68,7 +69,7 @@ def _print(pipeline: Pipeline) -> None:
         rows.append(
             [service.name, shown, seen.get("memory", "-"), str(service.priority), phases or "-", holders or "-"]
         )
-    print_table(("SERVICE", "STATE", "MEMORY", "PRIORITY", "PHASES", "HELD BY"), rows, right=(2, 3))
+    print_table(("SERVICE", "STATE", "MEMORY", "PRIORITY", "PHASES", "HELD BY"), rows, right=("MEMORY", "PRIORITY"))
 
 
 async def prepare_phase(api: Api, *, phase: str, name: str | None, force: bool, output: Format) -> int:
@@ -94,7 +95,7 @@ async def prepare_phase(api: Api, *, phase: str, name: str | None, force: bool, 
 
     ready = find_condition(pipeline.body, "Ready")
     success = ready["status"] == "True" and pipeline.status.get("phase") == phase
-    if output != "table":
+    if is_for_programs(output):
         failure = {} if success else {"error": ready["reason"], "message": ready["message"]}
         print_document({"success": success, "phase": phase_to_json(phase), **failure}, output)
     elif success:

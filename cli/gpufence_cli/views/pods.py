@@ -16,6 +16,7 @@ from gpufence.quantities import MIB, format_duration
 from gpufence.quota.dimensions import MEMORY
 from gpufence.quota.gangs import FINDING
 from gpufence.quota.usage import NOTHING
+from gpufence.requests.models import pinned_model
 from gpufence.requests.pods import read_request
 from gpufence.requests.preemption import is_preemptible, lender_of
 from gpufence.text import counted, quoted
@@ -24,7 +25,8 @@ from gpufence_cli.cluster_state import ClusterState, ask_reach, read_claims, rea
 from gpufence_cli.failures import complain
 from gpufence_cli.lines import read_lines
 from gpufence_cli.options import Format, Target
-from gpufence_cli.rendering import Cell, Coloured, gib, print_document, print_table, say, short_uuid
+from gpufence_cli.rendering import gib, is_for_programs, percent, print_document, say, short_uuid
+from gpufence_cli.tables import Cell, Coloured, print_table
 from gpufence_cli.views.reservations import (
     claim_entry,
     print_claims,
@@ -37,17 +39,20 @@ _HEADINGS = (
     "NAMESPACE",
     "NAME",
     "PROJECT",
-    "QUOTA OF",
+    "LENDER",
     "USER",
     "STATUS",
     "NODE",
+    "MODEL",
     "GPUS",
     "SINCE",
     "GRANTED",
     "USED",
+    "UTIL",
     "CAP HELD BY",
     "FINDINGS",
 )
+_NARROW = ("NAME", "LENDER", "USER", "STATUS", "GRANTED", "USED", "UTIL", "FINDINGS")
 _REMARKS = {"noNode": "NoNode", "uncapped": "Uncapped"}
 _MAX_REASONS_SHOWN = 5
 
@@ -56,6 +61,7 @@ _MAX_REASONS_SHOWN = 5
 class _Measured:
     uuids: list[str] = field(default_factory=list)
     used: list[int | None] = field(default_factory=list)
+    utilization: list[int | None] = field(default_factory=list)
     granted: list[int | None] = field(default_factory=list)
     held_by: dict[str, str] = field(default_factory=dict)
     idle_seconds: float = 0
@@ -121,10 +127,10 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
         if claim.is_charged and claim.pod_uid not in live
     ]
     claims = [each for each in claims if project in (None, each["project"]) and user in (None, each["user"])]
-    if output == "table":
+    if not is_for_programs(output):
         whose = "".join(f" of {kind} {quoted(name)}" for kind, name in (("user", user), ("project", project)) if name)
         where = whose if everywhere and not hidden else f"{whose} in namespace {api.namespace}"
-        _print(entries, holds, reservations, where=where)
+        _print(entries, holds, reservations, where=where, wide=output == "wide")
         print_claims(claims)
     else:
         print_document(
@@ -161,6 +167,7 @@ def _from_nodes(nodes: Iterable[Node]) -> dict[str, _Measured]:
                 pod = measured[container.pod_uid]
                 pod.uuids.append(container.mig_uuid or gpu.uuid)
                 pod.used.append(None if stale else container.used_bytes)
+                pod.utilization.append(None if stale else container.utilization)
                 pod.granted.append(container.granted_bytes)
                 # On several GPUs, the weakest hold counts.
                 if container.held_by and not stale and pod.held_by.get(container.name) != "nothing":
@@ -201,12 +208,14 @@ def _entry(pod: Pod, measured: _Measured | None, state: ClusterState) -> Json | 
     granted_bytes = None
     if basis and basis.mutated:
         granted_bytes = _total(measured.granted) or basis.stated[MEMORY] * MIB or None
+    busy = _total(measured.utilization)
     idle = policy is not None and 0 < policy.project.spec.idle.after <= measured.idle_seconds
     return {
         "namespace": metadata["namespace"],
         "name": metadata["name"],
         "project": policy.project.name if policy else labels_of(pod).get(names.PROJECT_LABEL),
         "lender": lender_of(pod) or None,
+        "model": pinned_model(pod) or None,
         "preemptible": is_preemptible(pod),
         "user": annotations_of(pod).get(names.USER_ANNOTATION),
         "status": _status_of(pod),
@@ -217,6 +226,7 @@ def _entry(pod: Pod, measured: _Measured | None, state: ClusterState) -> Json | 
         "uncapped": basis is None or basis.is_uncapped(context.project),
         "grantedBytes": granted_bytes,
         "usedBytes": _total(measured.used),
+        "utilizationPercent": None if busy is None else busy // len(measured.utilization),
         "capHeldBy": measured.held_by,
         "findings": sorted(measured.findings | ({"Idle"} if idle else set())),
         "stale": measured.stale,
@@ -234,15 +244,17 @@ def _total(amounts: list[int | None]) -> int | None:
     return None if not amounts or None in amounts else sum(amount or 0 for amount in amounts)
 
 
-def _print(entries: list[Json], holds: list[Json], reservations: list[Json], *, where: str) -> None:
+def _print(entries: list[Json], holds: list[Json], reservations: list[Json], *, where: str, wide: bool) -> None:
     if entries:
-        print_table(_HEADINGS, list(map(_row, entries)), right=(8, 9, 10))
+        narrow = (*_NARROW, "NAMESPACE") if len({each["namespace"] for each in entries}) > 1 else _NARROW
+        right = ("SINCE", "GRANTED", "USED", "UTIL")
+        print_table(_HEADINGS, list(map(_row, entries)), right=right, only=narrow, wide=wide)
     else:
         complain(f"no GPU pods{where}", prefix="none")
     for entry in [each for each in entries if each["noNode"]][:_MAX_REASONS_SHOWN]:
         say(f"No node can take {entry['namespace']}/{entry['name']}: {entry['noNode']}")
-    if waiting := sum(entry["status"] == "Waiting" for entry in entries):
-        say(f"Not charged while they wait for quota: {counted(waiting, 'pod')}. See gpufence queue.")
+    if waiting := [entry["namespace"] for entry in entries if entry["status"] == "Waiting"]:
+        say(f"Waiting for quota, and not charged: {counted(len(waiting), 'pod')}. See: gpufence queue -n {waiting[0]}")
     print_holds(holds)
     print_reservations(reservations)
     if any(entry["simulated"] for entry in entries):
@@ -253,13 +265,12 @@ def _row(entry: Json) -> list[Cell]:
     age = datetime.now(UTC) - datetime.fromisoformat(entry["since"])
     remarks = [*entry["findings"], *(word for key, word in _REMARKS.items() if entry[key])]
     return [
-        *(entry[key] or "-" for key in ("namespace", "name", "project")),
-        entry["lender"] or entry["project"] or "-",
-        *(entry[key] or "-" for key in ("user", "status", "node")),
+        *(entry[key] or "-" for key in ("namespace", "name", "project", "lender", "user", "status", "node", "model")),
         ",".join(map(short_uuid, entry["gpuUuids"])) or str(entry["charge"]["gpus"] or "-"),
         format_duration(age.total_seconds()),
         gib(entry["grantedBytes"]),
         "stale" if entry["stale"] else gib(entry["usedBytes"]),
+        percent(entry["utilizationPercent"]),
         ",".join(sorted(set(entry["capHeldBy"].values()))) or "-",
         Coloured(",".join(remarks) or "-", "yellow" if remarks else None),
     ]

@@ -11,16 +11,28 @@ from gpufence.errors import UnhealthyError
 from gpufence.kube.client import Api
 from gpufence.kube.objects import Json
 from gpufence.quantities import format_duration
+from gpufence.quota.lanes import Cause
 from gpufence.text import counted, quoted
 from gpufence_cli.cluster import if_allowed
 from gpufence_cli.cluster_state import ask_webhook, no_answer_in, read_cluster_state
 from gpufence_cli.failures import complain
 from gpufence_cli.lines import read_lines
 from gpufence_cli.options import Format, Target
-from gpufence_cli.rendering import Cell, format_amounts, print_document, print_table
+from gpufence_cli.rendering import format_amounts, is_for_programs, print_document, say
+from gpufence_cli.tables import Cell, print_table
 from gpufence_cli.views.reservations import loan_entry, print_loans
 
-_HEADINGS = ("PROJECT", "PLACE", "NAMESPACE", "NAME", "USER", "PRIORITY", "REQUEST", "WAITED", "WAITS FOR")
+_HEADINGS = ("PROJECT", "PLACE", "NAMESPACE", "NAME", "USER", "PRIORITY", "REQUEST", "MODELS", "WAITED", "WAITS FOR")
+_NARROW = ("PLACE", "NAME", "USER", "REQUEST", "MODELS", "WAITED", "WAITS FOR")
+_IN_SHORT = {
+    Cause.QUOTA: "quota",
+    Cause.USER_QUOTA: "user's limit",
+    Cause.TURN: "its turn",
+    Cause.GANG: "its gang",
+    Cause.TOO_LARGE: "larger quota",
+    Cause.NO_MODEL: "a model",
+    Cause.OTHER_GATE: "another gate",
+}
 
 
 class _Found(NamedTuple):
@@ -29,7 +41,9 @@ class _Found(NamedTuple):
     hidden: list[str]
 
 
-async def show_queue(api: Api, target: Target, *, project: str | None, user: str | None, output: Format) -> None:
+async def show_queue(
+    api: Api, target: Target, *, project: str | None, user: str | None, model: str | None, output: Format
+) -> None:
     everywhere = target.all_namespaces or (bool(project) and not target.namespace)
     lines, loans, hidden = await _as_viewer(api, project, everywhere=everywhere) or await _from_webhook(
         api, project, everywhere=everywhere
@@ -38,17 +52,18 @@ async def show_queue(api: Api, target: Target, *, project: str | None, user: str
         {"project": name} | {to_camel(field): value for field, value in place.model_dump().items()}
         for name, places in sorted(lines.items())
         for place in places
-        if user in (None, place.user)
+        if user in (None, place.user) and model in (None, *place.models)
     ]
-    if output != "table":
+    if is_for_programs(output):
         print_document({"pods": entries, "loans": list(map(loan_entry, loans)), "hidden": hidden}, output)
     elif entries:
-        print_table(_HEADINGS, list(map(_row, entries)), right=(1, 5, 7))
+        _print(entries, wide=output == "wide")
     else:
         whose = f" of user {quoted(user)}" if user else ""
         where = f" in namespace {api.namespace}" if hidden else f" in project {min(lines)}" if len(lines) == 1 else ""
-        complain(f"no pod{whose} waits for quota{where}", prefix="none")
-    if output == "table":
+        on_model = f" on model {quoted(model)}" if model else ""
+        complain(f"no pod{whose} waits for quota{on_model}{where}", prefix="none")
+    if not is_for_programs(output):
         print_loans(loans)
     if hidden:
         complain(f"{'; '.join(hidden)}. The ClusterRole gpufence-viewer shows them.", prefix="hidden")
@@ -92,11 +107,22 @@ def _no_project(api: Api) -> UnhealthyError:
     return UnhealthyError(f"namespace {api.namespace} belongs to no GPUProject: choose another with -n, or all with -A")
 
 
-def _row(entry: Json) -> list[Cell]:
+def _print(entries: list[Json], *, wide: bool) -> None:
+    narrow = (*_NARROW, "PROJECT") if len({each["project"] for each in entries}) > 1 else _NARROW
+    rows = [_row(entry, wide=wide) for entry in entries]
+    print_table(_HEADINGS, rows, right=("PLACE", "PRIORITY", "WAITED"), only=narrow, wide=wide)
+    if not wide:
+        say(f"{entries[0]['name']} waits for {entries[0]['waitsFor']}.")
+
+
+def _row(entry: Json, *, wide: bool) -> list[Cell]:
+    request = entry["request"]
+    in_short = counted(request["gpus"], "GPU") + (f", {request['memory']}" if request["memory"] != "0" else "")
     return [
         *(str(entry[key] or "-") for key in ("project", "place", "namespace", "name", "user")),
         str(entry["priority"]),
-        format_amounts(entry["request"] | {"pods": 0}),
+        format_amounts(request | {"pods": 0}) if wide else in_short,
+        ",".join(entry["models"]) or "-",
         format_duration(entry["waitedSeconds"]),
-        entry["waitsFor"],
+        entry["waitsFor"] if wide else _IN_SHORT[Cause(entry["cause"])],
     ]

@@ -38,7 +38,8 @@ def spelling_warnings(body: Body) -> Iterator[str]:
         nearest = difflib.get_close_matches(key[:320], known, n=1, cutoff=0)[0]
         yield f"annotation {quoted(key)} is unknown and has no effect. Did you mean {quoted(nearest)}?"
     for key in labels_of(body):
-        if is_request_key(key):
+        # A pod that has been through mutation, or a copy of one, has its model in a label too.
+        if is_request_key(key) and not (key == names.MODEL_LABEL and names.PROJECT_LABEL in labels_of(body)):
             yield f"label {quoted(key)} has no effect: make it an annotation."
 
 

@@ -80,11 +80,14 @@ def _own_terms(required: Json) -> list[Json] | None:
     return terms
 
 
-def affinity_operations(pod: Pod, placement: Placement | None) -> Iterator[Json]:
+def placed_node_affinity(pod: Pod, placement: Placement | None) -> Json:
     """Without a placement, or with a nodeName, the pod is left with its own affinity."""
-    wanted = own_node_affinity(pod)
-    if placement is not None and not pod["spec"].get("nodeName"):
-        wanted = _with_placement(wanted, placement)
+    own = own_node_affinity(pod)
+    return own if placement is None or pod["spec"].get("nodeName") else _with_placement(own, placement)
+
+
+def affinity_operations(pod: Pod, placement: Placement | None) -> Iterator[Json]:
+    wanted = placed_node_affinity(pod, placement)
     if wanted == node_affinity_of(pod):
         return
     if not wanted:

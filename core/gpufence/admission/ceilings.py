@@ -17,7 +17,7 @@ def ceiling_refusals(grant: Grant, policy: Policy) -> Iterator[Refusal]:
     # Under DRA there is no unit, so a container without a cap on memory can only be given whole GPUs.
     uncapped = [each for each in grant.containers if each.request.shareable_gpus and not each.memory_mib]
     is_whole = grant.exclusive or (policy.project.uses_dra and bool(uncapped))
-    must_state_memory = MEMORY in policy.project.quota or MEMORY in policy.project.user_quota
+    must_state_memory = MEMORY in policy.project.limited
     if is_whole and policy.project.forbids_whole_gpus and (grant.exclusive or not must_state_memory):
         largest = max((each.request for each in grant.containers), key=lambda request: request.shareable_gpus)
         yield ExclusiveNotAllowed(
@@ -84,5 +84,5 @@ def _unstated(container: ContainerGrant, policy: Policy) -> Iterator[Refusal]:
         # Threads are not charged, and without memory it is charged whole GPUs, where the project has any.
         given = {MEMORY: given[MEMORY]} if project.forbids_whole_gpus else {}
     for dimension, amount in given.items():
-        if not amount and (dimension in project.quota or dimension in project.user_quota):
+        if not amount and dimension in project.limited:
             yield AmountRequired(project=project.name, container=request.name, dimension=dimension)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
-from gpufence.admission import advice, dra, gangs, loans, node_advice, whole_gpus
+from gpufence.admission import advice, dra, gangs, loans, models, node_advice, whole_gpus
 from gpufence.admission.ceilings import ceiling_refusals
 from gpufence.admission.dra import DraSupport
 from gpufence.admission.fleet import Reach, ReachOf
@@ -18,12 +18,13 @@ from gpufence.admission.placement import fitted_to_nodes, placement_of
 from gpufence.admission.verdict import Verdict
 from gpufence.kube.objects import Pod, annotations_of
 from gpufence.quota.dimensions import GPUS
-from gpufence.quota.headroom import Excess, InUse, excesses, headroom
+from gpufence.quota.headroom import Excess, InUse, excesses, excesses_of_each, headroom
 from gpufence.quota.policy import NO_LIMITS, Limits, Policy, Project
 from gpufence.refusals import (
     MAX_MESSAGES,
     ExclusiveDeclined,
     NoHardLimit,
+    NoModel,
     NoProject,
     NotMutated,
     QuotaExceeded,
@@ -62,10 +63,11 @@ class Context(NamedTuple):
     def waits(self) -> bool:
         return self.project is not None and self.project.waits and not self.audit
 
-    def gates(self, pod: Pod) -> bool:
-        """Whether a GPU pod is created behind our gate. Kubernetes allows none with a nodeName."""
-        wanted = self.waits or (self.creates_may_fail and self.project is not None and not self.audit)
-        return wanted and not pod["spec"].get("nodeName")
+    def gates(self, pod: Pod, grant: Grant) -> bool:
+        """Whether a pod is created behind our gate. Kubernetes allows none with a nodeName."""
+        if self.project is None or self.audit or not grant.uses_gpus or pod["spec"].get("nodeName"):
+            return False
+        return self.waits or self.creates_may_fail or models.chooses_at_release(grant, self.project)
 
     @property
     def limits(self) -> Limits:
@@ -100,9 +102,8 @@ def decide(pod: Pod, context: Context, *, mutated: bool = False) -> Decision:
     grant = resolve(request, context.limits)
     refusals = [replace(problem, project=context.project_name) for problem in request.problems]
 
-    if policy is not None and policy.project.spec.hard_memory_limit:
-        unknown = (use.name for use in request.claims if use.kind == "unknown")
-        refusals.extend(NoHardLimit(project=policy.project.name, claim=name) for name in islice(unknown, 1))
+    if policy is not None:
+        refusals.extend(_unknown_claim_refusals(grant, policy.project))
 
     if policy is None or not request.uses_gpus:
         if request.uses_gpus and context.settings.unassigned_namespaces == "Deny":
@@ -111,19 +112,44 @@ def decide(pod: Pod, context: Context, *, mutated: bool = False) -> Decision:
     else:
         converts = policy.project.uses_dra and any(each.shareable_gpus for each in request.containers)
         allocate = _with_claims if converts else _as_it_asks
-        grant, found_refusals, warnings = allocate(pod, grant, policy, context, mutated)
+        grant, found_refusals, warnings = allocate(pod, grant, policy, _on_its_models(pod, context), mutated)
+        if policy.project.models:
+            grant = models.with_models(pod, grant, policy.project, context.reach_of, mutated=mutated)
+            found_refusals = chain(found_refusals, models.model_refusals(pod, grant, policy.project, mutated=mutated))
         refusals.extend(islice(found_refusals, max(0, MAX_MESSAGES - len(refusals))))
 
     if policy is not None and grant.uses_gpus and not refusals:
         rooms = headroom(policy.project, context.user, InUse())
-        if found := excesses(rooms, grant.charge.plus(grant.unallocated_claims)):
+        charges = [charge.plus(grant.unallocated_claims) for charge in grant.charges]
+        if found := excesses_of_each(rooms, charges):
             if found[0].room.user or not loans.could_borrow(pod, grant, grant.charge, policy.project, context.lenders):
                 refusals.append(quota_refusal(policy.project, grant, found, could_fit=False))
             else:
                 warnings = chain([loans.only_on_a_loan(found)], warnings)
+        elif grant.models:
+            fitting = (each for each, charge in zip(grant.models, charges, strict=True) if not excesses(rooms, charge))
+            grant = grant._replace(models=tuple(fitting))
     if refusals:
         warnings = advice.spelling_warnings(pod)
     return Decision(grant, Verdict(tuple(refusals), tuple(islice(warnings, MAX_MESSAGES))))
+
+
+def _unknown_claim_refusals(grant: Grant, project: Project) -> Iterator[Refusal]:
+    """It may turn out to be for GPUs, and by then the pod cannot be limited or pinned any more."""
+    for use in islice((use for use in grant.claims if use.kind == "unknown"), 1):
+        if project.spec.hard_memory_limit:
+            yield NoHardLimit(project=project.name, claim=use.name)
+        elif project.models:
+            allowed = tuple(model.name for model in project.models)
+            yield NoModel(project=project.name, models=allowed, cause="claim", subject=use.name)
+
+
+def _on_its_models(pod: Pod, context: Context) -> Context:
+    if context.project is None or not context.project.models or context.reach_of is None:
+        return context
+    return context._replace(
+        reach_of=models.reach_within(models.models_in_its_words(pod, context.project), context.reach_of)
+    )
 
 
 def quota_refusal(project: Project, grant: Grant, found: Sequence[Excess], *, could_fit: bool) -> Refusal:
@@ -217,6 +243,7 @@ def _warnings(pod: Pod, grant: Grant, context: Context, reach: Reach | None) -> 
         prefix + each for each in gangs.pod_warnings(pod, grant, context.project, context.user, context.lenders)
     )
     yield from loans.pod_warnings(pod, grant, context.project)
+    yield from models.pod_warnings(pod, context.project)
     if grant.why_whole:
         yield prefix + whole_gpus.made_whole_warning(grant, grant.why_whole)
     for warning in node_advice.node_warnings(pod, grant, context.project, reach) if grant.placement else ():

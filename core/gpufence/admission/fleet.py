@@ -163,7 +163,7 @@ class Fleet:
 
     def __init__(self, nodes: Collection[KnownNode]) -> None:
         self._nodes = [(node, node.kind()) for node in nodes]
-        self._every = _distinct(kind for _, kind in self._nodes)
+        self._every = distinct_kinds(kind for _, kind in self._nodes)
         self._reach = lru_cache(maxsize=256)(self._find_reach)
 
     def reach_of(self, pod: Pod) -> Reach | None:
@@ -179,8 +179,8 @@ class Fleet:
         spec = orjson.loads(constraints)
         selected = [(node, kind) for node, kind in self._nodes if selects(spec, node.name, node.labels)]
         usable = (kind for node, kind in selected if tolerates(spec, node.taints))
-        return Reach(self._every, _distinct(kind for _, kind in selected), _distinct(usable))
+        return Reach(self._every, distinct_kinds(kind for _, kind in selected), distinct_kinds(usable))
 
 
-def _distinct(kinds: Iterable[KnownNode]) -> tuple[KnownNode, ...]:
+def distinct_kinds(kinds: Iterable[KnownNode]) -> tuple[KnownNode, ...]:
     return tuple({(*kind.labels.items(), *kind.units.items()): kind for kind in kinds}.values())

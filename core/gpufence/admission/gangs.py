@@ -6,7 +6,7 @@ from gpufence.admission.loans import could_borrow, only_on_a_loan
 from gpufence.admission.sentences import describe_whole_quota, quota_owner
 from gpufence.api import names
 from gpufence.kube.objects import Pod, annotations_of
-from gpufence.quota.headroom import InUse, excesses, headroom
+from gpufence.quota.headroom import InUse, excesses_of_each, headroom
 from gpufence.quota.policy import Project
 from gpufence.requests.gangs import gang_size_of
 from gpufence.requests.grants import Grant
@@ -24,7 +24,7 @@ def pod_warnings(
         yield f"annotation {names.GANG_SIZE_ANNOTATION} has no effect: the project does not have whenFull: Wait."
     elif pod["spec"].get("nodeName"):
         yield "a pod with a nodeName cannot wait, so it does not wait for its gang either."
-    elif found := excesses(headroom(project, user, InUse()), grant.charge.times(size)):
+    elif found := excesses_of_each(headroom(project, user, InUse()), (each.times(size) for each in grant.charges)):
         if not found[0].room.user and could_borrow(pod, grant, grant.charge.times(size), project, lenders):
             yield only_on_a_loan(found)
             return

@@ -11,6 +11,7 @@ from gpufence.quota.consumers import Consumer
 from gpufence.quota.lanes import Cause, Lane, Obstacle
 from gpufence.quota.ledger import Ledger
 from gpufence.quota.line import Line
+from gpufence.quota.models import ModelFinder, allowed_by
 from gpufence.quota.policy import Project
 from gpufence.text import quoted
 
@@ -28,15 +29,19 @@ class Place(BaseModel):
     priority: int
     gang: str | None
     preemptible: bool = False
+    models: list[str] = []
+    """Those that it may get."""
     request: Json
     waited_seconds: int
     cause: str
     waits_for: str
 
 
-def places_in(ledger: Ledger, project: Project, pods: Iterable[Consumer], *, now: float) -> Iterator[Place]:
+def places_in(
+    ledger: Ledger, project: Project, pods: Iterable[Consumer], *, now: float, find_models: ModelFinder = allowed_by
+) -> Iterator[Place]:
     """`pods` are all the project's, since those that run or have succeeded count towards their gangs."""
-    consumers = ConsumerIndex()
+    consumers = ConsumerIndex(find_models)
     for pod in pods:
         consumers.observe(None, pod, now=now)
     words: dict[Lane, str] = {}
@@ -51,6 +56,7 @@ def places_in(ledger: Ledger, project: Project, pods: Iterable[Consumer], *, now
             priority=pod.shape.priority,
             gang=pod.membership.gang.name if pod.membership else None,
             preemptible=pod.shape.is_preemptible,
+            models=[choice.model.name for choice in lane.on_models if choice.model],
             request=pod.shape.basis.charge(project).to_json(),
             waited_seconds=max(0, int(now - pod.created)),
             cause=obstacle.cause.value,
@@ -72,6 +78,8 @@ def _waits_for(lane: Lane, obstacle: Obstacle) -> str:
             return f"the rest of its gang ({obstacle.members} of {lane.gang.size if lane.gang else 0} exist)"
         case Cause.TURN:
             return "its turn: the free quota is kept for another pod"
+        case Cause.NO_MODEL:
+            return f"a model that {'all of its gang' if lane.gang else 'it'} may use"
         case Cause.OTHER_GATE:
             return "another scheduling gate"
 
@@ -84,7 +92,7 @@ def _or_a_loan(lane: Lane, obstacle: Obstacle, project: Project) -> str:
 
 def pod_message(lane: Lane, obstacle: Obstacle, project: Project, *, namespace: str) -> str:
     """Return what a waiting pod says. It has no figure that moves, or every pod that ends would cost a write to all."""
-    resources = " and ".join(excess.room.dimension.resource for excess in obstacle.excesses)
+    resources = " and ".join(excess.room.dimension.name for excess in obstacle.excesses)
     needs = f"its gang of {lane.at_once} needs" if lane.gang and lane.at_once > 1 else "it needs"
     match obstacle.cause:
         case Cause.GANG if lane.gang:
@@ -95,6 +103,9 @@ def pod_message(lane: Lane, obstacle: Obstacle, project: Project, *, namespace: 
                 f'Waiting for a larger GPU quota: {needs} more than {whose} project "{project.name}" '
                 f"({describe_whole_quota(obstacle.excesses)})."
             )
+        case Cause.NO_MODEL:
+            who = "all of its gang" if lane.gang else "it"
+            text = f'Waiting for a GPU model: project "{project.name}" has none that {who} may use.'
         case Cause.USER_QUOTA:
             text = f'{_WAITING}: {needs} more {resources} than perUser leaves its user in project "{project.name}".'
         case Cause.QUOTA:

@@ -136,7 +136,8 @@ def several_units_refusals(
 
 def node_warnings(pod: Pod, grant: Grant, project: Project, reach: Reach | None) -> Iterator[str]:
     if why := why_nowhere(pod, grant, project, reach):
-        yield f"no known node can take this pod, so it may stay Pending: {why}"
+        among = " of the models that it may use" if project.models else ""
+        yield f"no known node{among} can take this pod, so it may stay Pending: {why}"
     nodes = candidates(pod, grant, reach)
     if grant.exclusive:
         if shared := [node for node in nodes if node.sharing in ("mps", "time-slicing")]:

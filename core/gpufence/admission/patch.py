@@ -18,6 +18,7 @@ from gpufence.kube.objects import (
     variable_of,
 )
 from gpufence.quantities import QuantityError, parse_mps_memory_mib, parse_percentage
+from gpufence.quota.models import GpuModel
 from gpufence.refusals import NotMutated, Refusal
 from gpufence.requests.grants import ContainerGrant, Grant
 from gpufence.requests.pod_claims import encode_uses
@@ -29,10 +30,15 @@ _LIMIT_VARIABLES = (names.MEMORY_VARIABLE, names.THREADS_VARIABLE)
 def build_patch(pod: Pod, grant: Grant, context: Context, *, now: str = "") -> list[Json]:
     """For a pod that is admitted: one with no refusals, or any in Audit. `now` is a timestamp with microseconds."""
     patch, pod = (list(grant.conversion.operations), grant.conversion.pod) if grant.conversion else ([], pod)
-    is_gated = grant.uses_gpus and context.gates(pod)
+    is_gated = context.gates(pod, grant)
     joins_the_line = is_gated and context.waits and names.QUOTA_GATE not in gates_of(pod)
     queued = {names.QUEUED_AT_ANNOTATION: now} if now and joins_the_line else {}
-    patch += [*_identity_operations(pod, grant, context, queued), *_gate_operations(pod, is_wanted=is_gated)]
+    model = next(iter(grant.models), None) if not is_gated and not context.audit else None
+    patch += [*_identity_operations(pod, grant, context, queued, model), *_gate_operations(pod, is_wanted=is_gated)]
+    if model:
+        patch += map_operations(
+            "/spec/nodeSelector", pod["spec"].get("nodeSelector") or {}, dict(sorted(model.selector))
+        )
     if context.audit:
         return patch
     variables, granted = variables_by_container(grant, context), {each.request.name: each for each in grant.containers}
@@ -74,9 +80,10 @@ def tampering_refusals(pod: Pod, grant: Grant, context: Context) -> Iterator[Ref
     """For the final pod: what mutation would still have to change, of the things that bound or charge it."""
     if context.audit:
         return
+    model = next(iter(grant.models), None) if names.QUOTA_GATE not in gates_of(pod) else None
     paths = [
         operation["path"].replace("~1", "/")
-        for operation in _identity_operations(pod, grant, context, {})
+        for operation in _identity_operations(pod, grant, context, {}, model)
         # A namespace may have moved since mutation. The label's value decides nothing.
         if not (operation["op"] == "replace" and operation["path"].startswith("/metadata/labels"))
     ]
@@ -112,10 +119,12 @@ def _gate_operations(pod: Pod, *, is_wanted: bool) -> Iterator[Json]:
         yield {"op": "remove", "path": f"/spec/schedulingGates/{gates.index(names.QUOTA_GATE)}"}
 
 
-def _identity_operations(pod: Pod, grant: Grant, context: Context, more: Mapping[str, str]) -> Iterator[Json]:
+def _identity_operations(
+    pod: Pod, grant: Grant, context: Context, more: Mapping[str, str], model: GpuModel | None
+) -> Iterator[Json]:
     metered = grant.uses_gpus and context.policy is not None
     metadata, project = pod.get("metadata") or {}, context.project_name if metered else None
-    labels = {names.PROJECT_LABEL: project, names.LENDER_LABEL: None}
+    labels = {names.PROJECT_LABEL: project, names.LENDER_LABEL: None, names.MODEL_LABEL: model.name if model else None}
     yield from map_operations("/metadata/labels", metadata.get("labels") or {}, labels)
     # A claim that cannot be found yet may turn out to be for GPUs, and must then have a user.
     recorded = metered or (bool(grant.claims) and context.policy is not None)

@@ -67,7 +67,7 @@ def custom_resource_warnings(body: Json, context: Context) -> Iterator[str]:
             yield f"the pods of {format_path(path)} would be refused: {describe(refusal)}"
         yield from verdict.warnings
         if grant.uses_gpus and not verdict.refusals:
-            groups.append(Group(pod, grant.charge, replicas_at(body, path)))
+            groups.append(Group(pod, grant.certain_charge, replicas_at(body, path)))
     # Not against the free quota: it may be suspended, or hold that quota itself.
     yield from group_warnings(groups, context, in_use=InUse())
 

@@ -3,8 +3,10 @@
 Only what a save changes is judged, so that an object which others have overtaken can still be edited.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from gpufence.admission import models
+from gpufence.admission.fleet import KnownNode
 from gpufence.admission.verdict import Verdict
 from gpufence.api.specs import Amounts, ConfigSpec
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, Dimension
@@ -23,6 +25,7 @@ def decide_project(
     others: Collection[Project],
     exempt: frozenset[str],
     missing: Iterable[str] = (),
+    nodes: Sequence[KnownNode] | None = None,
 ) -> Verdict:
     added = set(project.spec.namespaces).difference(old.spec.namespaces if old else ())
     refusals = [
@@ -44,6 +47,8 @@ def decide_project(
     is_new_pool = project.pool and not (old and old.pool == project.pool)
     if is_new_pool and not lenders_of(project, others):
         warnings.append(f"no other project that waits is in pool {quoted(project.pool)} yet.")
+    if nodes is not None and not (old and old.models == project.models):
+        warnings += models.project_warnings(project, nodes)
     known = set(_surprises(old)) if old else set()
     return Verdict(tuple(refusals), (*warnings, *(each for each in _surprises(project) if each not in known)))
 
@@ -68,6 +73,9 @@ def _surprises(project: Project) -> Iterator[str]:
             yield f"spec.extraQuota[{index}] has ended, and adds nothing."
         elif unlimited := [each.resource for each in limits_in(extra) if each not in project.quota]:
             yield f"spec.extraQuota[{index}].{unlimited[0]} has no effect: the project has no such limit."
+    for dimension, limit in project.quota.items():
+        if dimension.model and limit > project.quota.get(dimension.on_any_model, limit):
+            yield f"the quota on {dimension.name} is above the project's own, which still applies."
     if 0 < spec.quota.memory < spec.per_container.memory:
         yield "spec.perContainer.memory is above spec.quota.memory, so a pod that gets it as its default is refused."
 

@@ -19,6 +19,7 @@ from gpufence.kube.objects import Json
 from gpufence.quota.codec import EncodedUsage
 from gpufence.quota.headroom import InUse
 from gpufence.quota.ledger import Ledger
+from gpufence.quota.models import GpuModel
 from gpufence.quota.policy import Limits, Policy, Project
 from gpufence.quota.reserved import Reserved
 from gpufence.quota.usage import NOTHING, Usage, total
@@ -130,7 +131,7 @@ def quota_view_in(
         holds=project_status_of(project).get("holds", []),
         waiting_pods=project_status_of(project).get("waitingPods", 0),
         reserved=_named_only_in(context.namespace, reserved),
-        nodes=None if nodes is None else _kinds_of(nodes),
+        nodes=None if nodes is None else _kinds_of(nodes, context.project.models if context.project else ()),
     )
 
 
@@ -151,6 +152,9 @@ def _named_only_in(namespace: str, reserved: Sequence[Reserved]) -> list[Reserve
     return own if elsewhere == NOTHING else [*own, Reserved(elsewhere)]
 
 
-def _kinds_of(nodes: Iterable[KnownNode]) -> list[NodeKind]:
-    kinds = (NodeKind("", node.kind().labels, node.units, node.free) for node in nodes)
+def _kinds_of(nodes: Iterable[KnownNode], models: Sequence[GpuModel]) -> list[NodeKind]:
+    kinds = []
+    for node in nodes:
+        of_models = (pair for model in models if model.matches(node.labels) for pair in sorted(model.selector))
+        kinds.append(NodeKind("", {**node.kind().labels, **dict(of_models)}, node.units, node.free))
     return list({repr(kind): kind for kind in kinds}.values())

@@ -12,6 +12,7 @@ from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, THREADS, for
 from gpufence.quota.headroom import Excess, Headroom
 from gpufence.refusals import Refusal, WhyWhole
 from gpufence.requests.claims import SHAREABLE
+from gpufence.requests.models import MAX_CONSTRAINT_BYTES
 from gpufence.requests.pod_claims import MAX_RECORDED
 from gpufence.text import counted, listed, quoted
 
@@ -165,7 +166,7 @@ def quota_owner(project: str, excesses: Sequence[Excess]) -> str:
 
 
 def _asked(excess: Excess) -> str:
-    return f"{excess.room.dimension.resource}: asked {format_amount(excess.room.dimension, excess.asked)}"
+    return f"{excess.room.dimension.name}: asked {format_amount(excess.room.dimension, excess.asked)}"
 
 
 def _in_use(room: Headroom) -> str:
@@ -184,7 +185,7 @@ def _quota_exceeded(refusal: refusals.QuotaExceeded) -> str:
     excesses, user = refusal.excesses, refusal.excesses[0].room.user
     start = f"GPU quota of {quota_owner(refusal.project, excesses)} exceeded"
     advice = [_smaller_request(refusal, excess.room) for excess in excesses]
-    smaller = "; ".join(filter(None, advice))
+    smaller = "; ".join(dict.fromkeys(filter(None, advice)))
     noun = "containers" if len(refusal.containers) > 1 else "container"
     containers = f"{noun} {listed([quoted(name) for name in refusal.containers])}"
     if not refusal.could_fit:
@@ -208,13 +209,14 @@ def _quota_exceeded(refusal: refusals.QuotaExceeded) -> str:
 
 
 def _smaller_request(refusal: refusals.QuotaExceeded, room: Headroom) -> str | None:
-    if room.dimension in (GPUS, EXCLUSIVE_GPUS):
+    dimension = room.dimension.on_any_model
+    if dimension in (GPUS, EXCLUSIVE_GPUS):
         return f"Ask for {counted(room.free, 'GPU')} at most" if room.free else None
     per_gpu = room.free // refusal.gpus
     each = " per GPU" if refusal.gpus > 1 else ""
-    if room.dimension == THREADS and per_gpu:
+    if dimension == THREADS and per_gpu:
         return f"Ask for {per_gpu} or less{each} (annotation {names.THREADS_ANNOTATION})"
-    if room.dimension == MEMORY and per_gpu >= MIN_CONTAINER_MIB:
+    if dimension == MEMORY and per_gpu >= MIN_CONTAINER_MIB:
         if refusal.sized_resource:
             return smaller_profile_advice(refusal.sized_resource, most_mib=per_gpu) if per_gpu >= 1024 else None
         return f"Ask for {format_mib(per_gpu)} or less{each} (annotation {names.MEMORY_ANNOTATION})"
@@ -295,6 +297,24 @@ def _no_hard_limit(refusal: refusals.NoHardLimit) -> str:
         f"{start} the claim or template behind {quoted(refusal.claim)} cannot be found, so its limit is not known.\n"
         f"Create it first. A pod can have {MAX_RECORDED} claims."
     )
+
+
+@describe.register
+def _no_model(refusal: refusals.NoModel) -> str:
+    subject, models = quoted(refusal.subject), listed(refusal.models, most=16)
+    which = f"the model {models}" if len(refusal.models) == 1 else f"the models {models}"
+    if refusal.cause == "unknown":
+        advice = f"It has {which} (annotation {names.MODEL_ANNOTATION})."
+        return f'project "{refusal.project}" has no model {subject}.\n{advice}'
+    problem = {
+        "selector": "its nodeSelector or affinity allows only other nodes.\nRemove that, or have the model added.",
+        "node": f"node {subject} is not a GPU node of that kind.\nRemove the nodeName, or name another node.",
+        "claim": f"the claim or template behind {subject} cannot be found.\nCreate it before the pod.",
+        "unpinned": "it was admitted without this GPU claim, and so without a model.\nCreate the pod again.",
+        "length": "its nodeSelector, affinity and tolerations are too long to choose by.\n"
+        f"Keep them within {MAX_CONSTRAINT_BYTES // 2048} KiB.",
+    }[refusal.cause]
+    return _in_project(refusal, f"this pod may use only {which}, and {problem}")
 
 
 @describe.register

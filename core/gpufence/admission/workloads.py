@@ -73,13 +73,17 @@ def decide_workload(workload: Json, context: Context, *, in_use: InUse, old: Jso
         if context.waits:
             known = set(_line_warnings(old)) if old else set()
             warnings.extend(each for each in _line_warnings(workload) if each not in known)
-        if old is not None and (stall := _stall_warning(workload, old, context, context.policy, grant.charge, in_use)):
+        if old is not None and (
+            stall := _stall_warning(workload, old, context, context.policy, grant.certain_charge, in_use)
+        ):
             warnings.append(stall)
         elif old is None or not same_request or pods_at_once(workload) > pods_at_once(old):
             held = NOTHING if old is None else _held_by(old, context, context.policy)
+            if len(grant.models) == 1:
+                held = held.plus(held.on_model(grant.models[0].name))
             others = InUse(in_use.project.beyond(held), in_use.user.beyond(held))
             rooms = headroom(context.policy.project, context.user, others)
-            warnings.extend(_fit_warnings(workload, context, grant.charge, rooms))
+            warnings.extend(_fit_warnings(workload, context, grant.certain_charge, rooms))
     return Decision(grant, Verdict(verdict.refusals, (*verdict.warnings, *warnings)))
 
 

@@ -33,7 +33,8 @@ CONTAINER_PREFIXES = (CONTAINER_MEMORY_PREFIX, CONTAINER_THREADS_PREFIX)
 GANG_SIZE_ANNOTATION = f"{GROUP}/gang-size"
 GANG_ANNOTATION = f"{GROUP}/gang"
 PREEMPTIBLE_ANNOTATION = f"{GROUP}/preemptible"
-LINE_ANNOTATIONS = (GANG_SIZE_ANNOTATION, GANG_ANNOTATION, PREEMPTIBLE_ANNOTATION)
+MODEL_ANNOTATION = f"{GROUP}/model"
+LINE_ANNOTATIONS = (GANG_SIZE_ANNOTATION, GANG_ANNOTATION, PREEMPTIBLE_ANNOTATION, MODEL_ANNOTATION)
 """These decide how a pod waits, and cannot change either."""
 QUOTA_GATE = f"{GROUP}/quota"
 QUEUED_AT_ANNOTATION = f"{GROUP}/queued-at"
@@ -43,6 +44,7 @@ RELEASED_AT_ANNOTATION = f"{GROUP}/released-at"
 PREEMPTED_AT_ANNOTATION = f"{GROUP}/preempted-at"
 """On a pod that is about to be evicted, so that any leader finishes that and keeps the room for the pod that waits."""
 LENDER_LABEL = f"{GROUP}/lender"
+MODEL_LABEL = f"{GROUP}/model"
 CLAIMS_ANNOTATION = f"{GROUP}/claims"
 """The pod's GPU claims, as they were when it was admitted."""
 CONVERTED_LABEL = f"{GROUP}/dra"

@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
 from gpufence import quantities
@@ -92,6 +92,22 @@ Moment = Annotated[
     WithJsonSchema({"type": "string", "format": "date-time", "maxLength": 40, "pattern": _MOMENT_PATTERN}),
 ]
 """In seconds since the epoch."""
+
+
+_LABEL_NAME = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_LABEL_KEY = f"^({_DNS_LABEL}([.]{_DNS_LABEL})*/)?{_LABEL_NAME}$"
+# Kubernetes would refuse a pod that is pinned with any other key.
+_LABEL_KEYS_RULE: dict[str, Any] = {
+    "rule": f"self.all(key, size(key) <= 253 && key.matches('{_LABEL_KEY}'))",
+    "message": "each key must be a node label, such as nvidia.com/gpu.product",
+}
+
+
+def _with_label_keys(selector: dict[str, str]) -> dict[str, str]:
+    if not all(len(key) <= 253 and re.fullmatch(_LABEL_KEY, key) for key in selector):
+        raise ValueError(_LABEL_KEYS_RULE["message"])
+    return selector
 
 
 def _unstored_default(value: str) -> Any:
@@ -236,6 +252,40 @@ class ExtraQuota(Model):
     """When it ends, such as 2027-03-01T00:00:00Z. That stops no running pod."""
 
 
+class ModelQuota(Model):
+    """Limits on one GPU model, inside the project's. Each field is named after its quota dimension."""
+
+    gpus: Count | None = None
+    """GPU units. Absent sets no limit, and 0 allows none."""
+    exclusive_gpus: Count | None = None
+    """Whole GPUs. Absent means none if memory or threads are limited here, and otherwise no limit."""
+    memory: ListedMib | None = None
+    """GPU memory, such as 160Gi. Absent sets no limit."""
+    thread_percentage: Count | None = None
+    """Thread percentages added up. Absent sets no limit."""
+
+
+class ModelSpec(Model):
+    """One kind of GPU that a project may use."""
+
+    name: Annotated[str, StringConstraints(pattern=f"^{_LABEL_NAME}$", max_length=63)]
+    """What pods and commands call it, such as h100."""
+    node_selector: Annotated[
+        dict[str, Annotated[str, StringConstraints(pattern=f"^({_LABEL_NAME})?$", max_length=63)]],
+        Field(min_length=1, max_length=8, json_schema_extra={"x-kubernetes-validations": [_LABEL_KEYS_RULE]}),
+        AfterValidator(_with_label_keys),
+    ]
+    """The labels of its nodes. They are added to each pod that gets this model."""
+    quota: ModelQuota = ModelQuota()
+    """Limits on the sums over the pods on this model."""
+
+
+def _with_distinct_names(models: tuple[ModelSpec, ...]) -> tuple[ModelSpec, ...]:
+    if len({model.name for model in models}) < len(models):
+        raise ValueError("two models have the same name")
+    return models
+
+
 class ProjectSpec(Model):
     """The namespaces of a team, and how much of the cluster's GPUs they may hold."""
 
@@ -259,6 +309,14 @@ class ProjectSpec(Model):
     """Loans of idle quota to and from other projects, for preemptible pods."""
     extra_quota: Annotated[tuple[ExtraQuota, ...], Field(max_length=32)] = ()
     """Additions to the quota, each until its own time."""
+    models: Annotated[
+        tuple[ModelSpec, ...],
+        Field(
+            max_length=16, json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
+        ),
+        AfterValidator(_with_distinct_names),
+    ] = ()
+    """The only GPU models that it may use, in the order in which they are preferred. Absent allows any GPU."""
     allocation: Literal["DevicePlugin", "DRA"] = _unstored_default("DevicePlugin")
     """How pods that ask for nvidia.com/gpu get it. DevicePlugin, if absent, leaves the request as it is. DRA replaces
     it with a claim for NVIDIA's DRA driver, of the granted memory or of whole GPUs."""

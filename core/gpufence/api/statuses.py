@@ -39,6 +39,18 @@ class HoldStatus(TypedDict, total=False):
 
 
 @described
+class ModelStatus(TypedDict, total=False):
+    """The use of one of the project's models."""
+
+    name: str
+    """As in the spec."""
+    used: Amounts
+    """The part of the project's used that is on this model."""
+    lent: Amounts
+    """The same of lent."""
+
+
+@described
 class ProjectStatus(TypedDict, total=False):
     """Written by gpufence."""
 
@@ -56,6 +68,8 @@ class ProjectStatus(TypedDict, total=False):
     """What other projects' pods hold of this project's quota. It is not part of used."""
     borrowed: Amounts
     """What this project's pods hold of other projects' quotas. It is not part of used."""
+    models: list[ModelStatus]
+    """The same by GPU model, if the project lists any."""
     uncappedPods: int
     """Live GPU pods that lack a limit: older than gpufence or the limit, or from Audit."""
     waitingPods: int

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
@@ -16,13 +17,31 @@ async def remove_gate(api: Api, pod: PodReference, gate: str, *, annotations: Ma
     return await patch_pod(api, pod, {"annotations": annotations} if annotations else {}, _without(gate)) is not None
 
 
-async def remove_gate_with(api: Api, pod: PodReference, gate: str, *, metadata: Json, spec: Json) -> bool:
+async def remove_gate_with(
+    api: Api, pod: PodReference, gate: str, *, metadata: Json, selector: Mapping[str, str]
+) -> bool:
     """For changes that must come with the release or not at all. Return False if the pod or its gate is gone."""
     body = await api.find(pod.path)
     if body is None or body["metadata"]["uid"] != pod.uid or gate not in gates_of(body):
         return False
     version = {"resourceVersion": body["metadata"]["resourceVersion"]}
-    return await patch_pod(api, pod, metadata | version, spec | _without(gate)) is not None
+    spec = _without(gate) | ({"nodeSelector": selector} if selector else {})
+    patched = await patch_pod(api, pod, metadata | version, spec)
+    if patched and selector and _has_applied_selector(body):
+        # A nodeSelector has one owner. Were that us, applying the manifest again would be a conflict.
+        others = [each for each in patched["metadata"]["managedFields"] if not _owns_selector(each)]
+        with suppress(ApiError):
+            await patch_pod(api, pod, {"managedFields": others})
+    return patched is not None
+
+
+def _has_applied_selector(pod: Json) -> bool:
+    managers = pod["metadata"].get("managedFields", ())
+    return any(each["operation"] == "Apply" and _owns_selector(each) for each in managers)
+
+
+def _owns_selector(manager: Json) -> bool:
+    return "f:nodeSelector" in manager.get("fieldsV1", {}).get("f:spec", {})
 
 
 async def patch_pod(api: Api, pod: PodReference, metadata: Json, spec: Json | None = None) -> Json | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
-from gpufence.kube.objects import Json, PodSpec
+from gpufence.kube.objects import Body, Json, PodSpec
 
 REQUIRED: Final = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED: Final = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -61,6 +61,22 @@ def selects(spec: PodSpec, node_name: str, labels: Mapping[str, str]) -> bool:
         and (spec.get("nodeSelector") or {}).items() <= labels.items()
         and (required is None or any(map(matches, required.get("nodeSelectorTerms") or ())))
     )
+
+
+def could_select(spec: Body, labels: Mapping[str, str]) -> bool:
+    """Whether a pod's nodeSelector and affinity allow some node with these labels, whatever others it has."""
+
+    def could_match(term: Json) -> bool:
+        return _all_hold((each for each in term.get("matchExpressions") or () if each["key"] in labels), labels)
+
+    selector, terms = spec.get("nodeSelector") or {}, required_terms(spec)
+    agrees = all(selector.get(key, value) == value for key, value in labels.items())
+    return agrees and (not terms or any(map(could_match, terms)))
+
+
+def required_terms(spec: Body) -> list[Json]:
+    required = ((spec.get("affinity") or {}).get("nodeAffinity") or {}).get(REQUIRED) or {}
+    return list(required.get("nodeSelectorTerms") or ())
 
 
 def tolerates(spec: PodSpec, taints: Iterable[Taint]) -> bool:

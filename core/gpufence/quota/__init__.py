@@ -31,4 +31,8 @@ These keep a lender's own pods and its borrowers' together within its quota.
     lender label, and only while the gate is there. (allot; the releaser)
 15. A pod moves home by a grant in its own ledger, which retires when the label is seen gone. (move_home, recount)
 16. Each ledger is planned with the grants that the leader is writing to the others. (the recounter)
+
+A model's quota is further dimensions of the same sums, so all these rules hold for it. One more does.
+
+17. A pod is pinned to the model that it is charged to, by mutation or with the removal of its gate. (the releaser)
 """

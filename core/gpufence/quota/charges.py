@@ -5,12 +5,15 @@ than the installation or the limit, or was admitted in Audit) is still charged f
 amount. The figure never comes from an MPSConfig: a namespace's own admin could then discount running pods.
 
 A pod on a node that does not share its GPUs is charged whole ones, whatever it asked for.
+
+In a project that lists models, the same is also charged to the model that it was pinned to, or else to its node's.
 """
 
 from typing import NamedTuple
 
 from gpufence.quantities import MAX_CONTAINER_MIB, MIN_CONTAINER_MIB
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, MEMORY, THREADS
+from gpufence.quota.models import NO_LABELS, GpuModel, Labels, model_named
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING, Usage
 
@@ -39,6 +42,12 @@ class ChargeBasis(NamedTuple):
     share_mib: int = 0
     """The most memory that one unit can get on its node. 0 if that is not known, or does not matter."""
     share_threads: int = 0
+    model: str = ""
+    """The one that it was pinned to."""
+    node_labels: Labels = NO_LABELS
+    """Those that its node has or must have, of the labels that any project's models go by."""
+    named_claims: Usage = NOTHING
+    """They are charged to the project by themselves, but only a pod has a model."""
 
     def on_node(self, node: NodeShare | None) -> "ChargeBasis":
         if node is None or not self.shares:
@@ -53,7 +62,22 @@ class ChargeBasis(NamedTuple):
         if project is None:
             return self.stated
         whole = self.shares if self._holds_whole_gpus(project) else 0
-        return self.stated.plus(self._for_lack_of_caps(project)).plus(Usage({EXCLUSIVE_GPUS: whole}))
+        own = self.stated.plus(self._for_lack_of_caps(project)).plus(Usage({EXCLUSIVE_GPUS: whole}))
+        if model := self.model_in(project):
+            return own.plus(own.plus(self.named_claims).on_model(model.name))
+        return own
+
+    def pinned_to(self, model: GpuModel | None) -> "ChargeBasis":
+        return self._replace(model=model.name, node_labels=model.selector) if model else self
+
+    def model_in(self, project: Project) -> GpuModel | None:
+        if not project.models:
+            return None
+        # The name may be that of another project's model, or of one that has changed since.
+        pinned = model_named(self.model, project.models)
+        if pinned and not pinned.contradicts(self.node_labels):
+            return pinned
+        return next((model for model in project.models if model.selector <= self.node_labels), None)
 
     def is_uncapped(self, project: Project | None) -> bool:
         """Whether it lacks a limit that a new pod would get."""
@@ -74,7 +98,7 @@ class ChargeBasis(NamedTuple):
 def _uncapped_memory_mib(project: Project, share_mib: int) -> int:
     """For one GPU: the project's ceiling, else what its node gives it, else an even part of the quota."""
     spec = project.spec
-    if not (spec.per_container.memory or spec.quota.memory or spec.per_user.memory):
+    if not spec.per_container.memory and MEMORY not in project.limited:
         return 0
     if spec.quota.memory:
         even_part = spec.quota.memory // spec.quota.gpus
@@ -85,6 +109,6 @@ def _uncapped_memory_mib(project: Project, share_mib: int) -> int:
 
 def _uncapped_threads(project: Project, share_threads: int) -> int:
     spec = project.spec
-    if spec.quota.thread_percentage or spec.per_user.thread_percentage:
+    if THREADS in project.limited:
         return spec.per_container.thread_percentage or min(share_threads or _ALL_THREADS, _ALL_THREADS)
     return spec.per_container.thread_percentage

@@ -5,25 +5,65 @@ releases share it during an upgrade, so a format never changes. What it cannot h
 that uses nothing new must keep format 1, since 0.1.0 replaces a ledger that it cannot read.
 
 Format 1 has optional keys, which are left out when they are empty. 0.1.0 ignores and drops them, so none may be needed
-for safety. Format 2 adds loans.
+for safety. Format 2 adds loans and models: amounts may go on with a model's name and its five amounts, and a
+reservation with its model.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated, Literal
 
 import orjson
-from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    GetPydanticSchema,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+)
 
 from gpufence.kube.objects import Json
-from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, PODS, THREADS
+from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, PODS, THREADS, Dimension
 from gpufence.quota.holds import Hold
 from gpufence.quota.ledger import NO_LINE, Ledger, LineSummary, Provisional, Reservation, Stamp
+from gpufence.quota.models import GpuModel, Labels
 from gpufence.quota.usage import NOTHING, Usage
 
 _FORMATS = (1, 2)
 _STORED_DIMENSIONS = (GPUS, EXCLUSIVE_GPUS, MEMORY, THREADS, PODS)
-_Amounts = tuple[int, int, int, int, int]
-_Reservation = tuple[str, str, str, _Amounts, str, _Amounts, str]
+_WIDTH = len(_STORED_DIMENSIONS)
+
+
+@lru_cache(maxsize=1024)
+def _encode_usage(usage: Usage) -> tuple[int | str, ...]:
+    if unstored := {dimension.on_any_model for dimension in usage}.difference(_STORED_DIMENSIONS):
+        raise ValueError(f"a ledger cannot hold {sorted(unstored)}")
+    encoded: list[int | str] = []
+    for model in sorted({"", *(dimension.model for dimension in usage)}):
+        encoded += (model, *(usage[Dimension(each.resource, model)] for each in _STORED_DIMENSIONS))
+    return tuple(encoded[1:])
+
+
+@lru_cache(maxsize=1024)
+def _decode_usage(encoded: tuple[int | str, ...]) -> Usage:
+    parts, amounts = ("", *encoded), {}
+    for start in range(0, len(parts), _WIDTH + 1):
+        model, *numbers = parts[start : start + _WIDTH + 1]
+        for each, number in zip(_STORED_DIMENSIONS, numbers, strict=True):
+            if not isinstance(model, str) or not isinstance(number, int):
+                raise ValueError("not a model's name and its amounts")
+            amounts[Dimension(each.resource, model)] = number
+    return Usage(amounts)
+
+
+_Amounts = Annotated[
+    Usage, GetPydanticSchema(lambda _, handler: handler(tuple[int | str, ...])), AfterValidator(_decode_usage)
+]
+_Reservation = (
+    tuple[str, str, str, _Amounts, str, _Amounts, str] | tuple[str, str, str, _Amounts, str, _Amounts, str, GpuModel]
+)
 _Line = tuple[int, float, tuple[tuple[str, float], ...], tuple[str, ...], _Amounts]
 
 
@@ -44,22 +84,10 @@ class _Document(BaseModel):
     failed: float = 0
     claims: int = 0
     line: _Line | None = None
-    lent: _Amounts = (0, 0, 0, 0, 0)
+    lent: _Amounts = NOTHING
     loans: tuple[_Reservation, ...] = ()
     borrowed: dict[str, _Amounts] = {}
     borrowing: frozenset[str] = frozenset()
-
-
-@lru_cache(maxsize=1024)
-def _encode_usage(usage: Usage) -> tuple[int, ...]:
-    if unstored := set(usage).difference(_STORED_DIMENSIONS):
-        raise ValueError(f"a ledger cannot hold {sorted(unstored)}")
-    return tuple(usage[dimension] for dimension in _STORED_DIMENSIONS)
-
-
-@lru_cache(maxsize=1024)
-def _decode_usage(amounts: tuple[int, ...]) -> Usage:
-    return Usage(dict(zip(_STORED_DIMENSIONS, amounts, strict=True)))
 
 
 EncodedUsage = Annotated[
@@ -78,7 +106,7 @@ def encode_ledger(ledger: Ledger) -> str:
         "borrowing": sorted(ledger.borrowing),
     }
     document: Json = {
-        "format": 2 if any(lending.values()) else 1,
+        "format": 2 if any(lending.values()) or _has_models(ledger) else 1,
         "stamp": ledger.stamp[:3],
         "generation": ledger.generation,
         "namespaces": sorted(ledger.namespaces),
@@ -99,8 +127,19 @@ def encode_ledger(ledger: Ledger) -> str:
     return orjson.dumps(document, default=_as_list).decode()
 
 
-def _as_list(value: Usage | tuple[object, ...]) -> tuple[object, ...]:
-    return _encode_usage(value) if isinstance(value, Usage) else tuple(value)
+def _has_models(ledger: Ledger) -> bool:
+    reservations = ledger.all_reservations
+    usages = {ledger.used, ledger.line.promised, *ledger.users.values(), *(hold.charge for hold in ledger.holds)}
+    usages.update(each.charge for each in reservations)
+    return any(len(_encode_usage(usage)) > _WIDTH for usage in usages) or any(each.pin for each in reservations)
+
+
+def _as_list(value: Usage | Labels | tuple[object, ...]) -> Sequence[object]:
+    if isinstance(value, Usage):
+        return _encode_usage(value)
+    if isinstance(value, Reservation) and value.pin is None:
+        return value[:-1]
+    return sorted(value) if isinstance(value, frozenset) else tuple(value)
 
 
 def decode_ledger(text: str) -> Ledger | None:
@@ -114,25 +153,24 @@ def decode_ledger(text: str) -> Ledger | None:
         stamp=Stamp(*document.stamp, document.claims),
         generation=document.generation,
         namespaces=document.namespaces,
-        used=_decode_usage(document.used),
+        used=document.used,
         uncapped_pods=document.uncapped,
         reservations=tuple(filter(Reservation.names_a_pod, map(_decode_reservation, document.reservations))),
-        users={user: _decode_usage(amounts) for user, amounts in document.users.items()},
-        holds=tuple(Hold(user, _decode_usage(charge), since) for user, charge, since in document.holds),
+        users=document.users,
+        holds=tuple(Hold(*hold) for hold in document.holds),
         provisional=tuple(each for each in provisional if each.reservation.names_a_pod()),
         missing=document.missing,
         failed_at=document.failed,
-        line=LineSummary(*document.line[:4], _decode_usage(document.line[4])) if document.line else NO_LINE,
-        lent=_decode_usage(document.lent),
+        line=LineSummary(*document.line) if document.line else NO_LINE,
+        lent=document.lent,
         loans=tuple(filter(Reservation.names_a_pod, map(_decode_reservation, document.loans))),
-        borrowed={lender: _decode_usage(amounts) for lender, amounts in document.borrowed.items()},
+        borrowed=document.borrowed,
         borrowing=document.borrowing,
     )
 
 
 def _decode_reservation(stored: _Reservation) -> Reservation:
-    uid, namespace, name, charge, user, overlap, overlap_user = stored
-    return Reservation(uid, namespace, name, _decode_usage(charge), user, _decode_usage(overlap), overlap_user)
+    return Reservation(*stored)
 
 
 def is_of_later_format(text: str) -> bool:

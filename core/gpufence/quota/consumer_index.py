@@ -12,6 +12,7 @@ from gpufence.quota.claim_index import Claim, ClaimIndex
 from gpufence.quota.consumers import Consumer, Shape
 from gpufence.quota.holds import Change
 from gpufence.quota.ledger import Reservation
+from gpufence.quota.models import ModelFinder, allowed_by
 from gpufence.quota.policy import Project
 from gpufence.quota.preemptible_index import PreemptibleIndex, is_borrowed
 from gpufence.quota.usage import NOTHING, Usage, total
@@ -42,7 +43,8 @@ class _Event(NamedTuple):
 class ConsumerIndex:
     """All the consumers that the accountant has seen."""
 
-    def __init__(self) -> None:
+    def __init__(self, find_models: ModelFinder = allowed_by) -> None:
+        self.find_models = find_models
         self._consumers: dict[tuple[str, str], Consumer] = {}
         self._charged: defaultdict[str, Counter[Shape]] = defaultdict(Counter)
         self._gone_at: dict[str, float] = {}

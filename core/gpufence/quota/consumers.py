@@ -1,12 +1,14 @@
 """What holds quota, or waits for it: a small record of each. gpufence.quota.claim_index has the claims."""
 
 import hashlib
+from collections.abc import Mapping, Set
 from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
 from gpufence.kube.pods import PodReference, is_stuck
 from gpufence.quota.charges import ChargeBasis, NodeShare
+from gpufence.quota.models import NO_LABELS, Labels, NodeNeeds
 from gpufence.quota.usage import Usage
 
 _MAX_NAME_LENGTH = 200
@@ -47,6 +49,9 @@ class Shape(NamedTuple):
     is_preemptible: bool = False
     lender: str = ""
     """The project whose quota it runs on, if that is not its own."""
+    wanted_model: str = ""
+    needs: NodeNeeds | None = None
+    """These two only while it waits."""
 
 
 class Gang(NamedTuple):
@@ -82,6 +87,8 @@ class Consumer(NamedTuple):
     released_at: float | None = None
     """Only of a gang's member, or a preemptible pod."""
     preempted_at: float | None = None
+    node_selector: Labels = NO_LABELS
+    """Only once it has been released."""
 
     @property
     def reference(self) -> PodReference:
@@ -103,9 +110,21 @@ class Consumer(NamedTuple):
     def charged_since(self) -> float:
         return self.released_at or self.created
 
-    def as_of(self, now: float, *, node: NodeShare | None, node_ready: bool) -> "Consumer":
-        """Return it as it is counted, given the time and its node."""
-        shape = interned(self.shape._replace(basis=self.shape.basis.on_node(node)))
+    def as_of(
+        self,
+        now: float,
+        *,
+        node: NodeShare | None,
+        node_ready: bool,
+        node_labels: Mapping[str, str] = {},
+        model_keys: Set[str] = frozenset(),
+    ) -> "Consumer":
+        """Return it as it is counted, given the time and its node. `model_keys` are the labels that models go by."""
+        basis = self.shape.basis.on_node(node)
+        if model_keys:
+            labels = {**node_labels, **dict(self.node_selector)}
+            basis = basis._replace(node_labels=frozenset((key, labels[key]) for key in model_keys if key in labels))
+        shape = interned(self.shape._replace(basis=basis))
         state = State.ENDED if is_stuck(self.grace_end, node_ready=node_ready, now=now) else self.state
         return self if (shape, state) == (self.shape, self.state) else self._replace(shape=shape, state=state)
 

@@ -13,6 +13,14 @@ class Dimension(NamedTuple):
     """As specs and statuses spell it."""
     model: str = ""
 
+    @property
+    def on_any_model(self) -> "Dimension":
+        return Dimension(self.resource)
+
+    @property
+    def name(self) -> str:
+        return f"{self.resource} of model {self.model}" if self.model else self.resource
+
 
 class Presentation(NamedTuple):
     """How one resource is shown."""
@@ -49,10 +57,11 @@ def format_amount(dimension: Dimension, amount: int) -> str:
     return format_mib(amount) if RESOURCES[dimension.resource].is_memory else str(amount)
 
 
-def amounts_to_json(amounts: Mapping[Dimension, int]) -> dict[str, Any]:
+def amounts_to_json(amounts: Mapping[Dimension, int], model: str = "") -> dict[str, Any]:
     return {
         dimension.resource: format_mib(amount) if RESOURCES[dimension.resource].is_memory else amount
         for dimension, amount in amounts.items()
+        if dimension.model == model
     }
 
 

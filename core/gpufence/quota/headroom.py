@@ -4,7 +4,8 @@ Admission, the check on workloads, the commands and the pipelines' planner all a
 cannot disagree about which limits there are or what counts against them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from gpufence.quota.dimensions import Dimension
@@ -78,6 +79,12 @@ def excesses(rooms: Iterable[Headroom], asked: Usage, *, asked_of_user: Usage | 
     return [excess for excess in found if excess.room.user] or found
 
 
+def excesses_of_each(rooms: Sequence[Headroom], choices: Iterable[Usage]) -> list[Excess]:
+    """For what may be charged in one of several ways. Return nothing if any of them fits."""
+    found = [excesses(rooms, asked) for asked in choices]
+    return list(dict.fromkeys(chain(*found))) if all(found) else []
+
+
 def overdrawn(rooms: Iterable[Headroom]) -> list[str]:
     """Return the resources of which more is in use than the limit allows."""
-    return [room.dimension.resource for room in rooms if room.used > room.limit]
+    return [room.dimension.name for room in rooms if room.used > room.limit]

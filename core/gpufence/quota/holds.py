@@ -33,7 +33,7 @@ def updated_holds(holds: Iterable[Hold], changes: Iterable[Change], *, ended_aft
             for index, hold in enumerate(kept):
                 if hold.user == user:
                     kept[index], charge = hold._replace(charge=hold.charge.beyond(charge)), charge.beyond(hold.charge)
-            kept = [hold for hold in kept if hold.charge != NOTHING]
+            kept = [hold for hold in kept if hold.charge.of_model("") != NOTHING]
         elif user and ended_at > ended_after and (user, ended_at) not in known:
             kept.append(Hold(user, charge, ended_at))
     return tuple(kept)

@@ -12,6 +12,8 @@ from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import Consumer, Gang, Shape
 from gpufence.quota.gangs import Muster, muster
 from gpufence.quota.headroom import Excess
+from gpufence.quota.model_choice import ModelChooser
+from gpufence.quota.models import GpuModel
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING, Usage, total
 from gpufence.quota.waiting_index import Vacancy, age_order
@@ -28,6 +30,8 @@ class Cause(Enum):
     """Not all of its gang exists."""
     TOO_LARGE = "TooLarge"
     """It would not fit if nothing else ran."""
+    NO_MODEL = "NoModel"
+    """None of its project's models is one that it, and the rest of its gang, may use."""
     OTHER_GATE = "OtherGate"
     """It has not joined the line yet."""
 
@@ -41,6 +45,13 @@ class Obstacle(NamedTuple):
     """Of a gang that is not complete."""
 
 
+class Choice(NamedTuple):
+    """One way to release a lane's head."""
+
+    model: GpuModel | None
+    charge: Usage
+
+
 @dataclass(kw_only=True, eq=False, slots=True)
 class Lane:
     """Pods that differ only in age and go one by one, or a gang that goes at once. A vacancy has no pods."""
@@ -48,7 +59,11 @@ class Lane:
     pods: Sequence[Consumer]
     user: str
     charge: Usage
-    """Of its head."""
+    """Of its head, on no model."""
+    on_models: Sequence[Choice] = ()
+    """The models that it may get, in their order."""
+    beside: Sequence[Consumer] = ()
+    """The running members of its gang."""
     by_user: dict[str, Usage] | None = None
     """The same, for a gang whose members have several users."""
     priority: int
@@ -67,6 +82,10 @@ class Lane:
         return self.pods[self.served : self.served + self.at_once]
 
     @property
+    def choices(self) -> Sequence[Choice]:
+        return self.on_models or (Choice(None, self.charge),)
+
+    @property
     def users(self) -> dict[str, Usage]:
         return self.by_user or {self.user: self.charge}
 
@@ -83,7 +102,8 @@ class Lane:
 class LaneSorter:
     """Makes one project's lanes. `granted` has the UIDs of the pods that are still gated, but have left the line."""
 
-    def __init__(self, consumers: ConsumerIndex, project: Project, *, granted: Set[str]) -> None:
+    def __init__(self, consumers: ConsumerIndex, project: Project, models: ModelChooser, *, granted: Set[str]) -> None:
+        self._models = models
         self._index = consumers.waiting
         self._claims = consumers.claims
         self._charged_claims = cache(consumers.claims.charged_in)
@@ -95,11 +115,26 @@ class LaneSorter:
         for namespace in sorted(self._index.namespaces.intersection(namespaces)):
             for alike in self._index.alike_in(namespace):
                 if pods := [pod for pod in alike if pod.uid not in self._granted] if self._granted else alike:
-                    yield self._one_by_one(pods)
+                    yield self._with_models(self._one_by_one(pods))
             for members in self._index.gangs_waiting_in(namespace):
-                yield from self._gang_lanes(muster(members, granted=self._granted))
+                gang = muster(members, granted=self._granted)
+                for lane in self._gang_lanes(gang):
+                    lane.beside = gang.running
+                    yield self._with_models(lane)
         if self._project.waits:
             yield from self._vacancy_lanes(self._index.vacancies_in(namespaces, now=now))
+
+    def _with_models(self, lane: Lane) -> Lane:
+        if not self._project.models:
+            return lane
+        counted = total(self._charge_of(pod.shape).plus(pod.shape.basis.named_claims) for pod in lane.head)
+        lane.on_models = [
+            Choice(model, lane.charge.plus(counted.on_model(model.name)))
+            for model in self._models.at_home(lane.pods if lane.gang else lane.head, beside=lane.beside)
+        ]
+        if not lane.on_models and lane.obstacle is None:
+            lane.obstacle = Obstacle(Cause.NO_MODEL)
+        return lane
 
     def _vacancy_lanes(self, vacancies: Iterable[Vacancy]) -> Iterator[Lane]:
         open_places: dict[tuple[str, str], int] = {}

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from gpufence.quota.headroom import Excess, InUse, excesses, headroom
 from gpufence.quota.holds import Hold, held_by_user
+from gpufence.quota.models import GpuModel
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING, Usage, total
 
@@ -43,6 +44,8 @@ class Reservation(NamedTuple):
     overlap: Usage = NOTHING
     """The charge of a live pod of the same name, which is in the sum already."""
     overlap_user: str = ""
+    pin: GpuModel | None = None
+    """The model of a grant. It has its labels with it, so that it can be finished after any edit to the project."""
 
     @property
     def claim_name(self) -> str | None:
@@ -108,6 +111,8 @@ class Ledger:
     """By lender. For the limits on borrowing only: the lenders' ledgers hold the quota."""
     borrowing: frozenset[str] = frozenset()
     """The UIDs of the project's gated pods that have a loan. They are part of `borrowed` and `users`."""
+    borrowing_pins: Mapping[str, GpuModel] = field(default_factory=dict, compare=False)
+    """Their models. This is not stored."""
 
     @property
     def all_reservations(self) -> tuple[Reservation, ...]:
@@ -117,6 +122,11 @@ class Ledger:
     def granted(self) -> frozenset[str]:
         """The UIDs of the project's pods that have quota, whether or not their gate is gone yet."""
         return self.borrowing.union(each.uid for each in self.reservations)
+
+    @property
+    def pins(self) -> dict[str, GpuModel]:
+        """The models of its open grants, by UID."""
+        return {each.uid: each.pin for each in self.reservations if each.pin} | dict(self.borrowing_pins)
 
     @property
     def all_lent(self) -> Usage:
@@ -185,7 +195,7 @@ class Batch:
 
     def _uncounted(self, reservation: Reservation) -> tuple[Usage, Usage]:
         """Return what it would add to the project, and to its user. Pods of one name cannot both exist."""
-        _, namespace, name, charge, user, overlap, overlap_user = reservation
+        _, namespace, name, charge, user, overlap, overlap_user, _ = reservation
         for_project = self._counted.get((namespace, name), NOTHING).largest(overlap)
         for_user = self._counted.get((namespace, name, user), NOTHING).largest(
             overlap if overlap_user == user else NOTHING

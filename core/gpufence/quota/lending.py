@@ -5,13 +5,14 @@ Moving home is the reverse: a grant in the pod's own ledger, which stands until 
 counted in both for a moment, and never in neither.
 """
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.dimensions import GPUS, MEMORY, THREADS
 from gpufence.quota.lanes import Lane
 from gpufence.quota.ledger import Ledger, Reservation
 from gpufence.quota.line import MAX_OPEN_GRANTS, Line
+from gpufence.quota.models import GpuModel
 from gpufence.quota.policy import Project
 from gpufence.quota.preemptible_index import is_borrowed
 from gpufence.quota.units import units_of
@@ -47,6 +48,11 @@ class Borrower:
             ):
                 yield lane
 
+    def models_for(self, lane: Lane, lender: Project) -> Sequence[GpuModel | None]:
+        if not lender.models and not self.project.models:
+            return (None,)
+        return self._line.models.on_loan(lane.pods if lane.gang else lane.head, lender, beside=lane.beside)
+
     def take(self, lane: Lane) -> None:
         self._borrowed = self._borrowed.plus(lane.charge)
         self._line.note_loan(lane)
@@ -64,15 +70,8 @@ def new_loans(lender: Project, ledger: Ledger, line: Line, borrowers: Iterable[B
     while waiting and len(ledger.loans) + len(loans) < MAX_OPEN_GRANTS:
         borrower = min(waiting, key=lambda each: each.turn)
         for lane in borrower.candidates():
-            grants = [
-                Reservation(pod.uid, pod.namespace, pod.name, pod.shape.basis.charge(lender)) for pod in lane.head
-            ]
-            charge = total(grant.charge for grant in grants)
-            if (
-                all(can_count(lender, pod, home=borrower.project) for pod in lane.head)
-                and lent.plus(charge).is_within(lender.most_lent)
-                and line.has_room_for(charge, priority=_LAST)
-            ):
+            if grants := _loan_for(lane, borrower, lender, line, lent):
+                charge = total(grant.charge for grant in grants)
                 loans, lent = loans + grants, lent.plus(charge)
                 line.keep(charge)
                 borrower.take(lane)
@@ -80,6 +79,21 @@ def new_loans(lender: Project, ledger: Ledger, line: Line, borrowers: Iterable[B
         else:
             waiting.remove(borrower)
     return loans
+
+
+def _loan_for(lane: Lane, borrower: Borrower, lender: Project, line: Line, lent: Usage) -> list[Reservation]:
+    """Return a grant for each pod of a lane's head, or none."""
+    if not all(can_count(lender, pod, home=borrower.project) for pod in lane.head):
+        return []
+    for model in borrower.models_for(lane, lender):
+        grants = [
+            Reservation(pod.uid, pod.namespace, pod.name, pod.shape.basis.pinned_to(model).charge(lender), pin=model)
+            for pod in lane.head
+        ]
+        charge = total(grant.charge for grant in grants)
+        if lent.plus(charge).is_within(lender.most_lent) and line.has_room_for(charge, priority=_LAST):
+            return grants
+    return []
 
 
 def can_count(lender: Project, pod: Consumer, *, home: Project) -> bool:
@@ -103,9 +117,18 @@ def move_home(
         if any(is_counted) and not ledger.used.plus(ledger.all_lent).is_within(project.quota):
             continue
         grants = [
-            Reservation(pod.uid, pod.namespace, pod.name, NOTHING if counted else pod.shape.basis.charge(project))
+            Reservation(
+                pod.uid,
+                pod.namespace,
+                pod.name,
+                NOTHING if counted else pod.shape.basis.charge(project),
+                pin=pod.shape.basis.model_in(project),
+            )
             for pod, counted in zip(unit.pods, is_counted, strict=True)
         ]
+        if project.models and not all(grant.pin for grant in grants):
+            # It is on a model that only its lender has.
+            continue
         if line.may_grant_more and line.has_room_for(total(grant.charge for grant in grants), priority=_LAST):
             for grant in grants:
                 line.reserve(grant)

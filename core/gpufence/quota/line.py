@@ -13,16 +13,17 @@ Four things must stay true:
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.headroom import Excess, Headroom, InUse, excesses, headroom
-from gpufence.quota.lanes import Cause, Lane, LaneSorter, Obstacle
+from gpufence.quota.lanes import Cause, Choice, Lane, LaneSorter, Obstacle
 from gpufence.quota.ledger import Batch, Ledger, LineSummary, Reservation
+from gpufence.quota.model_choice import ModelChooser
 from gpufence.quota.policy import Project
 from gpufence.quota.ranking import by_rank, first_in, heaps_by_user
 from gpufence.quota.usage import NOTHING, Usage, total
@@ -66,10 +67,12 @@ class Line:
         """Of the users' own limits, for pods that others are being evicted for."""
         self._rooms: dict[str, list[Headroom]] = {}
         self._empty_rooms: dict[str, list[Headroom]] = {}
-        self._lanes = list(LaneSorter(consumers, project, granted=ledger.granted).lanes(ledger.namespaces, now=now))
+        self.models = ModelChooser(project, consumers.find_models, ledger.pins)
+        sorter = LaneSorter(consumers, project, self.models, granted=ledger.granted)
+        self._lanes = list(sorter.lanes(ledger.namespaces, now=now))
         for lane in self._lanes:
-            if lane.obstacle is None and (found := _excesses(lane, self._empty_rooms_of)):
-                lane.obstacle = Obstacle(Cause.TOO_LARGE, found)
+            if lane.obstacle is None:
+                self._rule_out_what_never_fits(lane)
         eligible, since = (
             [lane for lane in self._lanes if lane.obstacle is None and lane.pods],
             dict(ledger.line.first_since),
@@ -82,7 +85,7 @@ class Line:
                 self._clocks[lane.user][lane] = since[lane.pods[0].uid]
         self._overdue: dict[Lane, tuple[int, float, tuple[float, str]]] = {}
         """Those whose clock has run out, each with its seniority."""
-        self._senior: list[Lane] | None = None
+        self._senior: list[tuple[Lane, Usage]] | None = None
         for user in self._user_lines:
             self._update_clocks(user)
 
@@ -93,8 +96,8 @@ class Line:
             if not self.may_grant_more:
                 break
             # Serving only takes room away, so a lane that cannot go now is done with.
-            if audit or self.obstacle(lane) is None:
-                self.grant(lane)
+            if choice := (Choice(None, lane.charge) if audit else self.choice_for(lane)):
+                self.grant(lane, choice)
             elif leaving != NOTHING_FREED:
                 leaving = self._keep_room_for(lane, leaving)
 
@@ -114,19 +117,24 @@ class Line:
 
     def fits_its_users(self, lane: Lane) -> bool:
         """Whether perUser allows a lane's head, whoever's quota it would run on."""
-        return not any(excess.room.user for excess in _excesses(lane, self._rooms_of))
+        return not any(excess.room.user for excess in _excesses(lane, lane.charge, self._rooms_of))
 
     def has_room_for(self, charge: Usage, *, priority: int) -> bool:
         """For a pod that is not in this line, and comes after all that are."""
         return self.obstacle(Lane(pods=(), user="", charge=charge, priority=priority)) is None
 
-    def would_go(self, lane: Lane, freed: Freed) -> bool:
+    def choice_for(self, lane: Lane) -> Choice | None:
+        """Return the first way in which a lane's head can go now."""
+        choices = () if lane.obstacle else lane.choices
+        return next((choice for choice in choices if self._obstacle_to(lane, choice.charge) is None), None)
+
+    def would_go(self, lane: Lane, freed: Freed) -> Choice | None:
         before = self._freed
         self.assume_freed(freed)
-        obstacle = self.obstacle(lane)
+        choice = self.choice_for(lane)
         self._freed = before
         self._rooms.clear()
-        return obstacle is None
+        return choice
 
     def assume_freed(self, freed: Freed) -> None:
         """Only for looking ahead. A grant that rests on this must never be stored."""
@@ -168,15 +176,15 @@ class Line:
         for lane in sorted((lane for lane in obstacles if lane.obstacle), key=lambda lane: lane.age):
             yield from ((pod, lane, obstacles[lane]) for pod in lane.pods)
 
-    def grant(self, lane: Lane) -> None:
+    def grant(self, lane: Lane, choice: Choice) -> None:
         if not lane.pods:
             self.keep(lane.charge)
             return
         for pod in lane.head:
-            charge = pod.shape.basis.charge(self._project)
+            charge = pod.shape.basis.pinned_to(choice.model).charge(self._project)
             # With all its shared claims: whatever pays for one now may end before this pod is counted.
             reserved = charge.plus(total(claim.charge for claim in pod.shape.shared_claims))
-            self._batch.add(Reservation(pod.uid, pod.namespace, pod.name, reserved, pod.shape.user))
+            self._batch.add(Reservation(pod.uid, pod.namespace, pod.name, reserved, pod.shape.user, pin=choice.model))
             if pod.shape.is_endless:
                 self._endless = self._endless.plus(charge)
         self._move_on(lane)
@@ -184,15 +192,15 @@ class Line:
     def _keep_room_for(self, lane: Lane, leaving: Freed) -> Freed:
         """Keep what is free of the room that a lane's pods will have. Return what they leave of `leaving`."""
         for _ in range(1 if lane.gang else len(lane.pods) - lane.served):
-            if not self.would_go(lane, leaving):
+            if not (choice := self.would_go(lane, leaving)):
                 break
             users = dict(leaving.users)
             for user, charge in lane.users.items():
                 coming = users.get(user, NOTHING)
                 self._kept_of_users[user] = self._kept_of_users.get(user, NOTHING).plus(charge.beyond(coming))
                 users[user] = coming.beyond(charge)
-            self.keep(lane.charge.beyond(leaving.project))
-            leaving = Freed(leaving.project.beyond(lane.charge), users)
+            self.keep(choice.charge.beyond(leaving.project))
+            leaving = Freed(leaving.project.beyond(choice.charge), users)
         return leaving
 
     def _move_on(self, lane: Lane) -> None:
@@ -205,13 +213,30 @@ class Line:
     def obstacle(self, lane: Lane) -> Obstacle | None:
         if lane.obstacle:
             return lane.obstacle
-        if found := _excesses(lane, self._rooms_of):
+        obstacles = []
+        for choice in lane.choices:
+            if (obstacle := self._obstacle_to(lane, choice.charge)) is None:
+                return None
+            obstacles.append(obstacle)
+        if Obstacle(Cause.TURN) in obstacles:
+            return Obstacle(Cause.TURN)
+        return Obstacle(obstacles[0].cause, _merged(each.excesses for each in obstacles))
+
+    def _rule_out_what_never_fits(self, lane: Lane) -> None:
+        found = [_excesses(lane, choice.charge, self._empty_rooms_of) for choice in lane.choices]
+        if all(found):
+            lane.obstacle = Obstacle(Cause.TOO_LARGE, _merged(found))
+        elif any(found):
+            lane.on_models = [choice for choice, too_much in zip(lane.choices, found, strict=True) if not too_much]
+
+    def _obstacle_to(self, lane: Lane, charge: Usage) -> Obstacle | None:
+        if found := _excesses(lane, charge, self._rooms_of):
             return Obstacle(Cause.USER_QUOTA if found[0].room.user else Cause.QUOTA, found)
-        if any(self._must_wait_for(first, lane) for first in self._most_senior()):
+        if any(self._must_wait_for(first, wanted, lane, charge) for first, wanted in self._most_senior()):
             return Obstacle(Cause.TURN)
         return None
 
-    def _must_wait_for(self, first: Lane, lane: Lane) -> bool:
+    def _must_wait_for(self, first: Lane, wanted: Usage, lane: Lane, asked: Usage) -> bool:
         """Whether a lane that fits would take room that is set aside for an overdue one."""
         # A replacement's gang holds quota, which `first` may be waiting for.
         if first is lane or lane.replaces or lane.priority > first.priority:
@@ -219,20 +244,23 @@ class Line:
         if lane in self._overdue and self._overdue[lane] < self._overdue[first]:
             return False
         rooms = [room for room in self._rooms_of(lane.user) if not room.user]
-        wanted, asked = first.charge, lane.charge
         if all(asked[room.dimension] >= wanted[room.dimension] for room in rooms):
             return False
         return any(
             asked[room.dimension] and asked[room.dimension] + wanted[room.dimension] > room.free for room in rooms
         )
 
-    def _most_senior(self) -> list[Lane]:
-        """Return the overdue lanes that quota is set aside for. The others' turn comes when these have gone."""
+    def _most_senior(self) -> list[tuple[Lane, Usage]]:
+        """Return the overdue lanes, with what is set aside for each. The others' turn comes when these have gone."""
         if self._senior is None:
             beside_endless = headroom(self._project, None, InUse(self._endless))
             in_order = sorted(self._overdue, key=self._overdue.__getitem__)
-            can_be_helped = (lane for lane in in_order if not excesses(beside_endless, lane.charge))
-            self._senior = list(islice(can_be_helped, _MAX_SET_ASIDE))
+            self._senior = []
+            for lane in in_order:
+                helped = (each.charge for each in lane.choices if not excesses(beside_endless, each.charge))
+                self._senior += ((lane, charge) for charge in islice(helped, 1))
+                if len(self._senior) == _MAX_SET_ASIDE:
+                    break
         return self._senior
 
     def _update_clocks(self, user: str) -> None:
@@ -288,7 +316,7 @@ class Line:
         obstacle = self.obstacle(lane)
         if obstacle and obstacle.cause not in (Cause.QUOTA, Cause.TURN):
             return NOTHING
-        return lane.charge.times((len(lane.pods) - lane.served) // lane.at_once)
+        return lane.choices[0].charge.times((len(lane.pods) - lane.served) // lane.at_once)
 
 
 def crowding_users(counts: Counter[str], max_pods: int) -> tuple[str, ...]:
@@ -302,9 +330,13 @@ def is_full(line: LineSummary, user: str, *, max_pods: int) -> bool:
     return line.pods >= 2 * max_pods or user in line.crowding
 
 
-def _excesses(lane: Lane, rooms_of: Callable[[str], list[Headroom]]) -> list[Excess]:
+def _merged(found: Iterable[Sequence[Excess]]) -> list[Excess]:
+    return list(dict.fromkeys(chain(*found)))
+
+
+def _excesses(lane: Lane, charge: Usage, rooms_of: Callable[[str], list[Headroom]]) -> list[Excess]:
     if lane.by_user is None:
-        return excesses(rooms_of(lane.user), lane.charge)
+        return excesses(rooms_of(lane.user), charge)
     own = (excesses((room for room in rooms_of(user) if room.user), each) for user, each in lane.by_user.items())
     # As nobody's, so that no member's hold is taken for the others.
-    return next(filter(None, own), None) or excesses(rooms_of(""), lane.charge)
+    return next(filter(None, own), None) or excesses(rooms_of(""), charge)

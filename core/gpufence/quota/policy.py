@@ -10,7 +10,8 @@ from typing import NamedTuple
 from gpufence.api.specs import ConfigSpec, ExtraQuota, Model, ProjectSpec
 from gpufence.api.stored import read_spec
 from gpufence.kube.objects import Json
-from gpufence.quota.dimensions import DIMENSIONS, EXCLUSIVE_GPUS, Dimension
+from gpufence.quota.dimensions import DIMENSIONS, EXCLUSIVE_GPUS, MEMORY, THREADS, Dimension
+from gpufence.quota.models import GpuModel
 from gpufence.quota.usage import Usage, total
 
 
@@ -53,7 +54,25 @@ class Project:
         if any(section.memory or section.thread_percentage for section in sections):
             limits.setdefault(EXCLUSIVE_GPUS, 0)
         extra = total(Usage(limits_in(each)) for each in self.extras)
-        return {dimension: limits[dimension] + extra[dimension] for dimension in DIMENSIONS if dimension in limits}
+        quota = {dimension: limits[dimension] + extra[dimension] for dimension in DIMENSIONS if dimension in limits}
+        for model in self.spec.models:
+            own = _stated_in(model.quota)
+            if MEMORY in own or THREADS in own:
+                own.setdefault(EXCLUSIVE_GPUS, 0)
+            quota |= {Dimension(dimension.resource, model.name): limit for dimension, limit in own.items()}
+        return quota
+
+    @cached_property
+    def limited(self) -> frozenset[Dimension]:
+        """The resources that have any limit: the project's, a model's or each user's."""
+        return frozenset(dimension.on_any_model for dimension in (*self.quota, *self.user_quota))
+
+    @cached_property
+    def models(self) -> tuple[GpuModel, ...]:
+        return tuple(GpuModel(each.name, frozenset(each.node_selector.items())) for each in self.spec.models)
+
+    def has_quota_on(self, model: GpuModel) -> bool:
+        return any(dimension.model == model.name for dimension in self.quota)
 
     @property
     def valid_until(self) -> float:
@@ -97,7 +116,7 @@ class Project:
 
     @cached_property
     def limits_whole_gpus(self) -> bool:
-        return EXCLUSIVE_GPUS in self.quota and not self.puts_shares_on_whole_gpus
+        return EXCLUSIVE_GPUS in self.limited and not self.puts_shares_on_whole_gpus
 
 
 def limits_in(section: Model) -> dict[Dimension, int]:

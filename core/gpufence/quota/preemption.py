@@ -143,14 +143,14 @@ class Preemptor:
         for lane in line.still_waiting():
             if len(wanted) + len(blocked) >= _MAX_PREEMPTORS or not line.may_grant_more:
                 break
-            if line.obstacle(lane) is None:
-                line.grant(lane)
+            if choice := line.choice_for(lane):
+                line.grant(lane, choice)
             elif lane.may_borrow and self._project.pool and (due := lane.head[-1].created + _LOAN_SECONDS) > self._now:
                 self._again_at = min(self._again_at, due)
             elif victims := self._fewest_for(lane, line, protected_too=False):
                 wanted.append(Preemption(victims, lane.head[0]))
                 self._take(victims, line)
-                line.grant(lane)
+                line.grant(lane, line.choice_for(lane) or lane.choices[0])
             elif victims := self._fewest_for(lane, line, protected_too=True):
                 blocked.append(Preemption(victims, lane.head[0]))
         return Preemptions(wanted, blocked, self._again_at)

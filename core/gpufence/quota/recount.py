@@ -13,6 +13,7 @@ from gpufence.quota.allotment import Member, Moment, allot
 from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.holds import Hold, updated_holds
 from gpufence.quota.ledger import NO_LINE, Ledger, Provisional, Reservation, Stamp
+from gpufence.quota.models import GpuModel
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING
 from gpufence.settings import Settings
@@ -144,14 +145,17 @@ def _with_loans_on_their_way(
     counted: Ledger, loans: Iterable[tuple[str, Reservation]], consumers: ConsumerIndex, project: Project
 ) -> Ledger:
     """A gated pod that has a loan has left its line, and counts against its user's limits and those on borrowing."""
-    users, borrowed, borrowing = dict(counted.users), dict(counted.borrowed), set[str]()
+    users, borrowed, borrowing = dict(counted.users), dict(counted.borrowed), dict[str, GpuModel | None]()
     for lender, loan in loans:
         if loan.namespace in counted.namespaces and (pod := consumers.waiting_for(loan)) and pod.uid not in borrowing:
             charge = pod.shape.basis.charge(project)
             users[pod.shape.user] = users.get(pod.shape.user, NOTHING).plus(charge)
             borrowed[lender] = borrowed.get(lender, NOTHING).plus(charge)
-            borrowing.add(pod.uid)
-    return replace(counted, users=users, borrowed=borrowed, borrowing=frozenset(borrowing)) if borrowing else counted
+            borrowing[pod.uid] = loan.pin
+    if not borrowing:
+        return counted
+    pins = {uid: pin for uid, pin in borrowing.items() if pin}
+    return replace(counted, users=users, borrowed=borrowed, borrowing=frozenset(borrowing), borrowing_pins=pins)
 
 
 def _with_creates_in_doubt(counted: Ledger, before: Ledger, view: View, project: Project) -> Ledger:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from gpufence.quota.headroom import Excess
 from gpufence.quota.ledger import Batch, Ledger, Provisional, Reservation
 from gpufence.quota.policy import Project
+from gpufence.quota.usage import Usage
 
 RELEASE_WAIT_SECONDS = 0.25
 """How long a refusal waits for quota to be freed, while the API server is quick."""
@@ -34,6 +35,8 @@ class Create(NamedTuple):
     controller: str = ""
     dry_run: bool = False
     audit: bool = False
+    other_charges: tuple[Usage, ...] = ()
+    """Of a gated pod, on the other models that it may get."""
 
 
 class _Kinds(Flag):
@@ -42,6 +45,11 @@ class _Kinds(Flag):
     EXPECTED = auto()
     MISSING = auto()
     PROVISIONAL = auto()
+
+
+def _lasting_for(create: Create) -> _Kinds:
+    # The gate would keep it from the room of a missing pod, should that turn up after all.
+    return _Kinds(0) if create.gated else _Kinds.MISSING
 
 
 class Reserver:
@@ -65,9 +73,23 @@ class Reserver:
 
         `first_blocked_by` has the provisional reservations that there were when it first had to wait.
         """
-        reservation = create.reservation
-        # The gate would keep it from the room of a missing pod, should that turn up after all.
-        lasting = _Kinds(0) if create.gated else _Kinds.MISSING
+        charges = (create.reservation.charge, *create.other_charges)
+        choices = [create._replace(reservation=create.reservation._replace(charge=charge)) for charge in charges]
+        if create.other_charges:
+            everything = self._batch(_lasting_for(create) | _Kinds.EXPECTED | _Kinds.PROVISIONAL)
+            choices.sort(key=lambda choice: bool(everything.excess(choice.reservation)))
+        excesses: list[Excess] | None = []
+        for choice in choices:
+            found = self._judge(choice, waited, release_wait, first_blocked_by)
+            if found == [] or create.audit:
+                return found
+            excesses = None if found is None or excesses is None else list(dict.fromkeys(excesses + found))
+        return excesses
+
+    def _judge(
+        self, create: Create, waited: float, release_wait: float, first_blocked_by: frozenset[str]
+    ) -> list[Excess] | None:
+        reservation, lasting = create.reservation, _lasting_for(create)
         found = self._batch(lasting | _Kinds.EXPECTED | _Kinds.PROVISIONAL).excess(reservation)
         if found and not create.audit:
             if waited < release_wait:

@@ -58,6 +58,14 @@ class Usage:
             return self
         return Usage({dimension: amount * count for dimension, amount in self._amounts.items()})
 
+    def on_model(self, model: str) -> "Usage":
+        """Return these amounts as that model's alone, to be added to them."""
+        return Usage({Dimension(each.resource, model): self[each] for each in DIMENSIONS})
+
+    def of_model(self, model: str) -> "Usage":
+        """The reverse: return that model's part, as plain amounts. For "", all but the models' parts."""
+        return Usage({each: self[Dimension(each.resource, model)] for each in DIMENSIONS})
+
     def is_within(self, limits: Mapping[Dimension, int]) -> bool:
         return all(self[dimension] <= limit for dimension, limit in limits.items())
 

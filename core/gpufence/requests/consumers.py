@@ -19,15 +19,18 @@ from gpufence.kube.pods import grace_end_of, has_ended
 from gpufence.quota.charges import ChargeBasis
 from gpufence.quota.consumers import Consumer, Membership, Shape, SharedClaim, State, bounded_name, interned
 from gpufence.quota.dimensions import GPUS, MEMORY, THREADS
+from gpufence.quota.models import NO_LABELS, Labels
 from gpufence.quota.policy import NO_LIMITS
 from gpufence.requests.gangs import gang_of
 from gpufence.requests.grants import ContainerGrant, charge_of, resolve
+from gpufence.requests.models import needs_of, pinned_model, wanted_model
 from gpufence.requests.pods import GpuRequest, read_request
 from gpufence.requests.preemption import is_preemptible, lender_of
 from gpufence.requests.templates import templates_named_by
 from gpufence.settings import Settings
 
 _MAX_MESSAGE = 1024
+_MAX_SELECTED_LABELS = 16
 
 
 def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
@@ -38,8 +41,9 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
         return None
     if not (request := read_request(pod, settings)).uses_gpus and not is_gated:
         return None
+    basis = basis_of(pod, request)
     shape = Shape(
-        basis_of(pod, request),
+        basis if is_gated else basis._replace(model=pinned_model(pod)),
         user=bounded_name(annotations_of(pod).get(names.USER_ANNOTATION, "")),
         priority=spec.get("priority", 0),
         is_endless=spec.get("restartPolicy", "Always") == "Always",
@@ -51,6 +55,8 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
         templates=templates_named_by(pod),
         is_preemptible=is_preemptible(pod),
         lender=lender_of(pod),
+        wanted_model=wanted_model(pod) if is_gated else "",
+        needs=needs_of(pod, resolve(request, NO_LIMITS)) if is_gated else None,
     )
     state = State.WAITING if is_gated else State.ADMITTED
     # No scheduler binds a pod that is being deleted.
@@ -68,9 +74,16 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
         membership=_membership_of(pod),
         released_at=_time_in(pod, names.RELEASED_AT_ANNOTATION),
         preempted_at=_time_in(pod, names.PREEMPTED_AT_ANNOTATION) if shape.is_preemptible else None,
+        node_selector=NO_LABELS if is_gated else _node_selector_of(pod),
         behind_other_gate=is_gated and len(gates) > 1,
         message=sys.intern(find_condition(pod, "PodScheduled").get("message", "")[:_MAX_MESSAGE]) if is_gated else "",
     )
+
+
+def _node_selector_of(pod: Pod) -> Labels:
+    """One that is too long to keep leaves the pod's model to its label and its node."""
+    selector = pod["spec"].get("nodeSelector") or {}
+    return frozenset(selector.items()) if 0 < len(selector) <= _MAX_SELECTED_LABELS else NO_LABELS
 
 
 def _exactly_created(pod: Pod) -> float:
@@ -108,7 +121,10 @@ def basis_of(pod: Pod, request: GpuRequest) -> ChargeBasis:
         ],
         exclusive=False,
     )
-    return ChargeBasis(grant.charge, missing[GPUS], missing[MEMORY], missing[THREADS], _was_mutated(pod, request))
+    mutated = _was_mutated(pod, request)
+    return ChargeBasis(
+        grant.charge, missing[GPUS], missing[MEMORY], missing[THREADS], mutated, named_claims=grant.named_claims
+    )
 
 
 def _was_mutated(pod: Pod, request: GpuRequest) -> bool:

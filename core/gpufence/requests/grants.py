@@ -7,6 +7,7 @@ from gpufence.api import names
 from gpufence.kube.objects import Json, Pod
 from gpufence.quantities import MAX_CONTAINER_MIB, format_mps_memory
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, PODS, THREADS
+from gpufence.quota.models import GpuModel
 from gpufence.quota.policy import Limits, tighter
 from gpufence.quota.usage import NOTHING, Usage, total
 from gpufence.refusals import WhyWhole
@@ -69,6 +70,8 @@ class Grant(NamedTuple):
     claims: tuple[ClaimUse, ...] = ()
     claim_caps: tuple[tuple[str, int], ...] = ()
     conversion: Conversion | None = None
+    models: tuple[GpuModel, ...] = ()
+    """Those that it may get, in their order."""
 
     @property
     def uses_gpus(self) -> bool:
@@ -82,6 +85,21 @@ class Grant(NamedTuple):
     def unallocated_claims(self) -> Usage:
         """The charge of the claims that it names, and that nothing may be paying for yet."""
         return total(use.charge for use in self.claims if use.kind == "shared" and not use.is_allocated)
+
+    @property
+    def named_claims(self) -> Usage:
+        return total(use.charge for use in self.claims if use.kind != "own")
+
+    @property
+    def charges(self) -> tuple[Usage, ...]:
+        """On each model that it may get."""
+        counted = self.charge.plus(self.named_claims)
+        return tuple(self.charge.plus(counted.on_model(model.name)) for model in self.models) or (self.charge,)
+
+    @property
+    def certain_charge(self) -> Usage:
+        """With its model's part, if only one will do."""
+        return self.charges[0] if len(self.models) == 1 else self.charge
 
     @property
     def capped(self) -> bool:

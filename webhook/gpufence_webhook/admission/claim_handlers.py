@@ -19,6 +19,7 @@ from gpufence.kube.objects import Json, Pod, annotations_of, labels_of
 from gpufence.quantities import QuantityError
 from gpufence.quota.ledger import CLAIM_PREFIX, Reservation
 from gpufence.quota.reserving import Create
+from gpufence.refusals import NoModel
 from gpufence.requests.pod_claims import MAX_RECORDED, ClaimUse
 from gpufence.requests.templates import Template, templates_named_by
 from gpufence_webhook.admission.reserving import Reservations
@@ -72,6 +73,8 @@ class ClaimHandlers:
         while True:
             context = await self._context(review, user, live=live)
             request, verdict = claims.decide_claim(claim, context)
+            if request and not verdict.refusals and (unpinned := await self._for_an_unpinned_pod(review, context)):
+                verdict = unpinned
             if not live and verdict.refusals:
                 live = True
                 continue
@@ -89,6 +92,16 @@ class ClaimHandlers:
             if found and not verdict.refusals:
                 verdict = Verdict((claims.claim_over_quota(claim, context, found, could_fit=True),))
             return answer_with(verdict, context)
+
+    async def _for_an_unpinned_pod(self, review: Review, context: Context) -> Verdict | None:
+        """Its template was swapped after the pod was admitted, or that was while we were down."""
+        if context.project is None or not context.project.models or review.kind != "ResourceClaim":
+            return None
+        owner = await self._owner_of(review)
+        if owner is None or names.PROJECT_LABEL in labels_of(owner):
+            return None
+        allowed = tuple(model.name for model in context.project.models)
+        return Verdict((NoModel(project=context.project_name, models=allowed, cause="unpinned"),))
 
     async def _context(self, review: Review, user: str | None, *, live: bool) -> Context:
         context = await self._reservations.live_context(review) if live else self._policies.context(review.namespace)

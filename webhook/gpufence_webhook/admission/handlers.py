@@ -75,7 +75,7 @@ class Handlers:
         self._reservations = Reservations(self._policies, writer)
         self._claims = ClaimHandlers(api, self._policies, self._reservations)
         self._budgets = SharedRead(api.items)
-        self._lines = LineReader(api, self._policies)
+        self._lines = LineReader(api, self._policies, self._nodes.find_models)
 
     async def mutate(self, review: Review) -> Answer:
         if self._is_exempt(review):
@@ -187,10 +187,17 @@ class Handlers:
                 # The gate holds it, so it needs no reservation.
                 return answer_with(self._joins_the_line(context), context)
             # Behind the gate, it is the line that pays for the claims which the pod names.
-            charge = grant.charge if is_gated else grant.charge.plus(grant.unallocated_claims)
+            charge, *others = grant.charges if is_gated else [grant.charges[0].plus(grant.unallocated_claims)]
             metadata, controller = pod["metadata"], (controller_of(pod) or {}).get("uid", "")[:_UID_LENGTH]
             reservation = Reservation(metadata["uid"], review.namespace, metadata["name"], charge, user or "")
-            create = Create(reservation, is_gated, controller, dry_run=review.dry_run, audit=context.audit)
+            create = Create(
+                reservation,
+                is_gated,
+                controller,
+                dry_run=review.dry_run,
+                audit=context.audit,
+                other_charges=tuple(others),
+            )
             if (excesses := await self._reservations.reserve(context, create)) is None:
                 live = True
                 continue
@@ -279,7 +286,12 @@ class Handlers:
         others = await self._policies.live_projects()
         missing = await self._policies.missing_namespaces(project.spec.namespaces)
         verdict = policy_edits.decide_project(
-            project, old=old, others=others, exempt=self._policies.settings.exempt, missing=missing
+            project,
+            old=old,
+            others=others,
+            exempt=self._policies.settings.exempt,
+            missing=missing,
+            nodes=list(self._nodes.known),
         )
         return Answer(verdict, project.name)
 

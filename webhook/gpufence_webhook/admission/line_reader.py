@@ -12,6 +12,7 @@ from typing import NamedTuple
 from gpufence.admission.line_view import Place, places_in
 from gpufence.api import names
 from gpufence.kube.client import Api
+from gpufence.quota.models import ModelFinder
 from gpufence.requests.consumers import pod_consumer
 from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.cache.shared_read import SharedRead
@@ -32,7 +33,8 @@ class _Answer(NamedTuple):
 class LineReader:
     """The first places in each namespace of a project."""
 
-    def __init__(self, api: Api, policies: PolicyCache) -> None:
+    def __init__(self, api: Api, policies: PolicyCache, find_models: ModelFinder) -> None:
+        self._find_models = find_models
         self._api = api
         self._policies = policies
         self._answers: dict[str, _Answer] = {}
@@ -57,7 +59,10 @@ class LineReader:
             if pod["metadata"]["namespace"] in namespaces and (record := pod_consumer(pod, self._policies.settings))
         ]
         places: defaultdict[str, list[Place]] = defaultdict(list)
-        for number, place in enumerate(places_in(stored.ledger, stored.project, pods, now=self._api.clock.now())):
+        in_order = places_in(
+            stored.ledger, stored.project, pods, now=self._api.clock.now(), find_models=self._find_models
+        )
+        for number, place in enumerate(in_order):
             if len(places[place.namespace]) < _MAX_PLACES:
                 places[place.namespace].append(place)
             if not number % 100:

@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Collection, Mapping
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from gpufence.admission.fleet import Fleet, KnownNode, Reach, known_node
+from gpufence.admission.models import find_models
 from gpufence.api import names
 from gpufence.inventory import STALE_REASON, Inventory
 from gpufence.kube.client import Api
@@ -34,6 +36,7 @@ class NodeCache:
     def __init__(self, api: Api, settings: Settings) -> None:
         self._settings = settings
         self._fleet: Fleet | None = None
+        self.find_models = lru_cache(maxsize=4096)(partial(find_models, reach_of=self.reach_of))
         self.informer = Informer(api, "/api/v1/nodes", convert=self.state_of, on_change=self._changed)
 
     @property
@@ -74,5 +77,11 @@ class NodeCache:
         )
 
     def _changed(self, old: NodeState | None, new: NodeState | None) -> None:
-        if not (old and new and old.known._replace(free=new.known.free) == new.known):
+        if is_another_kind(old, new):
             self._fleet = None
+            self.find_models.cache_clear()
+
+
+def is_another_kind(old: NodeState | None, new: NodeState | None) -> bool:
+    """Whether a change to a node changes which pods it could take."""
+    return not (old and new and old.known._replace(free=new.known.free) == new.known)

@@ -40,7 +40,8 @@ class PodCache:
         self._on_change = on_change
         self._by_node = Controller("pod charges", self._count_pods_on, component="ledger")
         self._wanted = asyncio.Event()
-        self.consumers = ConsumerIndex()
+        self.consumers = ConsumerIndex(nodes.find_models)
+        self._model_keys: frozenset[str] = frozenset()
         convert = partial(pod_consumer, settings=settings)
         self.informer = Informer(api, "/api/v1/pods", convert=convert, on_change=self._pod_changed)
         self.claims = Informer(
@@ -60,6 +61,13 @@ class PodCache:
                 group.create_task(self.claims.run())
                 group.create_task(self._by_node.run())
 
+    def follow_labels(self, model_keys: frozenset[str]) -> None:
+        """Count by these node labels from now on. It takes effect at once, for a sum that is about to be written."""
+        if model_keys != self._model_keys:
+            self._model_keys = model_keys
+            for pod in self.informer.records.values():
+                self._count(pod.namespace, pod.name, pod, version=self.informer.version + 1)
+
     def _pod_changed(self, old: Consumer | None, new: Consumer | None) -> None:
         if pod := new or old:
             # In the first list, a pod's beginning is no news.
@@ -73,9 +81,12 @@ class PodCache:
             self._on_change(claim.namespace, frees_quota=new is None or not new.is_charged, is_waiting=False)
 
     def _node_changed(self, old: NodeState | None, new: NodeState | None) -> None:
-        before, after = ((state.known.share, state.ready) if state else None for state in (old, new))
+        before, after = (self._what_counts(state) if state else None for state in (old, new))
         if before != after and (state := new or old):
             self._by_node.queue.add(state.known.name)
+
+    def _what_counts(self, node: NodeState) -> object:
+        return node.known.share, node.ready, [node.known.labels.get(key) for key in self._model_keys]
 
     async def _count_pods_on(self, node: str) -> None:
         for pod in self.informer.records.values():
@@ -88,7 +99,13 @@ class PodCache:
         if pod is not None:
             node = self._nodes.states.get(pod.node)
             ready = node is not None and node.ready
-            pod = pod.as_of(now, node=node.known.share if node else None, node_ready=ready)
+            pod = pod.as_of(
+                now,
+                node=node.known.share if node else None,
+                node_ready=ready,
+                node_labels=node.known.labels if node else {},
+                model_keys=self._model_keys,
+            )
             if pod.is_charged and pod.grace_end is not None:
                 seconds = stuck_at(pod.grace_end, node_ready=ready) - now
                 self._by_node.queue.add(pod.node, after=min(seconds, _MAX_WAIT_SECONDS))

@@ -26,6 +26,7 @@ from gpufence.kube.objects import Json, labels_of
 from gpufence.quota.assignments import Assignments
 from gpufence.quota.codec import decode_ledger, is_of_later_format
 from gpufence.quota.ledger import Ledger, Reservation
+from gpufence.quota.models import label_keys_of
 from gpufence.quota.ownership import Ownership
 from gpufence.quota.policy import Project, config_of, lenders_of, policy_for
 from gpufence.settings import Settings
@@ -93,6 +94,8 @@ class PolicyCache:
         self._changed_namespaces: set[str] = set()
         self._orphans: list[tuple[float, str, Ledger]] = []
         self.extra_quota = Controller("extra quota", self._end_extra_quota)
+        self.model_keys: frozenset[str] = frozenset()
+        """The node labels that any project's models go by."""
         self._later_ledgers: dict[str, list[str]] = {}
         self._listeners: list[Listener] = []
         self._live_projects = SharedRead(self._read_projects)
@@ -221,6 +224,8 @@ class PolicyCache:
             now = time.monotonic()
             self._orphans = [orphan for orphan in self._orphans if now < orphan[0]]
             self._orphans.append((now + _ORPHAN_SECONDS, old.project.name, replace(old.ledger, namespaces=frozenset())))
+        if (old.project.models if old else ()) != (new.project.models if new else ()):
+            self.model_keys = label_keys_of(model for each in self.projects.values() for model in each.project.models)
         if new and new.project.extras and not (old and old.project is new.project):
             self.extra_quota.queue.add(new.project.name)
         if old and new and old.is_revision_of(new.project):

@@ -24,7 +24,7 @@ from gpufence.kube.lease import Election, Epoch
 from gpufence.quota.expiry import READS_APART_SECONDS
 from gpufence.quota.ledger import Reservation
 from gpufence.requests.claims import claim_record
-from gpufence_webhook.cache.nodes import NodeCache
+from gpufence_webhook.cache.nodes import NodeCache, NodeState, is_another_kind
 from gpufence_webhook.cache.pods import PodCache
 from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.ledger.recounter import Recounter
@@ -76,6 +76,7 @@ class Accountant:
             self._policies.subscription(self._project_changed),
             self._policies.dra.classes.subscription(self._driver_changed),
             self._policies.dra.slices.subscription(self._driver_changed),
+            self._nodes.informer.subscription(self._node_changed),
             self._writer.recounting_with(self.recounter),
         ):
             await self._policies.relist()
@@ -116,6 +117,13 @@ class Accountant:
         for name, stored in self._policies.projects.items():
             if stored.project.uses_dra:
                 self.schedule(name, urgent=False)
+
+    def _node_changed(self, old: NodeState | None, new: NodeState | None) -> None:
+        """Waiting pods may have other models to choose from now."""
+        if self._policies.model_keys and self.pods.consumers.waiting.namespaces and is_another_kind(old, new):
+            for name, stored in self._policies.projects.items():
+                if stored.project.models or stored.project.pool:
+                    self.schedule(name, urgent=False)
 
     def _pod_changed(self, namespace: str, *, frees_quota: bool, is_waiting: bool, lender: str = "") -> None:
         if not self.counting.is_set():

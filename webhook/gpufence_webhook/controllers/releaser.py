@@ -25,6 +25,7 @@ from gpufence.kube.informer import Informer
 from gpufence.kube.objects import labels_of
 from gpufence.kube.pods import PodReference
 from gpufence.quota.consumers import Consumer
+from gpufence.quota.models import GpuModel
 from gpufence_webhook.cache.pods import PodCache
 from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.metrics import Metrics
@@ -39,7 +40,12 @@ log = structlog.get_logger()
 class _Grant(NamedTuple):
     project: str
     """The pod's own."""
-    lender: str = ""
+    lender: str
+    model: GpuModel | None
+
+
+def _labels_for(grant: _Grant) -> dict[str, str | None]:
+    return {names.LENDER_LABEL: grant.lender or None} | ({names.MODEL_LABEL: grant.model.name} if grant.model else {})
 
 
 class Releaser:
@@ -107,7 +113,7 @@ class Releaser:
             if grant or (pod.namespace in self._given_up and self._is_abandoned(pod.namespace) and self._leads()):
                 await self._let_go(pod, grant)
         elif grant and not grant.lender and pod.is_charged and pod.shape.lender:
-            await patch_pod(self._api, reference, {"labels": {names.LENDER_LABEL: None}})
+            await patch_pod(self._api, reference, {"labels": _labels_for(grant)})
 
     async def _let_go(self, pod: Consumer, grant: _Grant | None) -> None:
         now = self._api.clock.now()
@@ -131,21 +137,24 @@ class Releaser:
         stamp = None
         if pod.membership or pod.shape.is_preemptible:
             stamp = {names.RELEASED_AT_ANNOTATION: lease_timestamp(datetime.fromtimestamp(now, UTC))}
-        if grant is None or not grant.lender:
+        if grant is None or not (grant.lender or grant.model):
             return await remove_gate(self._api, pod.reference, names.QUOTA_GATE, annotations=stamp)
         # Were it released by another grant meanwhile, this one would have retired, and the label would overdraw it.
-        metadata = {"annotations": stamp, "labels": {names.LENDER_LABEL: grant.lender}}
-        return await remove_gate_with(self._api, pod.reference, names.QUOTA_GATE, metadata=metadata, spec={})
+        metadata = {"annotations": stamp or {}, "labels": _labels_for(grant)}
+        selector = dict(grant.model.selector) if grant.model else {}
+        return await remove_gate_with(self._api, pod.reference, names.QUOTA_GATE, metadata=metadata, selector=selector)
 
     def _grant_for(self, pod: Consumer) -> _Grant | None:
         """Its own project's, or else a loan."""
         owner = self._policies.assignments.owner_of(pod.namespace) or ""
         home = self._policies.projects.get(owner)
-        if home and home.ledger and any(each.uid == pod.uid for each in home.ledger.reservations):
-            return _Grant(owner)
+        for grant in home.ledger.reservations if home and home.ledger else ():
+            if grant.uid == pod.uid:
+                return _Grant(owner, "", grant.pin)
         for name, stored in self._policies.projects.items() if pod.shape.is_preemptible else ():
-            if stored.ledger and any(each.uid == pod.uid for each in stored.ledger.loans):
-                return _Grant(owner, lender=name)
+            for loan in stored.ledger.loans if stored.ledger else ():
+                if loan.uid == pod.uid:
+                    return _Grant(owner, name, loan.pin)
         return None
 
     def _is_switched_off(self) -> bool:

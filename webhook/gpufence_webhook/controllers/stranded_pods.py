@@ -21,7 +21,7 @@ from gpufence.kube.eviction import evict
 from gpufence.kube.informer import Informer
 from gpufence.kube.objects import Pod, PodSpec, controller_of
 from gpufence.quota.consumers import Consumer
-from gpufence_webhook.cache.nodes import NodeCache, NodeState
+from gpufence_webhook.cache.nodes import NodeCache, NodeState, is_another_kind
 from gpufence_webhook.cache.policies import PolicyCache
 
 # For the scheduler to act first, and for the other replicas to hear of the node.
@@ -51,7 +51,7 @@ class StrandedPods:
             self._pod_changed(None, pod)
 
     def _node_changed(self, old: NodeState | None, new: NodeState | None) -> None:
-        if new and new.known.sharing == "none" and not (old and old.known._replace(free=new.known.free) == new.known):
+        if new and new.known.sharing == "none" and is_another_kind(old, new):
             self._look_at_all()
 
     def _pod_changed(self, _: Consumer | None, new: Consumer | None) -> None:

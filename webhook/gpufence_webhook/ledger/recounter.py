@@ -70,6 +70,7 @@ class Recounter:
     def _view(self) -> View | None:
         if self._resettable is None or not self._election.leads(self._epoch):
             return None
+        self._pods.follow_labels(self._policies.model_keys)
         return View(
             consumers=self._pods.consumers,
             stamp=Stamp(*self._epoch, self._pods.informer.version, self._pods.claims.version),

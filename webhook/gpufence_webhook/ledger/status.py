@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
 from gpufence.admission.dra import DraSupport
-from gpufence.api.statuses import HoldStatus, ProjectStatus
+from gpufence.api.statuses import HoldStatus, ModelStatus, ProjectStatus
 from gpufence.kube.conditions import condition, timestamp
 from gpufence.quota.codec import encode_ledger
 from gpufence.quota.headroom import InUse, headroom, overdrawn
@@ -65,8 +65,17 @@ def project_status(
         status["waitingPods"] = ledger.line.pods
     if stored.project.pool or ledger.lent != NOTHING or ledger.borrowed:
         status["lent"], status["borrowed"] = ledger.lent.to_json(), total(ledger.borrowed.values()).to_json()
+    if stored.project.models:
+        status["models"] = [_model_status(model.name, ledger) for model in stored.project.models]
     if ledger.holds:
         status["holds"] = list(_holds(ledger, stored.project.spec.hold_after_stop))
+    return status
+
+
+def _model_status(name: str, ledger: Ledger) -> ModelStatus:
+    status: ModelStatus = {"name": name, "used": ledger.used.of_model(name).to_json()}
+    if (lent := ledger.lent.of_model(name)) != NOTHING:
+        status["lent"] = lent.to_json()
     return status
 
 

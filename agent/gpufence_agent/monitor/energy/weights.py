@@ -1,10 +1,10 @@
 """Whose a GPU's activity was during one interval, in proportion."""
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from gpufence_agent.monitor.holders import Holder
+from gpufence_agent.monitor.shares import slices_of
 from gpufence_agent.monitor.snapshot import Snapshot
 from gpufence_agent.sources.gpus.readings import GpuReading, ProcessReading
 
@@ -63,5 +63,4 @@ def _by_slice(gpu: GpuReading, snapshot: Snapshot) -> Iterator[Weight]:
     for mig in gpu.mig_devices:
         holder_of = {each.pid: holder for holder in snapshot.holders[mig.uuid] for each in holder.processes}
         users = dict.fromkeys(holder_of.get(each.pid) for each in mig.processes or ())
-        slices = int(size[0]) if (size := re.match(r"\d+", mig.profile or "")) else 1
-        yield from (Weight(holder, slices / len(users), "slice_size") for holder in users)
+        yield from (Weight(holder, slices_of(mig) / len(users), "slice_size") for holder in users)

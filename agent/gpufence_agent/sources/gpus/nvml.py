@@ -134,7 +134,8 @@ class Nvml:
         rows = read(pynvml.nvmlDeviceGetRemappedRows)
         layout = _Queries()
         mig_enabled = (layout(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE
-        mig_devices = _read_mig_devices(layout, query, handle) if mig_enabled else ()
+        max_mig_devices = layout(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) if mig_enabled else None
+        mig_devices = _read_mig_devices(layout, query, handle, max_mig_devices or 0)
         return GpuReading(
             index=index,
             uuid=uuid,
@@ -170,6 +171,7 @@ class Nvml:
             needs_recovery=_read_needs_recovery(query, handle),
             mig_enabled=mig_enabled,
             mig_unreadable=layout.found_error,
+            max_mig_devices=max_mig_devices,
             mig_devices=mig_devices,
             processes=None if mig_enabled else _read_processes(query, handle, self._read_sm_percent(uuid, handle)),
             hard_limits=tuple(_read_hard_limits(handle, cgroups)),
@@ -309,9 +311,9 @@ def _read_processes(
     )
 
 
-def _read_mig_devices(layout: _Queries, query: _Queries, parent: Any) -> tuple[MigReading, ...]:
+def _read_mig_devices(layout: _Queries, query: _Queries, parent: Any, most: int) -> tuple[MigReading, ...]:
     devices = []
-    for index in range(layout(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
+    for index in range(most):
         handle = layout(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, index)
         if handle is None or (uuid := layout(pynvml.nvmlDeviceGetUUID, handle)) is None:
             continue

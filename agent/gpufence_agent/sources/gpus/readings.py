@@ -95,6 +95,8 @@ class GpuReading:
     mig_enabled: bool = False
     mig_unreadable: bool = False
     """There may be MIG devices that are not listed."""
+    max_mig_devices: int | None = None
+    """As many as it has compute slices."""
     mig_devices: tuple[MigReading, ...] = ()
     processes: tuple[ProcessReading, ...] | None = None
     hard_limits: tuple[tuple[str, int], ...] = ()

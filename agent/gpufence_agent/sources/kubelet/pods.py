@@ -46,6 +46,7 @@ class LocalPod(NamedTuple):
     user: str
     exempt: bool
     containers: tuple[LocalContainer, ...]
+    is_on_loan: bool = False
 
 
 def local_pod(pod: Pod, settings: Settings) -> LocalPod | None:
@@ -96,6 +97,7 @@ def local_pod(pod: Pod, settings: Settings) -> LocalPod | None:
         user=annotations_of(pod).get(names.USER_ANNOTATION, ""),
         exempt=metadata["namespace"] in settings.exempt,
         containers=tuple(containers),
+        is_on_loan=names.LENDER_LABEL in labels_of(pod),
     )
 
 
