@@ -17,7 +17,7 @@ from gpufence_cli.options import Target
 
 Result = TypeVar("Result")
 
-VIEWER_HINT = "Ask a platform admin for the ClusterRole gpufence-viewer, or try `gpufence available`."
+VIEWER_HINT = "Ask a platform admin for the ClusterRole gpufence-viewer, or try `gpufence available -n NAMESPACE`."
 
 
 def on_cluster(target: Target, work: Callable[[Api], Awaitable[Result]]) -> Result:

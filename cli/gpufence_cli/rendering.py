@@ -35,7 +35,8 @@ def print_document(document: object, output: str) -> None:
 def say(line: str = "", *, colour: str | None = None, err: bool = False) -> None:
     """In a terminal, a long line is broken between words. In a pipe it stays one line, and has no colour."""
     text, width = printable(line), screen_width(sys.stderr if err else sys.stdout)
-    typer.secho("\n".join(_broken(text, width)) if width else text, fg=colour, err=err)
+    text = "\n".join(_broken(text, width)) if width else text
+    typer.echo(typer.style(text, fg=colour) if colour else text, err=err)
 
 
 def screen_width(stream: TextIO) -> int | None:

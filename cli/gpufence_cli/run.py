@@ -203,4 +203,4 @@ async def create_pod(api: Api, request: Request, *, dry_run: bool, output: Forma
             say(f"  {name}={entry['value']}")
     await _tell_of_its_quota(api, cast(Pod, pod), dry_run=dry_run)
     if not dry_run:
-        say(f"Follow it: kubectl logs -f -n {api.namespace} {request.name}")
+        say(f"Once it runs, follow it: kubectl logs -f -n {api.namespace} {request.name}")

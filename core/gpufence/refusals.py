@@ -129,6 +129,7 @@ class SeveralUnits(Refusal):
 class QuotaExceeded(Refusal):
     """A pod that does not fit its project's quota, or its user's."""
 
+    namespace: str
     excesses: tuple[Excess, ...]
     could_fit: bool
     """Once other pods have ended."""
@@ -145,6 +146,7 @@ class QuotaExceeded(Refusal):
 class LineFull(Refusal):
     """A pod that would wait in a line which is as long as it may be."""
 
+    namespace: str
     pods: int
 
 
@@ -189,6 +191,7 @@ class ClaimOverCeiling(Refusal):
 class ClaimOverQuota(Refusal):
     """A claim that does not fit its project's quota, or its user's."""
 
+    namespace: str
     claim: str
     excesses: tuple[Excess, ...]
     could_fit: bool

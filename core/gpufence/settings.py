@@ -12,9 +12,6 @@ from gpufence.api.names import Mode
 from gpufence.errors import InputError
 from gpufence.quantities import MAX_CONTAINER_MIB
 
-LOOKS_LIKE_A_GPU = re.compile(r"^nvidia\.com/|/.*gpu|^gpu\.", re.I)
-"""For noticing resources that are not metered. It never counts anything."""
-
 
 class Settings(BaseSettings):
     """The chart's values that the processes need."""

@@ -3,6 +3,7 @@
 import json
 import re
 
+from gpufence.admission import unmetered
 from gpufence.admission.workloads import TEMPLATE_PATHS, resource_of
 from gpufence.api import names
 from gpufence.requests.pods import NO_DEVICES
@@ -14,9 +15,7 @@ def _cel_list(items: tuple[str, ...]) -> str:
 
 
 def _immutable_annotations() -> str:
-    times = (names.QUEUED_AT_ANNOTATION, names.RELEASED_AT_ANNOTATION, names.PREEMPTED_AT_ANNOTATION)
-    records = (names.USER_ANNOTATION, names.CLAIMS_ANNOTATION, *times)
-    whole = [f"{key}$" for key in (*records, *names.REQUEST_ANNOTATIONS, *names.LINE_ANNOTATIONS)]
+    whole = [f"{key}$" for key in (*names.RECORD_ANNOTATIONS, *names.REQUEST_ANNOTATIONS, *names.LINE_ANNOTATIONS)]
     # A backslash would need escaping again in CEL.
     return re.sub("[.]", "[.]", f"^({'|'.join([*whole, *names.CONTAINER_PREFIXES])})")
 
@@ -41,7 +40,8 @@ def template() -> str:
         "projectLabel": names.PROJECT_LABEL,
         "sharingLabel": names.SHARING_LABEL,
         "pauseLabel": names.PAUSE_LABEL,
-        "convertedLabel": names.CONVERTED_LABEL,
+        "otherSchedulersAnnotations": _cel_list(unmetered.KAI_ANNOTATIONS),
+        "otherSchedulersResources": _cel_list(unmetered.HAMI_RESOURCES),
         "meteringLabel": names.METERING_LABEL,
         "podUidAnnotation": names.POD_UID_ANNOTATION,
         "templatePrefix": names.TEMPLATE_PREFIX,

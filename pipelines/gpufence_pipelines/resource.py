@@ -128,6 +128,8 @@ class PipelineStatus(TypedDict, total=False):
     """The phase that was reached last."""
     memoryUsed: str
     """What the running services take of the budget."""
+    workingAt: str
+    """Renewed every 10 s during a transition, which shows that the controller is alive."""
     observedRequest: str
     """The last value of the annotation gpufence.dev/prepare that was acted on."""
     transition: TransitionStatus

@@ -1,9 +1,11 @@
 """Carrying out one plan. Each step starts from what the cluster shows, so one that was cut off can be run again."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Collection
 
+from gpufence.kube.conditions import timestamp
 from gpufence.kube.objects import Json
 from gpufence.quantities import format_duration
 from gpufence_pipelines import status
@@ -24,6 +26,7 @@ _POLL_SECONDS = 0.3
 _BETWEEN_TRIES_SECONDS = 1.0
 _STOP_MARGIN_SECONDS = 60
 _RELEASE_SECONDS = 10
+_HEARTBEAT_SECONDS = 10
 
 
 class Transition:
@@ -32,6 +35,7 @@ class Transition:
     def __init__(self, cluster: Cluster, observed: Observed, *, leads: Callable[[], bool]) -> None:
         self._cluster = cluster
         self._leads = leads
+        self._next_heartbeat = -math.inf
         self.observed = observed
         self.shows_progress = not status.failure_of(observed.pipeline)
         """A phase's failure stays in Ready through work on single services, since it is also what gets it retried."""
@@ -120,9 +124,10 @@ class Transition:
         await self._cluster.scale(self.pipeline, self.observed.services[name].spec.target, replicas)
 
     async def _look_again(self, doing: str, *, after: float = _POLL_SECONDS) -> None:
-        await self.report(
-            status.ready_condition(self.pipeline, status.PREPARING, f"{doing}.") if self.shows_progress else {}
-        )
+        changes = status.ready_condition(self.pipeline, status.PREPARING, f"{doing}.") if self.shows_progress else {}
+        if time.monotonic() > self._next_heartbeat:
+            changes["workingAt"], self._next_heartbeat = timestamp(), time.monotonic() + _HEARTBEAT_SECONDS
+        await self.report(changes)
         await asyncio.sleep(after)
         self.observed = await self._cluster.observe(self.pipeline)
 

@@ -49,6 +49,7 @@ def test_editing_the_phase_works_with_kubectl_wait_and_the_commands(new_studio, 
     done = cluster.admin.gpufence("pipeline", "prepare", "render", *where)
     assert (done.returncode, done.stdout) == (0, "Phase render is ready.\n")
     assert "Stopping video, speech." in done.stderr or "Starting image." in done.stderr
+    assert studio.rest.get(studio.path)["status"]["workingAt"]
     shown = cluster.admin.gpufence("pipeline", "status", *where).stdout
     assert "20Gi/22Gi" in shown
     assert [line.split()[1] for line in shown.splitlines()[3:]] == ["Stopped", "Stopped", "Ready"]

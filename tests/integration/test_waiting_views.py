@@ -50,7 +50,7 @@ def test_queue_shows_each_place_and_to_edit_only_that_namespace(cluster, team):
         assert places(cluster.admin, *flags) == [(1, "secret", "bob", "Quota"), *own]
     assert places(alice) == own == places(cluster.admin, "--project", team.name, "--user", "alice")
     shown = alice.gpufence("queue")
-    assert "gpus 1, memory 2Gi" in shown.stdout
+    assert "1 GPU, 2Gi" in shown.stdout
     assert "the project's quota (gpus: asked 1, in use 2 of 2)" in shown.stdout
     assert ("secret" in shown.stdout + shown.stderr, "1 more pod in this line" in shown.stderr) == (False, True)
     assert "belongs to no GPUProject" in cluster.admin.gpufence("queue").stderr

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from gpufence.kube.errors import ApiError
 from gpufence.kube.informer import Informer
 from gpufence.kube.lease import LEASE_SECONDS, Election
 from tests.memory_api import Connection, Store
@@ -69,6 +70,23 @@ def test_a_bug_on_one_object_or_in_one_listener_stops_nothing_else(clock, store)
         save(store, "good", 1)
         clock.advance(1)
     assert (informer.records, heard, len(clock.bugs)) == ({"good": 12}, [12], 2)
+
+
+@pytest.mark.parametrize("status", [200, 410])
+def test_a_watch_that_ends_at_once_backs_off(clock, store, status):
+    api, watches = Connection(store), []
+
+    async def watch(*_, **__):
+        watches.append(await asyncio.sleep(0.01))
+        if status == 410:
+            raise ApiError(410, "too old")
+        for event in ():
+            yield event
+
+    api.watch = watch
+    clock.start(Informer(api, "/api/v1/nodes", convert=dict).run())
+    clock.advance(60)
+    assert 20 < len(watches) < 60
 
 
 class Candidate:

@@ -55,7 +55,7 @@ groups:
         for: 15m
         labels: {severity: info}
         annotations:
-          summary: "A pod of project {{ $labels.project }} has waited for over a day. See gpufence queue."
+          summary: "A pod of project {{ $labels.project }} has waited for over a day. See gpufence queue --project {{ $labels.project }}"
       - alert: GpufenceReleasesFailing
         expr: sum(rate(gpufence_reconcile_retries_total{controller="release"}[5m])) > 0
         for: 10m

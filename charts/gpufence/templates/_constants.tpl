@@ -16,8 +16,12 @@ gpufence.dev/sharing
 gpufence.dev/pause-agent
 {{- end -}}
 
-{{- define "gpufence.convertedLabel" -}}
-gpufence.dev/dra
+{{- define "gpufence.otherSchedulersAnnotations" -}}
+['gpu-fraction', 'gpu-memory']
+{{- end -}}
+
+{{- define "gpufence.otherSchedulersResources" -}}
+['nvidia.com/gpumem', 'nvidia.com/gpumem-percentage', 'nvidia.com/gpucores']
 {{- end -}}
 
 {{- define "gpufence.meteringLabel" -}}

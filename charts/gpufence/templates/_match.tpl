@@ -24,6 +24,19 @@ c.?env.orValue([]).exists(e, e.?name.orValue('') == '{{ include "gpufence.device
   keys.exists(k, k.contains('{{ include "gpufence.keyPrefix" $ }}')))
 {{- end -}}
 
+{{- define "gpufence.cel.changesOurKeys" -}}
+[[object.metadata.?labels.orValue({}), oldObject.metadata.?labels.orValue({})],
+  [object.metadata.?annotations.orValue({}), oldObject.metadata.?annotations.orValue({})]].exists(both,
+  both.exists(keys, keys.exists(k, k.contains('{{ include "gpufence.keyPrefix" $ }}') && both[0][?k] != both[1][?k])))
+{{- end -}}
+
+{{/* Takes the path of a pod or template. */}}
+{{- define "gpufence.cel.asksAnotherScheduler" -}}
+{{ . }}.?metadata.?annotations.orValue({}).exists(k, k in {{ include "gpufence.otherSchedulersAnnotations" $ }})
+|| {{ . }}.?spec.?containers.orValue([]).exists(c,
+  c.?resources.?limits.orValue({}).exists(k, k in {{ include "gpufence.otherSchedulersResources" $ }}))
+{{- end -}}
+
 {{/* Takes (list $ path), the path of a pod or template. */}}
 {{- define "gpufence.cel.concernsUs" -}}
 {{- $pod := last . -}}
@@ -70,6 +83,7 @@ matchConditions:
       [has(object.spec.jobTemplate) ? object.spec.jobTemplate.?spec.?template.orValue({})
         : object.spec.?template.orValue({})].exists(pod,
         {{- include "gpufence.cel.concernsUs" (list . "pod") | nindent 8 }}
+        || {{ include "gpufence.cel.asksAnotherScheduler" "pod" | indent 8 | trim }}
         || pod.?spec.?resourceClaims.hasValue())
       || {{ include "gpufence.cel.carriesOurKeys" "object" | indent 6 | trim }}
   - name: changed

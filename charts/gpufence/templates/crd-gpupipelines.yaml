@@ -198,6 +198,9 @@ spec:
               memoryUsed:
                 description: What the running services take of the budget.
                 type: string
+              workingAt:
+                description: Renewed every 10 s during a transition, which shows that the controller is alive.
+                type: string
               observedRequest:
                 description: The last value of the annotation gpufence.dev/prepare that was acted on.
                 type: string

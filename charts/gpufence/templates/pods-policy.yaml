@@ -3,7 +3,7 @@
 {{- $model := include "gpufence.modelLabel" . -}}
 {{- $notTheWebhook := printf "request.userInfo.username != '%s'" (include "gpufence.webhookAccount" .) -}}
 {{- $actions := ternary "[Warn, Audit]" "[Deny]" (eq .Values.mode "Audit") -}}
-# Policies and not a webhook, so that pod updates never depend on gpufence being up.
+# Policies and not a webhook, so that they hold while gpufence is down, and no other update depends on it.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -80,8 +80,9 @@ spec:
     - expression: >-
         [oldObject, object].map(pod, pod.spec.?schedulingGates.orValue([]).exists(g, g.name == '{{ $gate }}'))
         != [true, false]
-      message: >-
-        only gpufence removes the gate {{ $gate }}, when the pod has its quota: see gpufence queue
+      messageExpression: >-
+        'only gpufence removes the gate {{ $gate }}, when the pod has its quota. See: gpufence queue -n '
+        + request.namespace
       reason: Forbidden
     # It may have been granted a model, whose labels are about to be added.
     - expression: >-

@@ -16,6 +16,7 @@ webhooks:
     reinvocationPolicy: IfNeeded
 
   # A pod's claims may be for GPUs. Fails open, since most are not, and an unrecorded claim is charged by itself.
+  # A pod that asks another scheduler for a share comes this way too, only to be warned.
   - name: pods-with-claims.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.namespaceSelector" . | nindent 4 }}
@@ -28,24 +29,46 @@ webhooks:
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
     matchConditions:
-      - {name: has-claims, expression: "object.spec.?resourceClaims.hasValue()"}
+      - name: has-claims-or-shares
+        expression: >-
+          object.spec.?resourceClaims.hasValue()
+          || {{ include "gpufence.cel.asksAnotherScheduler" "object" | indent 10 | trim }}
 
-  # Lets the manifest of a pod whose GPUs have become claims be applied again.
+  # Lets a manifest be applied again, and puts back our keys. It is called only for an update that would undo our work.
   - name: reapplied-pods.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.namespaceSelector" . | nindent 4 }}
     failurePolicy: Ignore
     timeoutSeconds: 5
     sideEffects: None
-    objectSelector:
-      matchExpressions: [{key: {{ include "gpufence.convertedLabel" $ }}, operator: Exists}]
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE], scope: Namespaced}
     matchConditions:
-      - name: resources-changed
+      - name: not-the-webhook
+        expression: request.userInfo.username != '{{ include "gpufence.webhookAccount" . }}'
+      - name: undoes-our-work
         expression: >-
-          [[oldObject, object].map(pod, (pod.spec.containers + pod.spec.?initContainers.orValue([])).map(c,
-            c.?resources.orValue({})))].exists(both, both[0] != both[1])
+          ({{ include "gpufence.cel.concernsUs" (list . "oldObject") | indent 10 | trim }}) && (
+          {{- include "gpufence.cel.changesOurKeys" . | nindent 10 }}
+          || object.spec.?affinity != oldObject.spec.?affinity
+          || oldObject.spec.?nodeSelector.orValue({}).exists(k, !object.spec.?nodeSelector[?k].hasValue())
+          || size(object.spec.?schedulingGates.orValue([])) > size(oldObject.spec.?schedulingGates.orValue([]))
+          || [[oldObject, object].map(pod, (pod.spec.containers + pod.spec.?initContainers.orValue([])).map(c,
+            [dyn(c.?resources.orValue({})), dyn(c.?env.orValue([]))]))].exists(both, both[0] != both[1]))
+
+  # The same of a claim's keys.
+  - name: reapplied-claims.gpufence.dev
+    {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
+    {{- include "gpufence.namespaceSelector" . | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    sideEffects: None
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims], operations: [UPDATE]}
+    matchConditions:
+      - name: undoes-our-work
+        expression: >-
+          {{- include "gpufence.cel.changesOurKeys" . | nindent 10 }}
 
   # Marks a claim with its user, and with how it is paid for.
   - name: claims.gpufence.dev

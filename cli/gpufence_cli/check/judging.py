@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, cast
 
-from gpufence.admission import claims, policy_edits, shapes, workloads
+from gpufence.admission import claims, policy_edits, shapes, unmetered, workloads
 from gpufence.admission.decision import Context, Decision, decide, quota_refusal
 from gpufence.admission.patch import variables_by_container
 from gpufence.admission.pod_groups import Group, group_warnings, replicas_at
-from gpufence.admission.search import Template, Unjudged, search, unmetered_notes
+from gpufence.admission.search import Template, Unjudged, search
 from gpufence.admission.sentences import describe, describe_excesses, quota_owner
 from gpufence.admission.verdict import Verdict
 from gpufence.documents import FieldPath, format_path
@@ -118,7 +118,7 @@ def _pod(manifest: Manifest, template: Template, blank: Result, context: Context
                     waits += " It may also get a loan."
                 verdict = Verdict(warnings=(*verdict.warnings, waits))
             else:
-                verdict = Verdict((quota_refusal(project, grant, found, could_fit=True),))
+                verdict = Verdict((quota_refusal(context, grant, found, could_fit=True),))
     return _with_decision(blank, template.pod, Decision(grant, verdict), context)
 
 
@@ -172,7 +172,7 @@ def _with_verdict(result: Result, verdict: Verdict, *, audit: bool = False) -> R
 
 def _with_decision(result: Result, pod: Pod, decision: Decision, context: Context) -> Result:
     grant, verdict = decision
-    notes = list(unmetered_notes(pod, context.settings))
+    notes = list(unmetered.notes(pod, context.settings))
     result = replace(_with_verdict(result, verdict, audit=context.audit), notes=notes)
     if result.verdict == "refused":
         return result

@@ -1,6 +1,6 @@
 """The checks on what a cluster holds. Pure: each yields one line per problem."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +13,7 @@ from gpufence.admission.node_advice import why_nowhere
 from gpufence.admission.placement import candidates, capped_placement, mounts_own_shm, suits
 from gpufence.admission.sentences import describe
 from gpufence.admission.stranded import as_created_again, waits_for_a_node, why_no_node
+from gpufence.admission.unmetered import is_unmetered_device
 from gpufence.api import names
 from gpufence.api.statuses import project_status_of
 from gpufence.inventory import Inventory
@@ -156,6 +157,16 @@ def _models_without_nodes(facts: Facts) -> Iterator[str]:
         yield from (f"project {name}: {each}" for each in project_warnings(project, facts.nodes))
 
 
+def _unmetered_devices(facts: Facts) -> Iterator[str]:
+    offered = Counter(
+        name
+        for node in facts.state.node_bodies or ()
+        for name, amount in ((node.get("status") or {}).get("allocatable") or {}).items()
+        if amount != "0" and is_unmetered_device(name, facts.state.settings)
+    )
+    yield from (f"{name} is on {counted(nodes, 'node')}" for name, nodes in sorted(offered.items()))
+
+
 def _oversized_defaults(facts: Facts) -> Iterator[str]:
     shareable = [node for node in facts.nodes if any(map(node.units.get, facts.state.settings.shareable_resources))]
     largest: dict[str, int | None] = {}
@@ -265,7 +276,7 @@ def open_reservations(facts: Facts) -> dict[tuple[str, str], str]:
 def reservations_outcome(lines: list[str]) -> Outcome:
     fix = (
         "Something refuses these pods after gpufence has admitted them, such as a ResourceQuota or another webhook. "
-        "See `kubectl get events` in that namespace. Each reservation expires after about a minute. "
+        "See `kubectl get events -n NAMESPACE`. Each reservation expires after about a minute. "
         "If the pod exists and is gated, something refuses its release: see the webhook's log."
     )
     return outcome_of("Reservations without a pod", lines, "warning", fix)
@@ -307,6 +318,13 @@ CHECKS = (
         _models_without_nodes,
         "warning",
         "Correct that model's nodeSelector, unless its node pool is scaled to zero.",
+    ),
+    Check(
+        "Devices that no quota counts",
+        _unmetered_devices,
+        "warning",
+        "If one is an NVIDIA GPU, add it to the chart's shareableResources or sizedResources. Otherwise limit it with "
+        "a ResourceQuota.",
     ),
     Check(
         "Defaults against the nodes' shares",

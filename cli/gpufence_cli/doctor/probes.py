@@ -43,7 +43,7 @@ async def probe_nodes(api: Api, nodes: list[KnownNode], settings: Settings) -> l
         async with room:
             if await _has_gpu_work(api, node.name, settings):
                 why = "GPU pods are running there, and a probe could stall them"
-                return Outcome(f"Probe on {node.name}", "skipped", [why], "Run `gpufence probe` inside one of them.")
+                return Outcome(f"Probe on {node.name}", "skipped", [why], "Try again when the node is idle.")
             return await _probe(api, node.name, _pod(node.name, agents[0]["spec"], host_ipc=node.is_gke_mps))
 
     return list(await asyncio.gather(*map(probe, nodes)))

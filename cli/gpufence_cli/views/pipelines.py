@@ -81,6 +81,7 @@ async def prepare_phase(api: Api, *, phase: str, name: str | None, force: bool, 
     request = secrets.token_hex(4) + ("-force" if force else "")
     patch = {"metadata": {"annotations": {REQUEST_ANNOTATION: request}}, "spec": {"phase": phase_to_json(phase)}}
     pipeline, began, said = Pipeline.from_object(await api.patch(pipeline.path, patch)), time.monotonic(), ""
+    heard, heard_at = pipeline.status, began
 
     while pipeline.status.get("observedRequest") != request:
         ready = find_condition(pipeline.body, "Ready")
@@ -88,7 +89,9 @@ async def prepare_phase(api: Api, *, phase: str, name: str | None, force: bool, 
             raise UnhealthyError(f"someone else has since asked for phase {pipeline.spec.phase}")
         if ready.get("reason") == "Preparing" and ready["message"] != said:
             complain(said := ready["message"], prefix=f"{time.monotonic() - began:4.0f}s")
-        if not said and time.monotonic() - began > _SILENCE_SECONDS:
+        if pipeline.status != heard:
+            heard, heard_at = pipeline.status, time.monotonic()
+        if time.monotonic() - heard_at > _SILENCE_SECONDS:
             raise UnhealthyError("the pipeline controller does not answer. It will prepare the phase when it is back")
         await asyncio.sleep(_POLL_SECONDS)
         pipeline = Pipeline.from_object(await api.get(pipeline.path))

@@ -6,27 +6,18 @@ from collections.abc import Iterator
 from itertools import islice
 
 from gpufence.api import names
+from gpufence.api.names import is_request_key
 from gpufence.kube.objects import Body, Pod, annotations_of, containers_of, labels_of, variable_of
 from gpufence.quantities import QuantityError, format_mib, parse_memory_mib
+from gpufence.quota.consumers import bounded_name
 from gpufence.refusals import MAX_MESSAGES
 from gpufence.requests.grants import ContainerGrant, Grant
 from gpufence.requests.pods import HARD_LIMIT_VARIABLES, PLUGIN_VARIABLES
 from gpufence.text import quoted
 
 _SET_BY_USERS = (*names.REQUEST_ANNOTATIONS, *names.LINE_ANNOTATIONS)
-_RECORDS = (
-    names.USER_ANNOTATION,
-    names.CREATOR_ANNOTATION,
-    names.QUEUED_AT_ANNOTATION,
-    names.RELEASED_AT_ANNOTATION,
-    names.PREEMPTED_AT_ANNOTATION,
-    names.CLAIMS_ANNOTATION,
-)
+_RECORDS = (*names.RECORD_ANNOTATIONS, names.CREATOR_ANNOTATION)
 _LOOKS_LIKE_OURS = re.compile(r"gpu[-_.]?fen", re.I)
-
-
-def is_request_key(key: str) -> bool:
-    return key in _SET_BY_USERS or key.startswith(names.CONTAINER_PREFIXES)
 
 
 def spelling_warnings(body: Body) -> Iterator[str]:
@@ -41,6 +32,15 @@ def spelling_warnings(body: Body) -> Iterator[str]:
         # A pod that has been through mutation, or a copy of one, has its model in a label too.
         if is_request_key(key) and not (key == names.MODEL_LABEL and names.PROJECT_LABEL in labels_of(body)):
             yield f"label {quoted(key)} has no effect: make it an annotation."
+
+
+def replaced_user_warnings(pod: Pod, user: str | None) -> Iterator[str]:
+    named = annotations_of(pod).get(names.USER_ANNOTATION)
+    if named and user and bounded_name(named) != user:
+        yield (
+            f"this pod counts as {quoted(user)}, not {quoted(named)}. Only the chart's trustedCreators may name a user "
+            f"in {names.USER_ANNOTATION}."
+        )
 
 
 def unused_key_warnings(pod: Pod, grant: Grant) -> Iterator[str]:

@@ -64,7 +64,11 @@ def decide_claim(claim: Body, context: Context) -> tuple[ClaimRequest | None, Ve
 
 def claim_over_quota(claim: Body, context: Context, found: list[Excess], *, could_fit: bool) -> Refusal:
     return ClaimOverQuota(
-        project=context.project_name, claim=_name_of(claim), excesses=tuple(found), could_fit=could_fit
+        project=context.project_name,
+        namespace=context.namespace,
+        claim=_name_of(claim),
+        excesses=tuple(found),
+        could_fit=could_fit,
     )
 
 

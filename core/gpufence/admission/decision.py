@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
-from gpufence.admission import advice, dra, gangs, loans, models, node_advice, whole_gpus
+from gpufence.admission import advice, dra, gangs, loans, models, node_advice, unmetered, whole_gpus
 from gpufence.admission.ceilings import ceiling_refusals
 from gpufence.admission.dra import DraSupport
 from gpufence.admission.fleet import Reach, ReachOf
@@ -123,14 +123,14 @@ def decide(pod: Pod, context: Context, *, mutated: bool = False) -> Decision:
         charges = [charge.plus(grant.unallocated_claims) for charge in grant.charges]
         if found := excesses_of_each(rooms, charges):
             if found[0].room.user or not loans.could_borrow(pod, grant, grant.charge, policy.project, context.lenders):
-                refusals.append(quota_refusal(policy.project, grant, found, could_fit=False))
+                refusals.append(quota_refusal(context, grant, found, could_fit=False))
             else:
                 warnings = chain([loans.only_on_a_loan(found)], warnings)
         elif grant.models:
             fitting = (each for each, charge in zip(grant.models, charges, strict=True) if not excesses(rooms, charge))
             grant = grant._replace(models=tuple(fitting))
     if refusals:
-        warnings = advice.spelling_warnings(pod)
+        warnings = chain(advice.spelling_warnings(pod), unmetered.share_warnings(pod))
     return Decision(grant, Verdict(tuple(refusals), tuple(islice(warnings, MAX_MESSAGES))))
 
 
@@ -152,10 +152,11 @@ def _on_its_models(pod: Pod, context: Context) -> Context:
     )
 
 
-def quota_refusal(project: Project, grant: Grant, found: Sequence[Excess], *, could_fit: bool) -> Refusal:
+def quota_refusal(context: Context, grant: Grant, found: Sequence[Excess], *, could_fit: bool) -> Refusal:
     units = (each for container in grant.containers for each in container.request.units)
     return QuotaExceeded(
-        project=project.name,
+        project=context.project_name,
+        namespace=context.namespace,
         excesses=tuple(found),
         could_fit=could_fit,
         containers=grant.container_names,
@@ -233,6 +234,7 @@ def _policy_refusals(
 
 def _warnings(pod: Pod, grant: Grant, context: Context, reach: Reach | None) -> Iterator[str]:
     yield from advice.spelling_warnings(pod)
+    yield from unmetered.share_warnings(pod)
     yield from advice.unused_key_warnings(pod, grant)
     if not context.audit:
         yield from advice.removed_variable_warnings(pod, grant)
@@ -242,6 +244,7 @@ def _warnings(pod: Pod, grant: Grant, context: Context, reach: Reach | None) -> 
     yield from (
         prefix + each for each in gangs.pod_warnings(pod, grant, context.project, context.user, context.lenders)
     )
+    yield from advice.replaced_user_warnings(pod, context.user)
     yield from loans.pod_warnings(pod, grant, context.project)
     yield from models.pod_warnings(pod, context.project)
     if grant.why_whole:

@@ -200,7 +200,12 @@ def _container_changes(
     return changes
 
 
+def without_our_preference(affinity: Json) -> Json:
+    own = dict(affinity.get("podAffinity") or {})
+    own[PREFERRED] = [each for each in own.get(PREFERRED) or () if each != _BESIDE_OTHER_SHARES]
+    return affinity | {"podAffinity": {key: terms for key, terms in own.items() if terms}}
+
+
 def _beside_other_shares(affinity: Json) -> Json:
-    own = affinity.get("podAffinity") or {}
-    preferred = [each for each in own.get(PREFERRED) or () if each != _BESIDE_OTHER_SHARES]
-    return affinity | {"podAffinity": own | {PREFERRED: [*preferred, _BESIDE_OTHER_SHARES]}}
+    own = without_our_preference(affinity)["podAffinity"]
+    return affinity | {"podAffinity": own | {PREFERRED: [*own.get(PREFERRED, ()), _BESIDE_OTHER_SHARES]}}

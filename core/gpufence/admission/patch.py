@@ -34,7 +34,7 @@ def build_patch(pod: Pod, grant: Grant, context: Context, *, now: str = "") -> l
     joins_the_line = is_gated and context.waits and names.QUOTA_GATE not in gates_of(pod)
     queued = {names.QUEUED_AT_ANNOTATION: now} if now and joins_the_line else {}
     model = next(iter(grant.models), None) if not is_gated and not context.audit else None
-    patch += [*_identity_operations(pod, grant, context, queued, model), *_gate_operations(pod, is_wanted=is_gated)]
+    patch += [*_identity_operations(pod, grant, context, queued, model), *gate_operations(pod, is_wanted=is_gated)]
     if model:
         patch += map_operations(
             "/spec/nodeSelector", pod["spec"].get("nodeSelector") or {}, dict(sorted(model.selector))
@@ -109,7 +109,7 @@ def _as_lowered_in(container: Container, granted: ContainerGrant) -> ContainerGr
     return granted
 
 
-def _gate_operations(pod: Pod, *, is_wanted: bool) -> Iterator[Json]:
+def gate_operations(pod: Pod, *, is_wanted: bool) -> Iterator[Json]:
     gates, ours = gates_of(pod), {"name": names.QUOTA_GATE}
     if is_wanted and not gates:
         yield {"op": "add", "path": "/spec/schedulingGates", "value": [ours]}

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from gpufence.admission.unmetered import is_unmetered_device
 from gpufence.documents import FieldPath
-from gpufence.kube.objects import Json, Pod, annotations_of, containers_of
-from gpufence.settings import LOOKS_LIKE_A_GPU, Settings
-from gpufence.text import quoted
+from gpufence.kube.objects import Json, Pod
+from gpufence.settings import Settings
 
-_OTHER_SCHEDULERS = re.compile(r"gpu-fraction|gpu-memory|(.*\.)?run\.ai/gpu.*")
 _NAMED_IN_TEXT = re.compile(r"nvidia\.com/[\w.-]+")
 
 
@@ -52,21 +51,6 @@ def search(value: object, settings: Settings, path: FieldPath = ()) -> Iterator[
                     yield from search(child, settings, (*path, key))
 
 
-def unmetered_notes(pod: Pod, settings: Settings) -> Iterator[str]:
-    for _, _, container in containers_of(pod):
-        resources = container.get("resources") or {}
-        for resource, count in {**(resources.get("requests") or {}), **(resources.get("limits") or {})}.items():
-            if settings.unit_mib(resource) is None and LOOKS_LIKE_A_GPU.search(resource) and str(count) != "0":
-                yield (
-                    f"container {quoted(container.get('name', ''))} asks for {quoted(resource)}, which gpufence does "
-                    "not meter (chart: shareableResources, sizedResources)."
-                )
-    for key in filter(_OTHER_SCHEDULERS.fullmatch, annotations_of(pod)):
-        yield f"annotation {quoted(key)} asks another scheduler for a GPU, which gpufence does not meter."
-    if pod["spec"].get("resourceClaims"):
-        yield "the pod uses resource claims. Each claim or template is judged by itself, and is not in this charge."
-
-
 def _unchecked_pod(metadata: Any, spec: Any) -> Pod:
     """Its shape is checked before it is judged."""
     return {"metadata": metadata, "spec": spec}
@@ -83,4 +67,4 @@ def _is_pod_spec(value: object) -> bool:
 
 
 def _is_gpu_like(resource: str, settings: Settings) -> bool:
-    return settings.unit_mib(resource) is not None or bool(LOOKS_LIKE_A_GPU.search(resource))
+    return settings.unit_mib(resource) is not None or is_unmetered_device(resource, settings)

@@ -199,13 +199,17 @@ def _quota_exceeded(refusal: refusals.QuotaExceeded) -> str:
         fix = "Try again in a minute, when the reservations of creates that failed have expired"
     else:
         fix = "End one of these pods" if user else "Wait for one of the project's GPU pods to end"
-    command = f"gpufence pods --project {refusal.project}"
-    if user:
-        command += f" --user {shlex.quote(user)}"
+    command = _holders_command(refusal.project, refusal.namespace, user)
     return (
         f"{start}: {describe_excesses(excesses)}.\n"
         f"{fix}, or see who holds it: {command}\n({_WORTH_RETRYING}: {containers})"
     )
+
+
+def _holders_command(project: str, namespace: str, user: str | None) -> str:
+    """Someone who may not look in all namespaces is shown this one."""
+    whose = f" --user {shlex.quote(user)}" if user else ""
+    return f"gpufence pods --project {project}{whose} -A -n {namespace}"
 
 
 def _smaller_request(refusal: refusals.QuotaExceeded, room: Headroom) -> str | None:
@@ -227,7 +231,7 @@ def _smaller_request(refusal: refusals.QuotaExceeded, room: Headroom) -> str | N
 def _line_full(refusal: refusals.LineFull) -> str:
     return (
         f'the line of project "{refusal.project}" is full: {refusal.pods} pods are waiting for GPU quota.\n'
-        f"Create this one when some have started: see gpufence queue.\n({_WORTH_RETRYING})"
+        f"Create this one when some have started. See: gpufence queue -n {refusal.namespace}\n({_WORTH_RETRYING})"
     )
 
 
@@ -284,7 +288,7 @@ def _claim_over_quota(refusal: refusals.ClaimOverQuota) -> str:
         return f"{start}: {describe_whole_quota(refusal.excesses)}.\nAsk for less, or have the quota raised.\n({claim})"
     return (
         f"{start}: {describe_excesses(refusal.excesses)}.\nDelete a claim or end a pod, or see who holds it: "
-        f"gpufence pods --project {refusal.project}\n({_WORTH_RETRYING}: {claim})"
+        f"{_holders_command(refusal.project, refusal.namespace, None)}\n({_WORTH_RETRYING}: {claim})"
     )
 
 

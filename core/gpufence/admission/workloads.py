@@ -97,7 +97,7 @@ def _annotation_warnings(workload: Json) -> Iterator[str]:
     holders = {workload["kind"]: workload, "jobTemplate": (workload.get("spec") or {}).get("jobTemplate") or {}}
     for name, holder in holders.items():
         yield from advice.spelling_warnings(holder)
-        for key in filter(advice.is_request_key, annotations_of(holder)):
+        for key in filter(names.is_request_key, annotations_of(holder)):
             if key not in annotations_of(template_of(workload)):
                 yield f"annotation {quoted(key)} has no effect on the {name}: move it to {path}.metadata.annotations."
 

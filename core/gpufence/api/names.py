@@ -16,6 +16,8 @@ ADMISSION_PATH = "/apis/admissionregistration.k8s.io/v1"
 MUTATING_WEBHOOKS_PATH = f"{ADMISSION_PATH}/mutatingwebhookconfigurations"
 VALIDATING_WEBHOOKS_PATH = f"{ADMISSION_PATH}/validatingwebhookconfigurations"
 WEBHOOKS_NAME = "gpufence"
+FIELD_MANAGER = "gpufence"
+"""The API server takes it from our User-Agent."""
 GATE_POLICY = "gpufence-gate"
 SETTINGS_ANNOTATION = f"{GROUP}/settings"
 
@@ -47,6 +49,14 @@ LENDER_LABEL = f"{GROUP}/lender"
 MODEL_LABEL = f"{GROUP}/model"
 CLAIMS_ANNOTATION = f"{GROUP}/claims"
 """The pod's GPU claims, as they were when it was admitted."""
+RECORD_ANNOTATIONS = (
+    USER_ANNOTATION,
+    CLAIMS_ANNOTATION,
+    QUEUED_AT_ANNOTATION,
+    RELEASED_AT_ANNOTATION,
+    PREEMPTED_AT_ANNOTATION,
+)
+"""Those that gpufence sets."""
 CONVERTED_LABEL = f"{GROUP}/dra"
 """On the pods whose claims gpufence has made: "shares", which prefer each other's nodes, or "whole"."""
 QUERY_ANNOTATION = f"{GROUP}/query"
@@ -97,6 +107,10 @@ NVIDIA_SHARING_LABEL = "nvidia.com/gpu.sharing-strategy"
 NVIDIA_REPLICAS_LABEL = "nvidia.com/gpu.replicas"
 GKE_SHARING_LABEL = "cloud.google.com/gke-gpu-sharing-strategy"
 GKE_CLIENTS_LABEL = "cloud.google.com/gke-max-shared-clients-per-gpu"
+
+
+def is_request_key(key: str) -> bool:
+    return key in REQUEST_ANNOTATIONS or key in LINE_ANNOTATIONS or key.startswith(CONTAINER_PREFIXES)
 
 
 def is_always_shared(resource: str) -> bool:

@@ -1,27 +1,24 @@
-"""Requests to the API server. The official client finds the credentials; its generated models are never loaded."""
+"""Requests to the API server. The official client's generated models are never loaded."""
 
-import os
 import re
-import ssl
-import urllib.request
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import orjson
-import yaml
-from kubernetes.aio import config as kube_config
-from kubernetes.aio.client import Configuration
-from kubernetes.aio.client.rest import RESTClientObject
+from kubernetes.aio.utils.retry import on_retry_after_error, retry_after_backoff, retry_after_seconds
 
-from gpufence.errors import InputError
 from gpufence.kube.clock import ServerClock
+from gpufence.kube.credentials import Access, load_access
 from gpufence.kube.errors import ApiError
 from gpufence.kube.objects import Json
 from gpufence.kube.parsing import parse_json
+from gpufence.kube.proxies import proxy_for
 
 Params = Mapping[str, str]
 
@@ -32,7 +29,6 @@ _MAX_PAGE_BYTES = 4 * 2**20
 _REQUEST_SECONDS = 30
 _WATCH_SECONDS = 60
 _CONNECT_SECONDS = 5
-_OWN_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,19 +46,20 @@ class Credentials:
 class Api:
     """A connection to the API server. Every failure is an ApiError."""
 
-    def __init__(self, configuration: Configuration, session: aiohttp.ClientSession, *, namespace: str) -> None:
-        self._configuration = configuration
+    def __init__(self, access: Access, session: aiohttp.ClientSession) -> None:
+        self._access = access
+        self._proxy = proxy_for(access.configuration.host, access.configuration.proxy)
         self._session = session
-        self.namespace = namespace
+        self.namespace = access.namespace
         """That of the kubeconfig context, or of the pod."""
         self.clock = ServerClock()
         self.on_warning: Callable[[str], None] = lambda warning: None
 
     async def credentials(self) -> Credentials:
-        configuration = self._configuration
+        configuration = self._access.configuration
         return Credentials(
             server=configuration.host,
-            authorization=await configuration.get_api_key_with_prefix("BearerToken"),
+            authorization=await self._access.authorization(),
             ca_path=configuration.ssl_ca_cert,
             certificate_path=configuration.cert_file,
             key_path=configuration.key_file,
@@ -163,58 +160,75 @@ class Api:
     async def _open(
         self, method: str, path: str, body: Json | None, params: Params | None, content_type: str, seconds: float
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        configuration = self._configuration
-        headers = {"Content-Type": content_type}
-        if authorization := await configuration.get_api_key_with_prefix("BearerToken"):
-            headers["Authorization"] = authorization
+        send = partial(self._send, method, path, body, params, content_type, seconds)
         try:
-            async with self._session.request(
+            try:
+                response = await send()
+            except ApiError as error:
+                if error.status != 401 or self._access.plugin is None:
+                    raise
+                self._access.plugin.forget()
+                response = await send()
+            async with response:
+                yield response
+        except (aiohttp.ClientError, TimeoutError, orjson.JSONDecodeError) as error:
+            # A proxy's address may hold a password.
+            cause = re.sub(r"//[^/@\s]*@", "//", str(error)) or "no answer in time"
+            raise ApiError(0, f"cannot reach the cluster at {self._access.configuration.host}: {cause}") from error
+
+    async def _send(
+        self, method: str, path: str, body: Json | None, params: Params | None, content_type: str, seconds: float
+    ) -> aiohttp.ClientResponse:
+        """Wait whenever the server is too busy and says for how long, but not beyond `seconds`."""
+        configuration, headers = self._access.configuration, {"Content-Type": content_type}
+        if authorization := await self._access.authorization():
+            headers["Authorization"] = authorization
+        deadline = time.monotonic() + seconds
+
+        async def attempt() -> aiohttp.ClientResponse:
+            response = await self._session.request(
                 method,
                 configuration.host + path,
                 params=params,
                 data=None if body is None else orjson.dumps(body),
                 headers=headers,
-                proxy=configuration.proxy,
+                proxy=self._proxy,
                 server_hostname=configuration.tls_server_name,
-                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
-            ) as response:
-                if date := response.headers.get("Date"):
-                    self.clock.observe(date)
-                for warning in response.headers.getall("Warning", ()):
-                    self.on_warning(re.sub(r"\\(.)", r"\1", warning.partition(' "')[2].removesuffix('"')))
-                if response.status >= 400:
-                    is_status = response.content_type == "application/json"
-                    message = (await response.json()).get("message") if is_status else await response.text()
-                    raise ApiError(response.status, str(message).strip(), path=path)
-                yield response
-        except (aiohttp.ClientError, TimeoutError, orjson.JSONDecodeError) as error:
-            cause = str(error) or "no answer in time"
-            raise ApiError(0, f"cannot reach the cluster at {configuration.host}: {cause}") from error
+                timeout=aiohttp.ClientTimeout(max(0.1, deadline - time.monotonic()), sock_connect=_CONNECT_SECONDS),
+            )
+            return await self._checked(response, path)
+
+        response: aiohttp.ClientResponse = await on_retry_after_error(
+            retry_after_backoff(), partial(_is_worth_waiting, deadline=deadline), attempt
+        )
+        return response
+
+    async def _checked(self, response: aiohttp.ClientResponse, path: str) -> aiohttp.ClientResponse:
+        if date := response.headers.get("Date"):
+            self.clock.observe(date)
+        for warning in response.headers.getall("Warning", ()):
+            self.on_warning(re.sub(r"\\(.)", r"\1", warning.partition(' "')[2].removesuffix('"')))
+        if response.status < 400:
+            return response
+        async with response:
+            is_status = response.content_type == "application/json"
+            message = (await response.json()).get("message") if is_status else await response.text()
+        raise ApiError(response.status, str(message).strip(), path=path, headers=response.headers)
+
+
+def _is_worth_waiting(error: Exception, *, deadline: float) -> bool:
+    # A refused eviction is a 429 too, and its caller has other pods to try.
+    if not isinstance(error, ApiError) or error.status != 429 or "disruption budget" in str(error):
+        return False
+    pause: float | None = retry_after_seconds(error)
+    return pause is not None and time.monotonic() + pause < deadline
 
 
 @asynccontextmanager
 async def connect(*, kubeconfig: Path | None = None, context: str | None = None) -> AsyncIterator[Api]:
-    """As kubectl does: the flag, then KUBECONFIG, then the pod's service account, then ~/.kube/config."""
-    configuration = Configuration()
-    files = str(kubeconfig or os.environ.get("KUBECONFIG") or "")
-    if files and not any(Path(file).exists() for file in files.split(os.pathsep)):
-        raise InputError(f"the kubeconfig {files} does not exist")
-    try:
-        if not files and not context and "KUBERNETES_SERVICE_HOST" in os.environ:
-            kube_config.load_incluster_config(client_configuration=configuration)
-            namespace = _OWN_NAMESPACE_FILE.read_text().strip()
-        else:
-            loader = await kube_config.load_kube_config(
-                files or None, context=context, client_configuration=configuration, persist_config=False
-            )
-            namespace = loader.current_context["context"].get("namespace") or "default"
-        tls: ssl.SSLContext = RESTClientObject(configuration).ssl_context
-    except (kube_config.ConfigException, OSError, yaml.YAMLError, TypeError, AttributeError) as error:
-        raise InputError(f"cannot use the kubeconfig {files or '~/.kube/config'}: {error}") from error
+    access = await load_access(kubeconfig, context)
+    # Without trust_env, which would also read ~/.netrc.
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(ssl=tls),
-        headers={"User-Agent": "gpufence", "Accept": "application/json"},
-        # aiohttp would otherwise look for a proxy in a thread, for every request.
-        trust_env=bool(urllib.request.getproxies()),
+        connector=aiohttp.TCPConnector(ssl=access.tls), headers={"User-Agent": "gpufence", "Accept": "application/json"}
     ) as session:
-        yield Api(configuration, session, namespace=namespace)
+        yield Api(access, session)

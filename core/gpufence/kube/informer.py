@@ -26,6 +26,7 @@ Listener = Callable[[Record | None, Record | None], None]
 
 _MAX_BACKOFF_SECONDS = 2.0
 _ABSENT_KIND_SECONDS = 60
+_SHORTEST_WATCH_SECONDS = 1
 log = structlog.get_logger()
 
 
@@ -114,7 +115,8 @@ class Informer(Generic[Record]):
                     needs_list = False
                 else:
                     await self._watch()
-                failures = 0
+                    # Not after a list: a watch that keeps failing would then have the server list without a pause.
+                    failures = 0
                 continue
             except ApiError as error:
                 if self._optional and error.status == 404:
@@ -163,6 +165,7 @@ class Informer(Generic[Record]):
                 waiter.set_result(None)
 
     async def _watch(self) -> None:
+        began, version = time.monotonic(), self.version
         try:
             async with (
                 asyncio.timeout(None) as self._watching,
@@ -170,6 +173,8 @@ class Informer(Generic[Record]):
             ):
                 async for event in events:
                     self._apply(event["type"], event["object"])
+            if self.version == version and time.monotonic() - began < _SHORTEST_WATCH_SECONDS:
+                raise ApiError(0, "the watch ended at once")
             self._heard_at = time.monotonic()
         except TimeoutError:
             pass  # relist() ended the watch.

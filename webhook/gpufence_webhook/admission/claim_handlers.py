@@ -11,6 +11,8 @@ from contextlib import suppress
 
 from gpufence.admission import claims
 from gpufence.admission.decision import Context
+from gpufence.admission.restores import lenient_verdict
+from gpufence.admission.updates import metadata_operations
 from gpufence.admission.verdict import Verdict
 from gpufence.api import names
 from gpufence.kube.client import Api
@@ -51,7 +53,9 @@ class ClaimHandlers:
                 await self._policies.dra.ensure_template(namespace, name)
 
     async def mutate(self, review: Review) -> Answer:
-        if review.operation != "CREATE" or not self._policies.dra.support.has_api:
+        if review.old_body is not None:
+            return Answer(patch=list(metadata_operations(review.body, review.old_body)))
+        if not self._policies.dra.support.has_api:
             return Answer()
         context = self._policies.context(review.namespace)
         owner = await self._owner_of(review) if review.username in claims.MAKERS else None
@@ -78,6 +82,8 @@ class ClaimHandlers:
             if not live and verdict.refusals:
                 live = True
                 continue
+            if review.kind == "ResourceClaimTemplate":
+                verdict = lenient_verdict(claim, verdict)
             if request is None or context.project is None or is_paid_later or (verdict.refusals and not context.audit):
                 return answer_with(verdict, context)
             metadata = claim["metadata"]

@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from gpufence.admission import policy_edits, users, workloads
+from gpufence.admission import policy_edits, updates, users, workloads
 from gpufence.admission.decision import Context, Decision, decide, quota_refusal
-from gpufence.admission.dra import reapply_operations
 from gpufence.admission.loans import budget_warnings
 from gpufence.admission.patch import build_patch, tampering_refusals
 from gpufence.admission.pod_groups import custom_resource_warnings
 from gpufence.admission.quota_view import ANSWER_PREFIX, LINE_QUERY, loans_of, quota_view_in
+from gpufence.admission.restores import lenient_verdict
 from gpufence.admission.verdict import Verdict
 from gpufence.api import names
 from gpufence.bugs import contained
@@ -28,6 +28,7 @@ from gpufence.kube.objects import Pod, annotations_of, controller_of, gates_of
 from gpufence.quota.headroom import InUse
 from gpufence.quota.ledger import Ledger, Reservation, in_use
 from gpufence.quota.line import is_full
+from gpufence.quota.models import label_keys_of
 from gpufence.quota.policy import Project, config_of
 from gpufence.quota.reserved import reserved_in
 from gpufence.quota.reserving import Create
@@ -89,9 +90,7 @@ class Handlers:
         if review.kind != "Pod":
             return Answer()
         if review.old_body is not None:
-            return Answer(
-                patch=list(reapply_operations(review.pod, cast(Pod, review.old_body), self._policies.settings))
-            )
+            return self._pod_update(review.pod, cast(Pod, review.old_body))
         user = await self._user_of_pod(review)
         if review.dry_run and names.QUERY_ANNOTATION in annotations_of(review.body):
             return await self._quota_view(review, user)
@@ -140,6 +139,10 @@ class Handlers:
         fails_open = context.audit or review.kind in _FAIL_OPEN_KINDS or review.is_custom_workload
         return Answer(project=context.project_name, failure=failure, fails_open=fails_open)
 
+    def _pod_update(self, pod: Pod, old: Pod) -> Answer:
+        keys = label_keys_of(model for stored in self._policies.projects.values() for model in stored.project.models)
+        return Answer(patch=list(updates.pod_operations(pod, old, self._policies.settings, model_keys=keys)))
+
     def _with_nodes(self, context: Context) -> Context:
         return context._replace(reach_of=self._nodes.reach_of)
 
@@ -182,7 +185,7 @@ class Handlers:
             context, (grant, verdict) = await self._confirmed(review, user, judge, live=live)
             if context.policy is None or not grant.uses_gpus or (verdict.refusals and not context.audit):
                 return answer_with(verdict, context)
-            project, is_gated = context.policy.project, names.QUOTA_GATE in gates_of(pod)
+            is_gated = names.QUOTA_GATE in gates_of(pod)
             if is_gated and context.waits:
                 # The gate holds it, so it needs no reservation.
                 return answer_with(self._joins_the_line(context), context)
@@ -202,13 +205,15 @@ class Handlers:
                 live = True
                 continue
             if excesses and not verdict.refusals:
-                verdict = Verdict((quota_refusal(project, grant, excesses, could_fit=True),))
+                verdict = Verdict((quota_refusal(context, grant, excesses, could_fit=True),))
             return answer_with(verdict, context)
 
     def _joins_the_line(self, context: Context) -> Verdict:
         ledger = self._ledger_of(context)
         if ledger and is_full(ledger.line, context.user or "", max_pods=context.settings.max_waiting_pods):
-            return Verdict((LineFull(project=context.project_name, pods=ledger.line.pods),))
+            return Verdict(
+                (LineFull(project=context.project_name, namespace=context.namespace, pods=ledger.line.pods),)
+            )
         return Verdict()
 
     async def _ephemeral_containers(self, review: Review) -> Answer:
@@ -262,7 +267,7 @@ class Handlers:
 
         user = users.user_of_workload(review.body, workloads.template_of(review.body), self._policies.settings)
         context, decision = await self._confirmed(review, user, judge)
-        return answer_with(decision.verdict, context)
+        return answer_with(lenient_verdict(review.body, decision.verdict), context)
 
     async def _with_budget_warnings(self, answer: Answer, review: Review, pod: Pod) -> Answer:
         """Nobody would read those of a controller's pods, or again at each edit of a workload."""

@@ -11,7 +11,10 @@ from gpufence.quantities import MIB
 from gpufence.quota.policy import NO_LIMITS
 from gpufence.requests.grants import resolve
 from gpufence.requests.pods import read_request
-from gpufence.settings import LOOKS_LIKE_A_GPU, Settings
+from gpufence.settings import Settings
+
+# Only a plugin for NVIDIA's GPUs can explain a process on one.
+_MAY_BE_OURS = re.compile(r"^nvidia\.com/|/.*(gpu|cuda)|^gpu\.", re.I)
 
 
 class LocalContainer(NamedTuple):
@@ -115,4 +118,4 @@ def _hard_cap_bytes(container: Container) -> int:
 def _has_other_devices(container: Container, settings: Settings) -> bool:
     resources = container.get("resources") or {}
     unmetered = (name for name in resources.get("limits") or () if settings.unit_mib(name) is None)
-    return bool(resources.get("claims")) or any(map(LOOKS_LIKE_A_GPU.search, unmetered))
+    return bool(resources.get("claims")) or any(map(_MAY_BE_OURS.search, unmetered))
