@@ -14,7 +14,8 @@ from gpufence.api import names
 from tests.lines import released
 from tests.teams import bind
 
-VALUES = {"trustedCreators": ["hub"]}
+# The hub runs as this user.
+VALUES = {"trustedCreators": ["alice"]}
 TOKEN = "only-for-this-test"
 SETUP = """
 from jupyterhub.proxy import Proxy
@@ -52,8 +53,8 @@ def team(installation, new_team):
 def hub(cluster, team, rest):
     port, config = free_port(), cluster.folder / "jupyterhub_config.py"
     config.write_text((EXAMPLES / config.name).read_text() + SETUP.format(port=port, token=TOKEN))
-    bind(rest, "hub", "admin", "default")
-    kubeconfig = cluster.kubeconfig("hub")
+    bind(rest, "alice", "admin", "default")
+    kubeconfig = cluster.kubeconfig("alice")
     process = cluster.spawn(
         "hub", ["env", f"KUBECONFIG={kubeconfig.path}", sys.executable, "-m", "jupyterhub", "-f", config]
     )
