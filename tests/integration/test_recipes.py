@@ -1,16 +1,21 @@
-"""The notebook recipe, with the real JupyterHub and KubeSpawner. No notebook server runs, so the hub needs no proxy."""
+"""The recipes as their page has them. JupyterHub and KubeSpawner are real, but no notebook server runs."""
 
 import json
+import re
 import sys
+from collections import Counter
 
 import pytest
 import urllib3
 
-from devtools.local.nodes import SimulatedNode, gpu
+from devtools.local.kubeconfig import output_of
+from devtools.local.nodes import gpu
 from devtools.local.processes import fetch, free_port
-from devtools.paths import EXAMPLES
+from devtools.paths import EXAMPLES, ROOT
 from devtools.waiting import wait_for
 from gpufence.api import names
+from tests.builders import pod
+from tests.fleets import start_fleet
 from tests.lines import released
 from tests.teams import bind
 
@@ -43,9 +48,32 @@ c.KubeSpawner.namespace = "default"
 """
 
 
+@pytest.fixture(scope="module", autouse=True)
+def fleet(installation):
+    shared = {"gpus": [gpu() for _ in range(3)], "sharing": "mps", "replicas": 4}
+    start_fleet(installation, {"shared": shared, "whole": {"gpus": [gpu(), gpu()]}})
+
+
+def test_the_sweep_the_gang_and_production(cluster, rest):
+    def running(namespace):
+        pods = rest.items(f"/api/v1/namespaces/{namespace}/pods?fieldSelector=status.phase=Running")
+        return Counter(pod["metadata"]["name"].partition("-")[0] for pod in pods)
+
+    sweep, gang, production = re.findall("```yaml(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S)
+    output_of(cluster.admin.kubectl("apply", "-f", EXAMPLES / "project.yaml"))
+    rest.patch(f"{names.PROJECTS_PATH}/vision", {"spec": {"lending": {"minRuntime": "0s"}}}).checked()
+    for recipe, expected in ((gang, {"ddp": 2}), (sweep, {"ddp": 2, "sweep": 6})):
+        output_of(cluster.admin.kubectl("apply", "-f", "-", stdin=recipe))
+        wait_for(lambda expected=expected: running("vision-dev") == expected)
+    output_of(cluster.admin.kubectl("apply", "-f", "-", stdin=production))
+    wait_for(lambda: (running("vision-prod"), running("vision-dev")) == ({"serve": 1}, {"ddp": 2, "sweep": 5}))
+    assert "failed" not in rest.get("/apis/batch/v1/namespaces/vision-dev/jobs/sweep")["status"]
+    pushy = pod(namespace="vision-dev", priorityClassName="production")
+    wait_for(lambda: "exceeded quota: no-production" in rest.create(pushy, dry_run=True).message)
+
+
 @pytest.fixture(scope="module")
-def team(installation, new_team):
-    SimulatedNode(installation=installation, name="node", gpus=[gpu()], sharing="mps", replicas=8).register()
+def team(new_team):
     return new_team(namespaces=["default"], quota={"gpus": 2}, perUser={"gpus": 1})
 
 
@@ -80,7 +108,7 @@ def test_each_user_is_named_and_sees_the_refusal_or_the_wait(hub, team):
     for user in ("ann@example.com", "zoë"):
         hub("POST", f"{user}/server")
     users = wait_for(lambda: len(pods := released(team)) == 2 and pods)
-    assert {pod["metadata"]["annotations"][names.USER_ANNOTATION] for pod in users} == {"ann@example.com", "zoë"}
+    assert {each["metadata"]["annotations"][names.USER_ANNOTATION] for each in users} == {"ann@example.com", "zoë"}
 
     refused = hub("POST", "cy/server")
     if refused.status == 202:
