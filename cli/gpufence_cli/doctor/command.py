@@ -9,15 +9,9 @@ from gpufence.kube.objects import Pod
 from gpufence.requests.pods import read_request
 from gpufence_cli.cluster import VIEWER_HINT, live_pods, require
 from gpufence_cli.cluster_state import read_claims, read_cluster_state
-from gpufence_cli.doctor.checks import (
-    CHECKS,
-    LEDGER,
-    Facts,
-    Outcome,
-    hard_limits_outcome,
-    open_reservations,
-    reservations_outcome,
-)
+from gpufence_cli.doctor import ledgers, nodes, pods
+from gpufence_cli.doctor.checks import Facts, Outcome
+from gpufence_cli.doctor.ledgers import LEDGER, open_reservations, reservations_outcome
 from gpufence_cli.doctor.probes import probe_nodes
 from gpufence_cli.doctor.waiting import check_waiting
 from gpufence_cli.doctor.webhook import check_webhook
@@ -34,8 +28,8 @@ async def run_doctor(api: Api, *, probe: bool, output: Format) -> int:
     facts = await _gather(api)
     outcomes = [
         *await check_webhook(api, facts.state.settings),
-        *(check.run(facts) for check in CHECKS),
-        hard_limits_outcome(facts),
+        *(check.run(facts) for check in (*nodes.CHECKS, *pods.CHECKS, *ledgers.CHECKS)),
+        nodes.hard_limits_outcome(facts),
         *await check_waiting(api, facts),
         *await _check_ledgers(api, facts),
     ]
@@ -78,8 +72,8 @@ async def _gather(api: Api) -> Facts:
         request = read_request(pod, state.settings)
         return bool(request.uses_gpus or request.problems) and pod["metadata"]["namespace"] not in state.settings.exempt
 
-    pods = await require(live_pods(api, "/api/v1/pods", keep=concerns_us), "pods in every namespace")
-    return Facts(state, pods, await read_claims(api))
+    found = await require(live_pods(api, "/api/v1/pods", keep=concerns_us), "pods in every namespace")
+    return Facts(state, found, await read_claims(api))
 
 
 def _print(outcomes: list[Outcome]) -> None:

@@ -56,11 +56,7 @@ def _stuck(lines: Lines) -> Iterator[str]:
         for place in lines.places(project):
             is_unformed = place.cause == Cause.GANG.value and place.waited_seconds > _FORMING_SECONDS
             may_borrow = place.preemptible and bool(lines.state.projects[project].pool)
-            if (
-                is_unformed
-                or place.cause == Cause.NO_MODEL.value
-                or (place.cause == Cause.TOO_LARGE.value and not may_borrow)
-            ):
+            if is_unformed or (place.cause in (Cause.TOO_LARGE.value, Cause.NO_MODEL.value) and not may_borrow):
                 waited = format_duration(place.waited_seconds)
                 yield f"{place.namespace}/{place.name} has waited {waited} for {place.waits_for}"
     if orphans := [pod for pod in lines.pods.get("", ()) if pod.is_waiting]:
