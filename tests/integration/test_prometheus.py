@@ -126,10 +126,11 @@ def test_a_name_stays_text_in_promql_and_in_a_spreadsheet(report):
         (["--from", "1d", "--to", "2d"], 2, "before --to"),
         (["--from", "999d"], 2, "limit of 400 days"),
         (["--prometheus", "localhost:9090"], 2, "write an address"),
+        (["--prometheus", "http://[::1:9090"], 2, "write an address"),
         (["--from", "9d", "--to", "8d"], 1, "no gpufence metrics"),
         (["--prometheus", f"http://127.0.0.1:{free_port()}"], 1, "cannot reach Prometheus"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_report_that_cannot_be_made_says_why_in_one_line(report, flags, code, words):
     done = report(0, HOUR, *flags)

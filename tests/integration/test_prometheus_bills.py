@@ -137,6 +137,40 @@ def test_agents_that_are_scraped_twice_are_not_billed_twice(cluster, report):
     assert json.loads(report(*flags, "--label", "job=a", hours=3).stdout)["total"]["gpuHours"] == 18
 
 
+UNEVEN = {
+    "slower-at-first": lambda now, gpu: now % (30 if now > 3 * 3600 else 60) == 0,
+    "slower-until-late": lambda now, gpu: now % (30 if now > 5 * 3600 else 60) == 0,
+    "failing-scrapes": lambda now, gpu: now % 150 != 60,
+    "one-slower-agent": lambda now, gpu: gpu != 0 or now % 60 == 0,
+}
+
+
+@pytest.fixture(scope="module")
+def uneven(cluster):
+    """In the last case the agents are a month old, and their job is renamed halfway."""
+    lines, meters = [], [Meter(idle_watts=100) for _ in range(4)]
+    for now in (-30 * 86400, *range(0, 6 * 3600 + 1, 30)):
+        for number, (latest, meter) in enumerate(zip(fleet(now + 30 * 86400), meters, strict=True)):
+            meter.update(latest, now=now)
+            cases = [{"case": name} for name, is_scraped in UNEVEN.items() if is_scraped(now, number)]
+            for target in [*cases, {"case": "renamed", "job": now > 3 * 3600}] if now >= 0 else ():
+                lines += scrape(latest, meter, at=START + now, instance=f"node-{number}", **target)
+    return f"http://127.0.0.1:{start_prometheus(cluster, 'uneven', history=lines)}"
+
+
+@pytest.mark.parametrize("case", [*UNEVEN, "renamed"])
+def test_the_totals_do_not_depend_on_how_the_agents_are_scraped(report, uneven, case):
+    done = report("--prometheus", uneven, "--label", f"case={case}", "--by", "user", "-o", "json", hours=6)
+    document = json.loads(done.stdout)
+    assert [row["wholeGpuHours"] / 6 for row in document["rows"]] == pytest.approx([1, 2 / 7 + 2 / 80, 1], rel=0.01)
+    assert (document["rows"][0]["kwh"], document["gaps"]) == (pytest.approx(2.4, rel=0.01), [])
+
+
+def test_a_project_that_held_nothing_gets_no_empty_bill(report):
+    done = report("--project", "vison", rates=RATES)
+    assert (done.stdout, 'project "vison" held no GPU' in done.stderr) == ("", True)
+
+
 def test_a_partial_answer_is_no_report(cluster, report):
     down = [{"url": f"http://127.0.0.1:{free_port()}/read", "read_recent": True}]
     port = start_prometheus(cluster, "partial", history=list(history(1)), remote_read=down)

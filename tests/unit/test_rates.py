@@ -54,6 +54,10 @@ def test_a_rate_matches_whole_words_and_the_most_exact_one_counts(read):
         ("H100: $4\nL4: 1 EUR", "use one currency"),
         ("H100: 4\nh100: 5", "has another price"),
         ("H100: 4\n80GB: 5", "Give that model a line of its own"),
+        ("H100: 4\nkWh (cents): 25", "write the price of energy as kWh: 0.25"),
+        ("H100: 4\nelectricity: 0.25", "write the price of energy as kWh: 0.25"),
+        ("H100: 4\nkW/h: 0.25", "write the price of energy as kWh: 0.25"),
+        ("H100 (per month): 2900", "per hour"),
         ("# nothing\n", "no price for any model"),
     ],
 )

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gpufence_agent.sources.gpus.readings import MigReading
+from gpufence_agent.sources.gpus.readings import GpuReading, MigReading
 from tests.nodes import MPS_SERVER, labels, local_pod, memory, process, reading, snapshot
 
 
@@ -43,3 +43,8 @@ def test_a_mig_device_is_its_part_of_the_compute_slices(most, share):
 def test_utilization_is_given_only_where_the_driver_says_whose_it_is(processes, expected):
     latest = snapshot(reading(*processes, utilization_percent=80), pods=[local_pod(1, 4), local_pod(2, 4)])
     assert [each.utilization for each in latest.inventory.gpus[0].containers] == expected
+
+
+def test_a_lost_gpu_is_held_by_nobody():
+    lost = GpuReading(index=0, uuid="GPU-a", fault="lost")
+    assert [each.share for each in holders(snapshot(lost, pods=[local_pod(1, 4)]))] == [0]

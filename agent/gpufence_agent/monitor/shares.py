@@ -23,7 +23,8 @@ def add_shares(
         own = holders[device.uuid or ""]
         part = slices_of(device) / all_slices if isinstance(device, MigReading) else 1
         for holder, share in zip(own, _shares_of(device, own, sharing), strict=True):
-            holder.share = part * share
+            # Nobody pays for a GPU that does not work.
+            holder.share = 0 if gpu.fault else part * share
             holder.utilization_percent = _utilization_of(holder, device, mps_servers)
 
 

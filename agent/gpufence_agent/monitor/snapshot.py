@@ -80,8 +80,7 @@ def take_snapshot(sample: Sample, facts: NodeFacts, *, previous: Snapshot | None
             continue
         holders[reading.uuid] = join.holders(reading.uuid, reading)
         holders |= {mig.uuid: join.holders(mig.uuid, mig) for mig in reading.mig_devices}
-        if not reading.fault:
-            add_shares(reading, holders, sharing, mps_servers)
+        add_shares(reading, holders, sharing, mps_servers)
         before = known.pop(reading.uuid, None)
         # The energy counter starts again with the driver.
         counted = (before.energy_joules if before else None) or 0

@@ -47,6 +47,10 @@ def run_report(prometheus: Prometheus, question: Question, *, output: str) -> in
     start, end = map(format_time, period)
     if totals.coverage.is_empty:
         raise UnhealthyError(f"no gpufence metrics from {start} to {end}. Does this Prometheus scrape the agents?")
+    if only and not totals.rows and output in ("table", "wide"):
+        whose = " of ".join(f"{key} {quoted(name)}" for key, name in reversed(list(only.items())))
+        complain(f"{whose} held no GPU from {start} to {end}", prefix="none")
+        return 0
     rows = rows_of(totals, rates, order=order)
     gaps = [
         {"from": format_time(span.start), "to": format_time(span.end), "gpus": gpus or "all"}
@@ -80,6 +84,7 @@ def _rates_document(totals: Totals, rates: Rates | None) -> Json:
 def _notes_on(rates: Rates, totals: Totals) -> Iterator[str]:
     prices, unit = prices_used(totals, rates), f" {rates.currency}".rstrip()
     yield from (f"{model} costs {price:g}{unit} an hour" for model, price in prices.items() if price is not None)
+    yield "energy is not priced" if rates.per_kwh is None else f"a kWh costs {rates.per_kwh:g}{unit}"
     matched = set(map(rates.rate_of, totals.coverage.models.values()))
     if idle := [quoted(rate.name) for rate in rates.by_words.values() if rate not in matched]:
         yield f"no GPU has the rate of {listed(idle)}"

@@ -13,8 +13,9 @@ from gpufence_cli.report.prometheus import Prometheus
 
 _INFO = "gpufence_gpu_info"
 _GPUS_PER_QUERY = 100
-# A restarted Prometheus, or a new agent pod, can add a scrape or two.
-_SPARE_SCRAPES = 5
+# When an agent's pod is replaced, both may be seen within one step.
+_HANDOVERS = 5
+_HOUR = 3600
 
 
 class Coverage:
@@ -27,30 +28,33 @@ class Coverage:
         """By UUID."""
         self.simulated = False
 
-    def read(self, day: Span) -> float:
-        """Return the seconds that each of that day's samples stands for, or 0 if it has none."""
-        if not (interval := self._scrape_seconds(day)):
-            return 0
+    def read(self, span: Span) -> Iterator[tuple[Span, dict[str, float]]]:
+        """Yield its pieces that have data, each with the seconds that one sample stands for on each GPU."""
+        if not (usual := self._scrape_seconds(span)):
+            return
+        counts = self._count_samples(span)
+        throughout = {uuid: [span] for uuid, count in counts.items() if abs(count - span.seconds / usual) <= 2}
+        seen = throughout | self._when_seen(sorted(counts.keys() - throughout.keys()), span, usual)
+        intervals = {uuid: _seconds_per_sample(counts[uuid], spans, usual) for uuid, spans in seen.items()}
+        # The scrape interval itself has changed, and one mean would favour the pods from before or after that.
+        if span.seconds > _HOUR and sum(each != usual for each in intervals.values()) > len(intervals) / 2:
+            for hour in span.pieces(_HOUR):
+                yield from self.read(hour)
+            return
+        for uuid, spans in seen.items():
+            self._seen[uuid] = _joined([*self._seen[uuid], *spans])
+        yield span, intervals
+
+    def _count_samples(self, span: Span) -> dict[str, float]:
         counts: defaultdict[str, float] = defaultdict(float)
-        query = f"sum by (gpu_uuid, model, simulated) (count_over_time({self._prometheus.selector(_INFO)}{day.range}))"
-        for labels, count in self._prometheus.values(query, at=day.end).items():
+        query = f"sum by (gpu_uuid, model, simulated) (count_over_time({self._prometheus.selector(_INFO)}{span.range}))"
+        for labels, count in self._prometheus.values(query, at=span.end).items():
             gpu = dict(labels)
             uuid = gpu.get("gpu_uuid", "")
             counts[uuid] += count
             self.models[uuid] = gpu.get("model") or self.models.get(uuid, "")
             self.simulated |= gpu.get("simulated") == "true"
-
-        expected = day.seconds / interval
-        whole_day = {uuid: [day] for uuid, count in counts.items() if abs(count - expected) <= 2}
-        seen = whole_day | self._when_seen(sorted(counts.keys() - whole_day.keys()), day, interval)
-        for uuid, spans in seen.items():
-            if counts[uuid] > 1.01 * sum(span.seconds for span in spans) / interval + _SPARE_SCRAPES:
-                raise UnhealthyError(
-                    f"{uuid} is scraped twice, or more often than other GPUs, from {format_time(day.start)}. Its hours "
-                    "would be too high. Choose one scrape job or replica, as with --label job=NAME"
-                )
-            self._seen[uuid] = _joined([*self._seen[uuid], *spans])
-        return interval
+        return counts
 
     @property
     def is_empty(self) -> bool:
@@ -76,7 +80,7 @@ class Coverage:
         return 0
 
     def _when_seen(self, uuids: list[str], day: Span, interval: float) -> dict[str, list[Span]]:
-        step, seen = int(max(2 * interval, 30)), {}
+        step, seen = _step_for(interval), {}
         # Counted back from the day's end, so that the steps cover all of it.
         start = day.end - (day.seconds - 1) // step * step
         for first in range(0, len(uuids), _GPUS_PER_QUERY):
@@ -84,9 +88,27 @@ class Coverage:
             series = self._prometheus.selector(_INFO, matcher=f"gpu_uuid=~{json.dumps(pattern)}")
             query = f"count by (gpu_uuid) (count_over_time({series}[{step}s]))"
             for labels, samples in self._prometheus.steps(query, start=start, end=day.end, step=step).items():
+                uuid = dict(labels).get("gpu_uuid", "")
+                if sum(series > 1 for _, series in samples) > max(_HANDOVERS, len(samples) / 100):
+                    raise UnhealthyError(
+                        f"{uuid} is scraped twice, from {format_time(day.start)}, and would be counted twice. "
+                        "Choose one scrape job or replica, as with --label job=NAME"
+                    )
                 spans = (Span(max(day.start, int(at) - step), int(at)) for at, _ in samples)
-                seen[dict(labels).get("gpu_uuid", "")] = _joined(spans)
+                seen[uuid] = _joined(spans)
         return seen
+
+
+def _seconds_per_sample(count: float, seen: list[Span], usual: float) -> float:
+    """More than usual for a GPU whose agent is scraped less often, or misses scrapes."""
+    seconds = sum(span.seconds for span in seen)
+    # Each edge of a span is known only to a step.
+    slack = 2 * len(seen) * _step_for(usual)
+    return usual if abs(count * usual - seconds) <= slack else seconds / count
+
+
+def _step_for(interval: float) -> int:
+    return int(max(2 * interval, 30))
 
 
 def _joined(spans: Iterable[Span]) -> list[Span]:

@@ -29,7 +29,10 @@ class Span(NamedTuple):
         return f"[{self.seconds * 1000 - 1}ms]"
 
     def days(self) -> Iterator["Span"]:
-        return (Span(start, min(start + DAY, self.end)) for start in range(self.start, self.end, DAY))
+        return self.pieces(DAY)
+
+    def pieces(self, seconds: int) -> Iterator["Span"]:
+        return (Span(start, min(start + seconds, self.end)) for start in range(self.start, self.end, seconds))
 
 
 def read_period(start: str, end: str) -> Span:

@@ -55,8 +55,7 @@ class Prometheus:
     def __init__(
         self, url: str, *, headers: Mapping[str, str] = {}, ca_file: Path | None = None, labels: Mapping[str, str] = {}
     ) -> None:
-        parts = urllib.parse.urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+        if not re.fullmatch(r"https?://([-.\w]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[!-~]*)?", url):
             raise InputError("--prometheus: write an address such as http://localhost:9090, with no password in it")
         try:
             self._tls = ssl.create_default_context(cafile=ca_file)

@@ -15,6 +15,8 @@ from gpufence.text import quoted
 MAX_RATES = 1000
 _FORM = "write one model and its price on each line, with a colon and a space between them, such as H100: 4.10"
 _SYMBOLS = {"$": r"\$|[A-Z]{2}D", "€": "€|EUR", "£": "£|GBP", "¥": "¥|JPY|CNY"}
+_ENERGY_WORDS = {"kwh", "kw", "mwh", "wh", "energy", "electricity", "power"}
+_OTHER_PERIODS = {"second", "minute", "day", "week", "month", "monthly", "year"}
 _CURRENCY = r"[$€£¥]|[A-Z]{3}"
 _PRICE = re.compile(
     rf"(?P<before>{_CURRENCY})?\s*(?P<number>[0-9]{{1,12}}(?:[.,][0-9]{{0,20}})?|[.][0-9]{{1,20}})\s*"
@@ -59,7 +61,11 @@ def read_rates(path: Path) -> Rates:
         if words == {"currency"}:
             _note_currency(rates, text.upper(), place)
             continue
-        is_energy = "kwh" in words
+        is_energy = bool(words & _ENERGY_WORDS)
+        if is_energy and not {"kwh"} <= words <= {"kwh", "per", "price", "energy"}:
+            raise InputError(f"{place}: {quoted(name)}: write the price of energy as kWh: 0.25, in the same currency")
+        if words & _OTHER_PERIODS:
+            raise InputError(f"{place}: {quoted(name)}: give the price per hour")
         rate = Rate(name, _price_in(text, rates, place, ("kwh",) if is_energy else ("h", "hr", "hour")), place)
         earlier = rates.by_words.setdefault(frozenset({"kwh"}) if is_energy else words, rate)
         if earlier.price != rate.price:

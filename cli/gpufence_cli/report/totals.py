@@ -65,12 +65,12 @@ def add_up(prometheus: Prometheus, period: Span, *, by: Sequence[str], only: Map
         known["model"] = totals.coverage.models.get(known.get("gpu_uuid", ""), "")
         return totals.rows[tuple(known.get(key, "") for key in by)][known["model"]]
 
-    for day in period.days():
-        if not (interval := totals.coverage.read(day)):
-            continue
-        for name, query in _queries(prometheus, day, only).items():
-            for labels, value in prometheus.values(f"sum by (gpu_uuid, {', '.join(by)}) ({query})", at=day.end).items():
-                sums = sums_for(labels)
+    for span, intervals in (piece for day in period.days() for piece in totals.coverage.read(day)):
+        for name, query in _queries(prometheus, span, only).items():
+            for labels, value in prometheus.values(
+                f"sum by (gpu_uuid, {', '.join(by)}) ({query})", at=span.end
+            ).items():
+                sums, interval = sums_for(labels), intervals.get(dict(labels).get("gpu_uuid", ""), 0)
                 setattr(sums, name, getattr(sums, name) + value * interval / 3600)
 
     energy = Energy(prometheus, period)
@@ -80,10 +80,10 @@ def add_up(prometheus: Prometheus, period: Span, *, by: Sequence[str], only: Map
     return totals
 
 
-def _queries(prometheus: Prometheus, day: Span, only: Mapping[str, str]) -> dict[str, str]:
-    """For each of the sums: its amount for each container, added over the day's samples."""
+def _queries(prometheus: Prometheus, span: Span, only: Mapping[str, str]) -> dict[str, str]:
+    """For each of the sums: its amount for each container, added over the span's samples."""
     granted, used, share, borrowed, busy = (
-        prometheus.selector(f"gpufence_container_gpu_{name}", only) + day.range for name in _GAUGES
+        prometheus.selector(f"gpufence_container_gpu_{name}", only) + span.range for name in _GAUGES
     )
     return {
         "gpu_hours": f"count_over_time({granted}) and max_over_time({granted}) > 0",
@@ -99,5 +99,5 @@ def _queries(prometheus: Prometheus, day: Span, only: Mapping[str, str]) -> dict
         ),
         "measured_gpu_hours": f"count_over_time({busy})",
         "utilization_percent_hours": f"sum_over_time({busy})",
-        "gpu_hours_with_share": f"count_over_time({share}) and max_over_time({share}) > 0",
+        "gpu_hours_with_share": f"count_over_time({share}) and max_over_time({granted}) > 0",
     }
