@@ -97,6 +97,7 @@ async def test_it_does_not_wait_past_its_deadline_or_for_a_disruption_budget(ser
         ("10.1.2.3", "example.com, 10.0.0.0/8", False),
         ("[fd00::1]", "fd00::/8", False),
         ("api.example.com", "*.example.com", False),
+        ("api.example.com", "localhost,*", False),
         ("127.0.0.1", "", False),
         ("11.1.2.3", "10.0.0.0/8", True),
     ],
@@ -136,6 +137,32 @@ async def test_an_expired_token_is_renewed_and_a_plugin_that_fails_sends_nothing
         with pytest.raises(ApiError, match="credential plugin"):
             await api.get("/")
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("token", ["", None, "two\nlines"])
+async def test_a_plugin_that_prints_no_token_sends_nothing(server, client, plugin, token):
+    printing = {"command": "echo", "args": [json.dumps({"status": {"token": token}})]}
+    async with client({"exec": plugin()["exec"] | printing}) as api:
+        with pytest.raises(ApiError, match="printed no credentials"):
+            await api.get("/")
+    assert server.requests == []
+
+
+async def test_a_kubeconfigs_other_identities_are_used_or_refused(client):
+    async with client({"token": "t", "as": "bob", "as-groups": ["lab"]}) as api:
+        assert {"Impersonate-User": "bob", "Impersonate-Group": "lab"}.items() <= (await api.get("/")).items()
+    with pytest.raises(InputError, match="azure"):
+        async with client({"auth-provider": {"name": "azure"}}):
+            pass
+
+
+@pytest.mark.parametrize("body", ["", "denied", '{"error": "denied"}', "[]"])
+async def test_an_error_that_is_no_status_keeps_its_words(server, client, body):
+    server.answers.append(web.Response(status=403, text=body, content_type="application/json"))
+    async with client() as api:
+        with pytest.raises(ApiError) as failure:
+            await api.get("/")
+    assert (failure.value.status, str(failure.value)) == (403, body)
 
 
 async def test_a_plugin_that_is_missing_gives_its_install_hint(server, client, plugin):

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -211,8 +211,10 @@ class Api:
         if response.status < 400:
             return response
         async with response:
-            is_status = response.content_type == "application/json"
-            message = (await response.json()).get("message") if is_status else await response.text()
+            message = await response.text(errors="replace")
+        # A proxy or gateway may answer with anything but a Status.
+        with suppress(ValueError, KeyError, TypeError):
+            message = orjson.loads(message)["message"]
         raise ApiError(response.status, str(message).strip(), path=path, headers=response.headers)
 
 
@@ -229,6 +231,7 @@ async def connect(*, kubeconfig: Path | None = None, context: str | None = None)
     access = await load_access(kubeconfig, context)
     # Without trust_env, which would also read ~/.netrc.
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(ssl=access.tls), headers={"User-Agent": "gpufence", "Accept": "application/json"}
+        connector=aiohttp.TCPConnector(ssl=access.tls),
+        headers=[("User-Agent", "gpufence"), ("Accept", "application/json"), *access.headers],
     ) as session:
         yield Api(access, session)

@@ -7,6 +7,7 @@ and goes on anonymously.
 import asyncio
 import json
 import os
+import re
 import ssl
 import sys
 import tempfile
@@ -47,14 +48,14 @@ class Plugin:
                 return
             try:
                 status = await self._run()
-                if "token" in status:
-                    configuration.api_key["BearerToken"] = f"Bearer {status['token']}"
+                if re.fullmatch("[!-~]+", token := (status.get("token") or "").strip()):
+                    configuration.api_key["BearerToken"] = f"Bearer {token}"
                 else:
                     _load_certificate(tls, f"{status['clientCertificateData']}\n{status['clientKeyData']}")
                 self._valid_until = datetime.fromisoformat(status.get("expirationTimestamp") or "9999-01-01T00:00Z")
             except OSError as error:
                 raise self._failure(f"{error.strerror}. {self._section.get('installHint', '')}".strip()) from error
-            except (ValueError, KeyError, TypeError) as error:
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
                 raise self._failure("it printed no credentials") from error
 
     async def _run(self) -> Json:
@@ -90,6 +91,12 @@ def _load_certificate(tls: ssl.SSLContext, pem: str) -> None:
 class _Loader(kube_config.KubeConfigLoader):  # type: ignore[misc]
     plugin: Plugin | None = None
 
+    def impersonation(self) -> list[tuple[str, str]]:
+        user = self._user.value if self._user else {}
+        headers = [("Impersonate-User", user.get("as")), ("Impersonate-Uid", user.get("as-uid"))]
+        headers += (("Impersonate-Group", group) for group in user.get("as-groups") or ())
+        return [(name, str(value)) for name, value in headers if value]
+
     async def load_from_exec_plugin(self) -> bool:
         self.plugin = Plugin(
             self._user["exec"], folder=Path(self._user.path).absolute().parent, cluster=self._cluster.value
@@ -104,6 +111,7 @@ class Access(NamedTuple):
     tls: ssl.SSLContext
     namespace: str
     plugin: Plugin | None
+    headers: list[tuple[str, str]]
 
     async def authorization(self) -> str | None:
         if self.plugin:
@@ -114,7 +122,7 @@ class Access(NamedTuple):
 
 async def load_access(kubeconfig: Path | None, context: str | None) -> Access:
     """As kubectl does: the flag, then KUBECONFIG, then the pod's service account, then ~/.kube/config."""
-    configuration, plugin = Configuration(), None
+    configuration, plugin, headers = Configuration(), None, []
     files = str(kubeconfig or os.environ.get("KUBECONFIG") or "")
     if files and not any(Path(file).exists() for file in files.split(os.pathsep)):
         raise InputError(f"the kubeconfig {files} does not exist")
@@ -126,8 +134,11 @@ async def load_access(kubeconfig: Path | None, context: str | None) -> Access:
             loader = _Loader(
                 kube_config.KubeConfigMerger(files or "~/.kube/config").config, context, config_base_path=None
             )
+            if loader.provider not in (None, "gcp", "oidc"):
+                raise ConfigException(f"the auth-provider {loader.provider} is not supported: use a credential plugin")
             await loader.load_and_set(configuration)
+            headers = loader.impersonation()
             namespace, plugin = loader.current_context["context"].get("namespace") or "default", loader.plugin
-        return Access(configuration, RESTClientObject(configuration).ssl_context, namespace, plugin)
+        return Access(configuration, RESTClientObject(configuration).ssl_context, namespace, plugin, headers)
     except (ConfigException, OSError, yaml.YAMLError, TypeError, AttributeError) as error:
         raise InputError(f"cannot use the kubeconfig {files or '~/.kube/config'}: {error}") from error

@@ -21,12 +21,14 @@ def proxy_for(server: str, from_kubeconfig: str | None) -> str | None:
 
 def _from_environment(server: str) -> str | None:
     url, proxies = urlsplit(server), urllib.request.getproxies_environment()
-    exceptions = proxies.get("no", "").replace("*.", ".")
-    if url.hostname == "localhost" or urllib.request.proxy_bypass_environment(url.netloc, {"no": exceptions}):  # type: ignore[attr-defined]
+    exceptions = proxies.get("no", "").replace("*.", ".").replace(" ", "")
+    address = f"{url.hostname}:{url.port or (443 if url.scheme == 'https' else 80)}"
+    is_named = urllib.request.proxy_bypass_environment(address, {"no": f"localhost,{exceptions}"})  # type: ignore[attr-defined]
+    if is_named or "*" in exceptions.split(","):
         return None
     # urllib knows names only.
     for entry in ("127.0.0.0/8", "::1", *exceptions.split(",")):
         with suppress(ValueError):
-            if ipaddress.ip_address(url.hostname or "") in ipaddress.ip_network(entry.strip(), strict=False):
+            if ipaddress.ip_address(url.hostname or "") in ipaddress.ip_network(entry, strict=False):
                 return None
     return proxies.get(url.scheme)
