@@ -136,6 +136,19 @@ def test_a_budget_is_never_forced_another_loan_is_taken_and_a_blocked_lender_is_
     wait_for(lambda: not find_condition(rest.get(lender.path), "PreemptionBlocked"))
 
 
+def test_one_large_loan_is_taken_where_a_budget_does_not_allow_two_small_ones(pool, rest):
+    lender, borrower = pool(4, 1)
+    lend(lender, borrower, 0)
+    for count, (name, gpus) in enumerate((("large", 2), ("small-0", 1), ("small-1", 1)), start=2):
+        borrower.create(container(gpus=gpus), name=name, labels={"app": "kept"}, **LOAN).checked()
+        wait_for_released(borrower, count)
+    budget = add_budget(borrower, {"app": "kept"}, 2)
+    wait_for(lambda: rest.get(budget)["status"]["disruptionsAllowed"] == 1)
+    lender.create(container(gpus=2), **ENDS).checked()
+    wait_for_released(lender, 1)
+    assert names_of(borrower.live_pods()) == ["home", "small-0", "small-1"]
+
+
 def test_a_gang_is_evicted_whole_or_if_its_budget_allows_only_part_not_at_all(pool, rest):
     lender, borrower = pool(3, 1)
     lend(lender, borrower, 3, labels={"app": "gang"}, **gang(3, "g", **PREEMPTIBLE))

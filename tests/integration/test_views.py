@@ -3,14 +3,18 @@
 import json
 import os
 import pty
+import re
 import select
 import shlex
 import subprocess
+import termios
 from datetime import UTC, datetime, timedelta
 
 import pytest
 import yaml
+from rich.cells import cell_len
 
+from devtools.local.kubeconfig import output_of
 from devtools.local.nodes import SimulatedNode, gpu
 from devtools.local.processes import isolated_environment
 from devtools.local.rest import path_of
@@ -189,19 +193,19 @@ def test_run_creates_a_pod_or_gives_the_refusal(alice, team, rest):
 class Terminal:
     def __init__(self, kubeconfig, *arguments):
         self._ours, theirs = pty.openpty()
-        env = isolated_environment(KUBECONFIG=str(kubeconfig.path))
+        termios.tcsetwinsize(theirs, (24, 80))
+        env = isolated_environment(KUBECONFIG=str(kubeconfig.path), COLUMNS="")
         self.process = subprocess.Popen([GPUFENCE, *arguments], stdin=theirs, stdout=theirs, stderr=theirs, env=env)
         self.screen = ""
 
+    def read(self):
+        while select.select([self._ours], [], [], 0)[0]:
+            self.screen += os.read(self._ours, 65536).decode()
+        return self.screen
+
     def expect(self, text):
         start = len(self.screen)
-
-        def appeared():
-            while select.select([self._ours], [], [], 0)[0]:
-                self.screen += os.read(self._ours, 4096).decode()
-            return text in self.screen[start:]
-
-        wait_for(appeared, text)
+        wait_for(lambda: text in self.read()[start:], text)
 
     def answer(self, prompt, reply):
         self.expect(prompt)
@@ -235,6 +239,30 @@ def test_guided_run_in_a_terminal_prints_a_command_that_does_the_same(alice, tea
     command = f"gpufence run nb -n {team.namespace} --image app {flags}"
     assert f"  {command}\r\n" in terminal.screen
     assert alice.gpufence(*shlex.split(command)[1:], "--dry-run").returncode == 0
+
+
+@pytest.mark.parametrize(
+    "command", ["gpus", "pods -A", "projects", "available", "queue", "doctor", "run x --image i --dry-run", "report -h"]
+)
+def test_every_view_fits_a_terminal_of_80_columns(cluster, team, rest, command):
+    long = team.pod(name="a-very-long-name-" * 4 + "0", memory="1Gi")
+    created = ("create", "-f", "-", "--as=zoë-研究", "--as-group=system:masters")
+    output_of(cluster.admin.kubectl(*created, stdin=json.dumps(long)))
+    try:
+        terminal = Terminal(cluster.kubeconfig("admin", namespace=team.namespace), *command.split())
+        wait_for(lambda: terminal.read() and terminal.process.poll() is not None)
+        lines = re.sub(r"\x1b\[\d+m", "", terminal.read()).splitlines()
+    finally:
+        rest.delete(f"{path_of(long)}?gracePeriodSeconds=0").checked()
+    assert max(map(cell_len, lines)) <= 80, "\n".join(lines)
+    assert ("zoë-研究" in "".join(lines)) == (command == "pods -A")
+
+
+def test_the_command_that_a_refusal_suggests_works_for_whoever_reads_it(cluster, team, rest):
+    refusal = rest.acting_as("alice").create(team.pod(memory="24Gi"), dry_run=True).message
+    words = shlex.split(re.search("gpufence (pods .*)", refusal)[1])
+    for user in ("alice", "admin"):
+        assert "train" in cluster.kubeconfig(user, namespace="default").gpufence(*words).stdout
 
 
 def test_watch_follows_the_cluster_and_never_shows_stale_data_as_healthy(viewer, fleet, rest):

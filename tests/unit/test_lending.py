@@ -1,6 +1,7 @@
 """Loans and preemption, by example, through the pure functions."""
 
 from collections import Counter
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -8,11 +9,13 @@ from devtools.pool import Pool
 from gpufence.admission.decision import decide
 from gpufence.admission.workloads import decide_workload
 from gpufence.api import names
+from gpufence.kube.errors import ApiError
 from gpufence.quota.charges import ChargeBasis
 from gpufence.quota.consumers import Gang
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY
 from gpufence.quota.headroom import InUse
 from gpufence.quota.policy import Project
+from gpufence_webhook.controllers import preempter
 from tests.builders import container, context, mutated, pod, project, usage, workload
 from tests.pools import PREEMPTIBLE, member
 
@@ -275,3 +278,26 @@ def test_a_job_that_an_eviction_would_fail_is_warned_of(kind, spec, fails):
     job = workload(kind, pod(annotations=PREEMPTIBLE), **spec)
     warnings = decide_workload(job, context(**member(8)), in_use=InUse()).verdict.warnings
     assert ("would fail this Job" in str(warnings)) == fails
+
+
+async def test_a_gang_is_spared_if_its_first_eviction_is_refused_after_all(monkeypatch):
+    pool = Pool({"a": member(3), "b": member(1)})
+    for name in ("g0", "g1", "g2"):
+        pool.add(name, "b", preemptible=True, gang=Gang("g", 3))
+    pool.serve()
+    pool.add("own", "a")
+    pool.now += 1
+    pool.serve()
+    (preemption,) = pool.preempt("a").wanted
+    evict, mark = AsyncMock(side_effect=[ApiError(429, "disruption budget"), None, None]), AsyncMock()
+    for name, stand_in in (("evict", evict), ("patch_pod", mark), ("post_event", AsyncMock())):
+        monkeypatch.setattr(preempter, name, stand_in)
+    controller = preempter.Preempter(Mock(clock=Mock(now=lambda: 1)), Mock(), Mock(), Mock(), leads=lambda: True)
+    reasons = {each: victim.reason for victim in preemption.victims for each in victim.pods}
+    await controller._mark_and_evict(reasons, preemption, "a")
+    marks = {
+        call.args[1].name: call.args[2]["annotations"][names.PREEMPTED_AT_ANNOTATION]
+        for call in mark.mock_calls
+        if len(call.args) > 2
+    }
+    assert (evict.await_count, marks) == (1, {"g0": None, "g1": None, "g2": None})

@@ -85,7 +85,7 @@ def _waits_for(lane: Lane, obstacle: Obstacle) -> str:
 
 
 def _or_a_loan(lane: Lane, obstacle: Obstacle, project: Project) -> str:
-    lacks_room = obstacle.cause in (Cause.QUOTA, Cause.TURN, Cause.TOO_LARGE)
+    lacks_room = obstacle.cause in (Cause.QUOTA, Cause.TURN, Cause.TOO_LARGE, Cause.NO_MODEL)
     is_users_own = any(excess.room.user for excess in obstacle.excesses)
     return ", or a loan" if project.pool and lane.may_borrow and lacks_room and not is_users_own else ""
 

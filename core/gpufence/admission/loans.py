@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from gpufence.admission.models import could_lend_a_model
 from gpufence.admission.replicas import pods_once_resumed
 from gpufence.admission.sentences import describe_whole_quota
 from gpufence.api import names
@@ -23,7 +24,12 @@ def could_borrow(pod: Pod, grant: Grant, charge: Usage, project: Project, lender
         return False
     if not charge.is_within(project.most_borrowed):
         return False
-    return lenders is None or any(charge.is_within(each.quota) and charge.is_within(each.most_lent) for each in lenders)
+    return lenders is None or any(
+        charge.is_within(each.quota)
+        and charge.is_within(each.most_lent)
+        and could_lend_a_model(pod, charge, project, each)
+        for each in lenders
+    )
 
 
 def only_on_a_loan(found: Sequence[Excess]) -> str:

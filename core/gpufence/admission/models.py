@@ -10,6 +10,7 @@ from gpufence.kube.objects import Body, Json, Pod, gates_of
 from gpufence.kube.selectors import could_select, required_terms
 from gpufence.quota.models import GpuModel, NodeNeeds, allowed_by, label_keys_of, model_named
 from gpufence.quota.policy import Project
+from gpufence.quota.usage import Usage
 from gpufence.refusals import NoModel, NotMutated, Refusal
 from gpufence.requests.grants import Grant
 from gpufence.requests.models import needs_of, pinned_model, wanted_model
@@ -29,6 +30,18 @@ def models_in_its_words(pod: Pod, project: Project) -> tuple[GpuModel, ...]:
     # Mutation may be called twice.
     pinned = _pinned(pod, models)
     return (pinned,) if pinned else tuple(models)
+
+
+def could_lend_a_model(pod: Pod, charge: Usage, project: Project, lender: Project) -> bool:
+    if not lender.models:
+        return not project.models or bool(set(models_in_its_words(pod, project)) & set(project.models_for_loans))
+    spec, wanted = _with_affinity(pod, own_node_affinity(pod))["spec"], model_named(wanted_model(pod), project.models)
+    return any(
+        (wanted_model(pod) in ("", model.name) or (wanted and wanted.selector == model.selector))
+        and could_select(spec, dict(model.selector))
+        and lender.could_hold(charge, model)
+        for model in lender.models
+    )
 
 
 def reach_within(models: Sequence[GpuModel], reach_of: ReachOf) -> ReachOf:
@@ -76,7 +89,8 @@ def with_models(pod: Pod, grant: Grant, project: Project, reach_of: ReachOf | No
     if not mutated:
         pod = grant.conversion.pod if grant.conversion else pod
         pod = _with_affinity(pod, placed_node_affinity(pod, grant.placement))
-    needs = needs_of(pod, grant)
+    needs, counted = needs_of(pod, grant), grant.charge.plus(grant.named_claims)
+    models = tuple(model for model in models if project.could_hold(counted, model)) or models
     found = find_models(needs, models, reach_of=reach_of) if reach_of else allowed_by(needs, models)
     if not found and not pod["spec"].get("nodeName"):
         found = allowed_by(needs, models)

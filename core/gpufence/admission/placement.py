@@ -5,12 +5,13 @@ scheduler knows neither, so a placement tells it. It must stay right on nodes th
 change while a pod waits.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gpufence.admission.affinity import rules_out_by_gib
 from gpufence.admission.fleet import KnownNode, Reach
 from gpufence.api import names
 from gpufence.kube.objects import Container, Pod, annotations_of, labels_of
+from gpufence.quantities import format_mib
 from gpufence.quota.dimensions import GPUS
 from gpufence.quota.policy import Project
 from gpufence.requests.grants import ContainerGrant, Grant, effective_request
@@ -96,7 +97,17 @@ def fitted_to_nodes(pod: Pod, grant: Grant, reach: Reach | None, settings: Setti
                 smaller_thread_shares=tuple(n for n in _GKE_THREAD_SHARES if n < threads),
                 rounds_up=not in_whole_gib and placement.memory_mib // 1024 not in known_gib,
             )
-    return grant._replace(containers=containers, placement=placement)
+    annotations = (*grant.added_annotations, *(pair for each in containers for pair in _stated_and_lowered(each)))
+    return grant._replace(containers=containers, placement=placement, added_annotations=annotations)
+
+
+def _stated_and_lowered(container: ContainerGrant) -> Iterator[tuple[str, str]]:
+    """Yield annotations that keep what a variable stated, where that variable is about to be lowered."""
+    name, memory, threads = container.request.name, container.request.memory_mib, container.request.threads
+    if memory and not memory.is_annotation and container.memory_mib_in_force < container.memory_mib:
+        yield names.CONTAINER_MEMORY_PREFIX + name, format_mib(container.memory_mib)
+    if threads and not threads.is_annotation and container.threads_in_force < container.threads:
+        yield names.CONTAINER_THREADS_PREFIX + name, str(container.threads)
 
 
 def candidates(pod: Pod, grant: Grant, reach: Reach | None) -> list[KnownNode]:

@@ -73,9 +73,8 @@ def _own_affinity(pod: Pod) -> Json:
 
 def _env_operations(pod: Pod, old: Pod, settings: Settings) -> Iterator[Json]:
     stored = {container["name"]: container for _, _, container in containers_of(old)}
-    request, amounts_before = read_request(pod, settings), _amounts_in(read_request(old, settings))
-    # A variable that was removed at creation says nothing, then or now.
-    if request.problems or any(amounts_before.get(key, each) != each for key, each in _amounts_in(request).items()):
+    request = read_request(pod, settings)
+    if request.problems or _asks_for_other_amounts(request, read_request(old, settings)):
         return
     for field, index, container in containers_of(pod):
         before = stored.get(container["name"], container)
@@ -86,6 +85,16 @@ def _env_operations(pod: Pod, old: Pod, settings: Settings) -> Iterator[Json]:
 
 def _others_in(container: Container) -> list[object]:
     return [each for each in container.get("env") or () if each["name"] not in _OUR_VARIABLES]
+
+
+def _asks_for_other_amounts(request: GpuRequest, old: GpuRequest) -> bool:
+    """Only a share that MPS caps keeps its variables. Any other container's were removed, and say nothing."""
+    before = _amounts_in(old)
+    shares = {each.name for each in old.containers if each.shareable_gpus and not old.exclusive}
+    return any(
+        before.get((name, what), 0 if name in shares else amount) != amount
+        for (name, what), amount in _amounts_in(request).items()
+    )
 
 
 def _amounts_in(request: GpuRequest) -> dict[tuple[str, str], int]:

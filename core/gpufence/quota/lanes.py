@@ -126,11 +126,14 @@ class LaneSorter:
 
     def _with_models(self, lane: Lane) -> Lane:
         if not self._project.models:
+            if lane.beside:
+                gangs = self._models.of_its_gang(lane.pods, beside=lane.beside)
+                lane.on_models = [Choice(model, lane.charge) for model in gangs]
             return lane
         counted = total(self._charge_of(pod.shape).plus(pod.shape.basis.named_claims) for pod in lane.head)
         lane.on_models = [
             Choice(model, lane.charge.plus(counted.on_model(model.name)))
-            for model in self._models.at_home(lane.pods if lane.gang else lane.head, beside=lane.beside)
+            for model in self._models.at_home(lane.pods if lane.gang else lane.head, counted, beside=lane.beside)
         ]
         if not lane.on_models and lane.obstacle is None:
             lane.obstacle = Obstacle(Cause.NO_MODEL)

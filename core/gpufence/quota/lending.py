@@ -30,7 +30,7 @@ class Borrower:
         self.project = project
         self._line = line
         self._borrowed = total(ledger.borrowed.values())
-        self._lanes = line.still_waiting(too_large=True)
+        self._lanes = line.still_waiting(for_a_loan=True)
 
     @property
     def turn(self) -> tuple[float, str]:
@@ -105,6 +105,12 @@ def can_count(lender: Project, pod: Consumer, *, home: Project) -> bool:
     return is_capped and home.spec.capped_pods_run_on != "Any"
 
 
+def _is_on_a_model_of(project: Project, pod: Consumer) -> bool:
+    """By its labels: the lender may have another model of the same name."""
+    model = pod.shape.basis.model_in(project)
+    return model is not None and model.selector <= pod.shape.basis.node_labels
+
+
 def move_home(
     project: Project, ledger: Ledger, line: Line, pods: Iterable[Consumer], *, lenders: Container[str]
 ) -> None:
@@ -126,7 +132,7 @@ def move_home(
             )
             for pod, counted in zip(unit.pods, is_counted, strict=True)
         ]
-        if project.models and not all(grant.pin for grant in grants):
+        if project.models and not all(_is_on_a_model_of(project, pod) for pod in unit.pods):
             # It is on a model that only its lender has.
             continue
         if line.may_grant_more and line.has_room_for(total(grant.charge for grant in grants), priority=_LAST):

@@ -96,7 +96,11 @@ class Line:
             if not self.may_grant_more:
                 break
             # Serving only takes room away, so a lane that cannot go now is done with.
-            if choice := (Choice(None, lane.charge) if audit else self.choice_for(lane)):
+            choice = Choice(None, lane.charge) if audit else self.choice_for(lane)
+            if choice and not audit and leaving != NOTHING_FREED and self.would_go(lane, leaving) != choice:
+                # The model that is free now may have been freed for a pod further back.
+                choice = None
+            if choice:
                 self.grant(lane, choice)
             elif leaving != NOTHING_FREED:
                 leaving = self._keep_room_for(lane, leaving)
@@ -109,9 +113,9 @@ class Line:
     def may_grant_more(self) -> bool:
         return len(self._batch) - len(self._ledger.missing) < MAX_OPEN_GRANTS
 
-    def still_waiting(self, *, too_large: bool = False) -> Iterator[Lane]:
+    def still_waiting(self, *, for_a_loan: bool = False) -> Iterator[Lane]:
         """Yield the lanes that only lack room, in their order. One comes again if the caller has served it."""
-        causes = (None, Cause.TOO_LARGE) if too_large else (None,)
+        causes = (None, Cause.TOO_LARGE, Cause.NO_MODEL) if for_a_loan else (None,)
         lanes = (lane for lane in self._lanes if (lane.obstacle and lane.obstacle.cause) in causes)
         return by_rank((lane for lane in lanes if lane.has_next or not lane.pods), self._share_of)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.models import NO_LABELS, GpuModel, Labels, ModelFinder, NodeNeeds, allowed_by, model_named
 from gpufence.quota.policy import Project
+from gpufence.quota.usage import Usage
 
 # Each is tried on every node. Further ones go by the pod's own words alone, until the line has moved on.
 _MAX_KINDS_OF_NEEDS = 200
@@ -19,22 +20,32 @@ class ModelChooser:
         self._pins = pins
         self._tried: set[NodeNeeds] = set()
 
-    def at_home(self, pods: Sequence[Consumer], *, beside: Iterable[Consumer]) -> list[GpuModel]:
+    def at_home(self, pods: Sequence[Consumer], charge: Usage, *, beside: Iterable[Consumer]) -> list[GpuModel]:
         """Where no known node could take them, an autoscaler may yet add one."""
-        models = self._beside(beside, self._project.models)
-        return self._for_all(pods, models, self._with_nodes) or self._for_all(pods, models, allowed_by)
+        models = _matching(map(self._model_labels, beside), self._project.models)
+        large_enough = tuple(model for model in models if self._project.could_hold(charge, model))
+        return self._for_all(pods, large_enough, self._with_nodes) or (
+            self._for_all(pods, large_enough, allowed_by) or self._for_all(pods, models, allowed_by)
+        )
 
     def on_loan(self, pods: Sequence[Consumer], lender: Project, *, beside: Iterable[Consumer]) -> list[GpuModel]:
-        return self._for_all(pods, self._beside(beside, lender.models or self._project.models), self._with_nodes)
+        labels = (self._model_labels(pod) or pod.shape.basis.node_labels for pod in beside)
+        return self._for_all(pods, _matching(labels, lender.models or self._project.models_for_loans), self._with_nodes)
 
-    def _beside(self, running: Iterable[Consumer], models: tuple[GpuModel, ...]) -> tuple[GpuModel, ...]:
-        """Return those that the running members of a gang leave to the others."""
-        labels = next(filter(None, map(self._model_labels, running)), None)
-        return tuple(model for model in models if model.selector <= labels) if labels else models
+    def of_its_gang(self, pods: Sequence[Consumer], *, beside: Iterable[Consumer]) -> list[GpuModel]:
+        """In a project that lists no models, a gang on a loan may still have one of its lender's."""
+        for member in beside:
+            basis = member.shape.basis
+            model = self._pins.get(member.uid) or GpuModel(basis.model, basis.node_labels & member.node_selector)
+            if model.name and model.selector:
+                return self._for_all(pods, (model,), allowed_by)
+        return []
 
     def _model_labels(self, pod: Consumer) -> Labels:
         basis = pod.shape.basis
-        if model := self._pins.get(pod.uid) or basis.model_in(self._project):
+        if model := self._pins.get(pod.uid):
+            return model.selector | basis.node_labels
+        if not pod.shape.lender and (model := basis.model_in(self._project)):
             return model.selector | basis.node_labels
         return basis.node_labels if basis.model else NO_LABELS
 
@@ -59,3 +70,9 @@ class ModelChooser:
         if len(self._tried) < _MAX_KINDS_OF_NEEDS:
             self._tried.add(needs)
         return (self._find_models if needs in self._tried else allowed_by)(needs, models)
+
+
+def _matching(of_members: Iterable[Labels], models: tuple[GpuModel, ...]) -> tuple[GpuModel, ...]:
+    """Return those that the running members of a gang leave to the others."""
+    labels = next(filter(None, of_members), None)
+    return tuple(model for model in models if model.selector <= labels) if labels else models

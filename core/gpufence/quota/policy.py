@@ -74,6 +74,15 @@ class Project:
     def has_quota_on(self, model: GpuModel) -> bool:
         return any(dimension.model == model.name for dimension in self.quota)
 
+    def could_hold(self, charge: Usage, model: GpuModel) -> bool:
+        """By that model's own quota, if nothing else ran."""
+        return charge.on_model(model.name).is_within(self.quota)
+
+    @property
+    def models_for_loans(self) -> tuple[GpuModel, ...]:
+        """From a lender that lists none. It could not count a model's quota, so those that have one are left out."""
+        return tuple(model for model in self.models if not self.has_quota_on(model))
+
     @property
     def valid_until(self) -> float:
         """When some of its quota ends, and it must be read again."""

@@ -66,7 +66,7 @@ class Grant(NamedTuple):
     why_whole: WhyWhole | None = None
     """Set if gpufence has made the pod exclusive."""
     added_annotations: tuple[tuple[str, str], ...] = ()
-    """Those by which it has."""
+    """Those by which it has, and those that keep what a changed variable stated."""
     claims: tuple[ClaimUse, ...] = ()
     claim_caps: tuple[tuple[str, int], ...] = ()
     conversion: Conversion | None = None

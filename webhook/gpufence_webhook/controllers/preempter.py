@@ -8,8 +8,9 @@ An eviction that is refused is never forced: the pod is left out of the choice f
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime
+from functools import reduce
 
 import structlog
 from cachetools import TTLCache
@@ -25,7 +26,7 @@ from gpufence.kube.eviction import evict
 from gpufence.kube.gates import patch_pod
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.preemption import FINDING, Preemption, Reason, unfinished
-from gpufence.quota.usage import NOTHING
+from gpufence.quota.usage import NOTHING, Usage
 from gpufence_webhook.cache.policies import PolicyCache, StoredProject
 from gpufence_webhook.controllers.accountant import Accountant
 from gpufence_webhook.metrics import Metrics
@@ -109,7 +110,8 @@ class Preempter:
         for preemption in wanted:
             reasons = {pod: victim.reason for victim in preemption.victims for pod in victim.pods}
             if protected := await protected_among(self._api, [pod.reference for pod in reasons]):
-                self._protected.update(protected)
+                larger = self._larger_than(reasons)
+                self._protected.update({uid: why for uid, why in protected.items() if uid not in larger})
                 return
             if not self._leads() or not self._still_waits(preemption.preemptor):
                 return
@@ -120,6 +122,12 @@ class Preempter:
             finally:
                 self._in_hand.difference_update(pod.uid for pod in reasons)
                 self._finisher.queue.add(None, after=1)
+
+    def _larger_than(self, chosen: Collection[Consumer]) -> set[str]:
+        """Return the UIDs of pods that are worth another try, since a budget may allow the fewer evictions."""
+        largest = reduce(Usage.largest, (pod.shape.basis.stated for pod in chosen))
+        neighbours = self._pods.consumers.preemptible.admitted_in({pod.namespace for pod in chosen})
+        return {pod.uid for pod in neighbours if pod.shape.basis.stated.beyond(largest) != NOTHING}
 
     def _still_waits(self, pod: Consumer | None) -> bool:
         latest = self._pods.consumers.get(pod.namespace, pod.name) if pod else None
@@ -132,10 +140,17 @@ class Preempter:
         now = lease_timestamp(datetime.fromtimestamp(self._api.clock.now(), UTC))
         for pod in reasons:
             await self._mark(pod, now)
-        evicted = [reason for pod, reason in reasons.items() if await self._evict(pod)]
-        for reason in evicted:
-            self._metrics.preemptions.labels(project, reason.value).inc()
-        return len(evicted) == len(reasons)
+        evicted = 0
+        for pod, reason in reasons.items():
+            if await self._evict(pod):
+                evicted += 1
+                self._metrics.preemptions.labels(project, reason.value).inc()
+            elif not evicted and pod.uid in self._protected:
+                # Nothing has been lost yet, so all of them can be spared.
+                for spared in reasons:
+                    await self._mark(spared, None)
+                break
+        return evicted == len(reasons)
 
     async def _finish(self, _: None) -> float | None:
         pods = [pod for unit in unfinished(self._pods.consumers) for pod in unit.pods]
