@@ -9,7 +9,6 @@ import textwrap
 from typing import TextIO
 
 import typer
-import yaml
 from rich.cells import cell_len
 
 from gpufence.kube.objects import Json
@@ -26,6 +25,8 @@ def is_for_programs(output: str) -> bool:
 
 def print_document(document: object, output: str) -> None:
     if output == "yaml":
+        import yaml  # Here, since every command loads this module, and `--help` must be quick.
+
         plain = json.loads(json.dumps(document))
         typer.echo(yaml.dump(plain, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True), nl=False)
     else:

@@ -64,7 +64,7 @@ def test_init_and_sidecar_containers_are_granted_and_a_request_gets_its_limit(te
     [
         container(gpus=None),
         container(gpus=0),
-        container(gpus=3000, resource="nvidia.com/gpumem"),
+        container(gpus=3000, resource="nvidia.com/gpudirect"),
         container(gpus=None, env={DEVICES: "void"}),
     ],
 )
@@ -110,8 +110,13 @@ def test_forged_keys_are_overwritten_or_stripped(team, rest):
     ],
 )
 def test_the_keys_that_decide_a_charge_cannot_change(team, rest, change, subresource):
-    path = path_of(team.create(memory="2Gi").checked()) + subresource
-    refusal(rest.patch(path, {"metadata": change}))
+    stored = team.create(memory="2Gi").checked()
+    path = path_of(stored) + subresource
+    response = rest.patch(path, {"metadata": change})
+    removes = None in [value for keys in change.values() for value in keys.values()]
+    assert response.status == (200 if removes and not subresource else 403), "a key that is removed is put back"
+    after = rest.get(path)["metadata"]
+    assert [after[field] for field in change] == [stored["metadata"][field] for field in change]
     assert rest.patch(path, {"metadata": {"labels": {"other": "x"}, "annotations": {"other": "x"}}}).ok
 
 

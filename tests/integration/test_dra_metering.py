@@ -66,9 +66,12 @@ def test_a_claim_counts_for_its_creator_whatever_it_says_and_other_drivers_are_l
     forged = {"annotations": {names.USER_ANNOTATION: "bob"}, "labels": {names.METERING_LABEL: "with-pod"}}
     own = add(alice, team, share("3Gi"), metadata=forged).checked()
     assert 'user "alice"' in add(alice, team, share("2Gi")).message
-    assert add(bob, team, share("4Gi")).ok
-    for patch in ({"annotations": {names.USER_ANNOTATION: "bob"}}, {"labels": {names.METERING_LABEL: "in-use"}}):
-        assert alice.patch(path_of(own), {"metadata": patch}).status == 403
+    bobs = add(bob, team, share("4Gi")).checked()
+    for patch in ({"annotations": {names.USER_ANNOTATION: "carol"}}, {"labels": {names.METERING_LABEL: "in-use"}}):
+        assert alice.patch(path_of(bobs), {"metadata": patch}).status == 403
+        # Her own manifest has these keys, so applying it again must work, and change nothing.
+        after = alice.patch(path_of(own), {"metadata": patch}).checked()["metadata"]
+        assert [after.get(field) for field in patch] == [own["metadata"].get(field) for field in patch]
     nic = add(alice, team, {"deviceClassName": "nic.example.com"}).checked()
     assert "gpufence" not in str(nic) + str(alice.create(team.pod(**using(nic))).checked())
     team.wait_for_use(gpus=2, memory="7Gi")

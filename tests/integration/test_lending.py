@@ -89,8 +89,10 @@ def test_a_loan_moves_home_and_nobody_else_can_change_its_lender(pool, rest):
     lender, borrower = pool(2, 1)
     lend(lender, borrower, 1)
     path, alice = f"/api/v1/namespaces/{borrower.namespace}/pods", bind(rest, "alice", "admin", borrower.namespace)
-    for name, label in (("home", lender.name), ("loan-0", None)):
+    for name, label in (("home", lender.name), ("loan-0", borrower.name)):
         assert alice.patch(f"{path}/{name}", {"metadata": {"labels": {names.LENDER_LABEL: label}}}).status == 403
+    removal = {"metadata": {"labels": {names.LENDER_LABEL: None}}}
+    assert alice.patch(f"{path}/loan-0", removal).checked()["metadata"]["labels"][names.LENDER_LABEL] == lender.name
     rest.delete(f"{path}/home").checked()
     wait_for_loans(lender, 0)
     borrower.wait_for_use(gpus=1)
