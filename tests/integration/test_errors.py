@@ -150,7 +150,7 @@ def test_fields_and_choices_of_a_later_release_are_read_past(cluster, installati
     bind(rest, "alice", "edit", team.namespace)
     assert team.name in cluster.admin.gpufence("projects").stdout
     for user in (cluster.admin, cluster.kubeconfig("alice")):
-        assert team.name in user.gpufence("pods", "-n", team.namespace).stdout
+        assert team.name in user.gpufence("pods", "-n", team.namespace, "-o", "wide").stdout
 
 
 def test_a_ledger_of_a_later_format_is_never_overwritten(cluster, installation, new_team, rest):

@@ -65,6 +65,7 @@ def test_a_thousand_containers_with_four_thousand_faults(installation, cluster, 
     assert max(peaks.values()) < 200, peaks
 
 
+@pytest.mark.alone
 def test_many_large_reviews_at_once(installation, new_team, rest):
     team = new_team()
     installation.start_webhooks(1)
