@@ -5,7 +5,6 @@ import ssl
 import threading
 from contextlib import contextmanager
 
-import aiohttp
 import pytest
 import urllib3
 
@@ -34,8 +33,6 @@ def endpoint(release, rest, tmp_path_factory):
 def forward(admin, endpoint, monkeypatch):
     """The Service, under its own name, through `kubectl port-forward`."""
     port, resolve = free_port(), socket.getaddrinfo
-    # JupyterHub brings aiodns along, and aiohttp would then resolve names without the socket module.
-    monkeypatch.setattr("aiohttp.connector.DefaultResolver", aiohttp.ThreadedResolver)
     monkeypatch.setattr(
         socket, "getaddrinfo", lambda host, *a, **k: resolve("127.0.0.1" if host == HOST else host, *a, **k)
     )

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import sys
 from collections import Counter
 
@@ -11,7 +12,7 @@ import urllib3
 from devtools.local.kubeconfig import output_of
 from devtools.local.nodes import gpu
 from devtools.local.processes import fetch, free_port
-from devtools.paths import EXAMPLES, ROOT
+from devtools.paths import CACHE, EXAMPLES, ROOT
 from devtools.waiting import wait_for
 from gpufence.api import names
 from tests.builders import pod
@@ -77,6 +78,15 @@ def team(new_team):
     return new_team(namespaces=["default"], quota={"gpus": 2}, perUser={"gpus": 1})
 
 
+def install_hub():
+    """Apart from ours: kopf and aiohttp would load libraries that it brings, and that the image does not have."""
+    python = CACHE / "jupyterhub/bin/python"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", python.parent.parent], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile"]
+    subprocess.run([*pip, "--constraint", ROOT / "constraints.txt", "jupyterhub-kubespawner"], check=True)
+    return python
+
+
 @pytest.fixture(scope="module")
 def hub(cluster, team, rest):
     port, config = free_port(), cluster.folder / "jupyterhub_config.py"
@@ -84,7 +94,7 @@ def hub(cluster, team, rest):
     bind(rest, "alice", "admin", "default")
     kubeconfig = cluster.kubeconfig("alice")
     process = cluster.spawn(
-        "hub", ["env", f"KUBECONFIG={kubeconfig.path}", sys.executable, "-m", "jupyterhub", "-f", config]
+        "hub", ["env", f"KUBECONFIG={kubeconfig.path}", install_hub(), "-m", "jupyterhub", "-f", config]
     )
     process.wait_until(lambda: fetch(f"http://127.0.0.1:{port}/hub/api/"))
 
