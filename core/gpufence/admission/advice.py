@@ -7,7 +7,7 @@ from itertools import islice
 
 from gpufence.api import names
 from gpufence.api.names import is_request_key
-from gpufence.kube.objects import Body, Pod, annotations_of, containers_of, labels_of, variable_of
+from gpufence.kube.objects import Body, Pod, annotations_of, containers_of, labels_of
 from gpufence.quantities import QuantityError, format_mib, parse_memory_mib
 from gpufence.quota.consumers import bounded_name
 from gpufence.refusals import MAX_MESSAGES
@@ -79,13 +79,14 @@ def removed_variable_warnings(pod: Pod, grant: Grant) -> Iterator[str]:
     for _, _, container in containers_of(pod):
         if not container.get("env") or (own := granted.get(container.get("name", ""))) is None:
             continue
+        stated = {entry.get("name") for entry in container["env"]}
         why = dict.fromkeys(PLUGIN_VARIABLES, "the device plugin sets it")
-        if not variable_of(container, names.QUOTA_VARIABLE):
+        if names.QUOTA_VARIABLE not in stated:
             why |= dict.fromkeys(HARD_LIMIT_VARIABLES, "it follows from the project's hardMemoryLimit")
         if grant.exclusive or not own.request.shareable_gpus:
             why |= dict.fromkeys((names.MEMORY_VARIABLE, names.THREADS_VARIABLE), "it gets whole devices, without MPS")
         for variable, reason in why.items():
-            if variable_of(container, variable):
+            if variable in stated:
                 yield f"container {quoted(own.request.name)}: {variable} is removed, because {reason}."
 
 
