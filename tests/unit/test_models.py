@@ -1,22 +1,27 @@
 """Models together with gangs and loans, through the pure functions, from real pods."""
 
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 
 from devtools.pool import Pool
 from gpufence.admission.decision import Context, decide
 from gpufence.admission.fleet import Fleet, KnownNode
+from gpufence.admission.models import find_models
+from gpufence.admission.sentences import describe
 from gpufence.api import names
+from gpufence.quota.model_choice import ModelChooser
 from gpufence.quota.models import label_keys_of
 from gpufence.quota.policy import lenders_of, policy_for
 from gpufence.requests.consumers import pod_consumer
-from tests.builders import GPU, SETTINGS, container, context, mutated, pod
+from tests.builders import GPU, SETTINGS, container, context, mutated, pod, usage
 from tests.lines import ENDS, gang
 from tests.models import PRODUCT, model, wants
 from tests.pools import PREEMPTIBLE, member
 
 LOAN = {"annotations": PREEMPTIBLE}
+STORED = {"uid": "1", "creationTimestamp": "2027-01-01T00:00:00Z"}
 
 
 class Teams(Pool):
@@ -107,3 +112,27 @@ def test_a_model_without_nodes_is_used_if_the_quota_on_the_others_is_too_small()
     known = context(models=[model("a100", gpus=2), model("h100")])._replace(reach_of=fleet.reach_of)
     chosen = [decide(pod(container(gpus=gpus), nodeSelector={"zone": "z"}), known).grant.models for gpus in (2, 4)]
     assert [[each.name for each in models] for models in chosen] == [["a100"], ["h100"]]
+
+
+def whole_gpus_only_on_h100(**quota):
+    nodes = [
+        KnownNode(name, {PRODUCT: name, names.SHARING_LABEL: sharing}, {GPU: 8}, {})
+        for name, sharing in (("L4", "mps"), ("H100", "none"))
+    ]
+    known = context(whenFull="Wait", models=[model("l4"), model("h100", **quota)])
+    return known._replace(reach_of=Fleet(nodes).reach_of)
+
+
+def test_a_pod_too_large_for_the_only_model_that_suits_it_is_not_put_on_another():
+    (refusal,) = decide(pod(container(gpus=4)), whole_gpus_only_on_h100(gpus=2)).verdict.refusals
+    assert "gpus of model h100: asked 4, the whole quota is 2" in describe(refusal)
+
+
+def test_a_gang_too_large_for_the_only_model_that_suits_it_is_warned_and_waits_for_that():
+    known = whole_gpus_only_on_h100(gpus=2)
+    member = pod(container(gpus=2), **gang(2, "g"))
+    assert "a gang of 2 such pods can never fit" in str(decide(member, known).verdict.warnings)
+    member["metadata"] |= STORED
+    waiting = pod_consumer(mutated(member, known), SETTINGS)
+    chooser = ModelChooser(known.project, partial(find_models, reach_of=known.reach_of), {})
+    assert [each.name for each in chooser.at_home([waiting] * 2, usage(4, 4), beside=())] == ["h100"]

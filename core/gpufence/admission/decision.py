@@ -36,6 +36,8 @@ from gpufence.requests.pod_claims import ClaimUse
 from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
 
+_UNDER_ENFORCE = "Audit: under Enforce, "
+
 
 class Context(NamedTuple):
     """Everything besides the object that a verdict depends on."""
@@ -117,6 +119,8 @@ def decide(pod: Pod, context: Context, *, mutated: bool = False) -> Decision:
             grant = models.with_models(pod, grant, policy.project, context.reach_of, mutated=mutated)
             found_refusals = chain(found_refusals, models.model_refusals(pod, grant, policy.project, mutated=mutated))
         refusals.extend(islice(found_refusals, max(0, MAX_MESSAGES - len(refusals))))
+        about_gang = gangs.pod_warnings(pod, grant, policy.project, context.user, context.lenders)
+        warnings = chain((_UNDER_ENFORCE + each if context.audit else each for each in about_gang), warnings)
 
     if policy is not None and grant.uses_gpus and not refusals:
         rooms = headroom(policy.project, context.user, InUse())
@@ -240,10 +244,7 @@ def _warnings(pod: Pod, grant: Grant, context: Context, reach: Reach | None) -> 
         yield from advice.removed_variable_warnings(pod, grant)
     if context.project is None or not grant.uses_gpus:
         return
-    prefix = "Audit: under Enforce, " if context.audit else ""
-    yield from (
-        prefix + each for each in gangs.pod_warnings(pod, grant, context.project, context.user, context.lenders)
-    )
+    prefix = _UNDER_ENFORCE if context.audit else ""
     yield from advice.replaced_user_warnings(pod, context.user)
     yield from loans.pod_warnings(pod, grant, context.project)
     yield from models.pod_warnings(pod, context.project)

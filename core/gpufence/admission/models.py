@@ -1,6 +1,7 @@
 """Which of its project's models a pod may get, by its own words and by the nodes that are known."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import cast
 
 from gpufence.admission.affinity import own_node_affinity, placed_node_affinity
@@ -8,10 +9,11 @@ from gpufence.admission.fleet import KnownNode, Reach, ReachOf, distinct_kinds
 from gpufence.api import names
 from gpufence.kube.objects import Body, Json, Pod, gates_of
 from gpufence.kube.selectors import could_select, required_terms
-from gpufence.quota.models import GpuModel, NodeNeeds, allowed_by, label_keys_of, model_named
+from gpufence.quota.models import GpuModel, ModelFinder, NodeNeeds, allowed_by, label_keys_of, model_named
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import Usage
 from gpufence.refusals import NoModel, NotMutated, Refusal
+from gpufence.requests.gangs import gang_size_of
 from gpufence.requests.grants import Grant
 from gpufence.requests.models import needs_of, pinned_model, wanted_model
 from gpufence.text import listed, quoted
@@ -90,10 +92,13 @@ def with_models(pod: Pod, grant: Grant, project: Project, reach_of: ReachOf | No
         pod = grant.conversion.pod if grant.conversion else pod
         pod = _with_affinity(pod, placed_node_affinity(pod, grant.placement))
     needs, counted = needs_of(pod, grant), grant.charge.plus(grant.named_claims)
-    models = tuple(model for model in models if project.could_hold(counted, model)) or models
-    found = find_models(needs, models, reach_of=reach_of) if reach_of else allowed_by(needs, models)
+    counted = counted.times(gang_size_of(pod)) if project.waits and not pod["spec"].get("nodeName") else counted
+    # In the order of ModelChooser.at_home, which has the last word on a pod that waits.
+    large_enough = tuple(model for model in models if project.could_hold(counted, model))
+    find: ModelFinder = partial(find_models, reach_of=reach_of) if reach_of else allowed_by
+    found = find(needs, large_enough) or find(needs, models)
     if not found and not pod["spec"].get("nodeName"):
-        found = allowed_by(needs, models)
+        found = allowed_by(needs, large_enough) or allowed_by(needs, models)
     return grant._replace(models=tuple(found[:1] if needs.names_a_claim else found))
 
 

@@ -21,11 +21,15 @@ class ModelChooser:
         self._tried: set[NodeNeeds] = set()
 
     def at_home(self, pods: Sequence[Consumer], charge: Usage, *, beside: Iterable[Consumer]) -> list[GpuModel]:
-        """Where no known node could take them, an autoscaler may yet add one."""
+        """They would rather wait for a larger quota than hold one on nodes that cannot take them. But where no known
+        node could, an autoscaler may yet add one."""
         models = _matching(map(self._model_labels, beside), self._project.models)
         large_enough = tuple(model for model in models if self._project.could_hold(charge, model))
-        return self._for_all(pods, large_enough, self._with_nodes) or (
-            self._for_all(pods, large_enough, allowed_by) or self._for_all(pods, models, allowed_by)
+        return (
+            self._for_all(pods, large_enough, self._with_nodes)
+            or self._for_all(pods, models, self._with_nodes)
+            or self._for_all(pods, large_enough, allowed_by)
+            or self._for_all(pods, models, allowed_by)
         )
 
     def on_loan(self, pods: Sequence[Consumer], lender: Project, *, beside: Iterable[Consumer]) -> list[GpuModel]:
