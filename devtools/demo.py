@@ -211,6 +211,7 @@ def _start(cluster: ControlPlane) -> None:
         SimulatedNode(installation=installation, name="dra-1", gpus=[gpu()], sharing="dra"),
     ]
     for node in nodes:
+        node.labels["nvidia.com/gpu.product"] = node.gpus[0]["model"].replace(" ", "-")
         node.register()
     for agent in [node.start_agent("--interval=1") for node in nodes]:
         agent.wait_until_ready()

@@ -19,6 +19,7 @@ from gpufence.kube.client import Api
 from gpufence.kube.conditions import is_ready
 from gpufence.kube.errors import ApiError
 from gpufence.kube.objects import Json, Node, Pod, labels_of
+from gpufence.kube.pods import has_ended
 from gpufence.quota.claim_index import Claim
 from gpufence.quota.codec import decode_ledger
 from gpufence.quota.consumers import Consumer
@@ -61,6 +62,8 @@ class ClusterState:
     _model_keys: frozenset[str] | None = None
     ask_reach: Callable[[str, Json], Reach | None] | None = None
     """For a user who may not read Nodes: given a namespace and a pod's constraints."""
+    has_pod: Callable[[str, str], bool] | None = None
+    """Given a namespace and a name. None without a cluster."""
 
     @property
     def nodes(self) -> list[KnownNode] | None:
@@ -148,8 +151,8 @@ class ClusterState:
 
 def no_answer_in(namespace: str) -> UnhealthyError:
     return UnhealthyError(
-        f"gpufence gave no answer in namespace {namespace}. Choose, with -n, one in which you may create pods. "
-        "If you may there, it is exempt, or admission is switched off."
+        f"you may not create pods in namespace {namespace}, or gpufence does not check them there: "
+        "name one of your project's namespaces with -n"
     )
 
 
@@ -182,6 +185,11 @@ async def ask_reach(api: Api, namespace: str, constraints: Json) -> Reach | None
             raise
         return None
     return view.reach if view else None
+
+
+async def has_live_pod(api: Api, namespace: str, name: str) -> bool:
+    pod = await if_allowed(api.find(f"/api/v1/namespaces/{namespace}/pods/{name}")) if name else None
+    return pod is not None and not has_ended(pod)
 
 
 async def read_claims(api: Api, namespace: str | None = None) -> list[Claim]:

@@ -16,7 +16,7 @@ from gpufence_cli.options import Target, dns_name
 from gpufence_cli.rendering import say
 from gpufence_cli.run import MIG_PREFIX, Request
 from gpufence_cli.views.available import find_quota_view, of_model
-from gpufence_cli.views.offers import Bound, Offer, offers_worth_waiting_for
+from gpufence_cli.views.offers import NO_NODE, Bound, Offer, offers_worth_waiting_for
 
 _MAX_COUNTS_OFFERED = 8
 _FIRST_MEMORY_MIB = 4096
@@ -59,7 +59,7 @@ def _ask_about_gpus(request: Request, view: QuotaView, policy: Policy) -> Reques
 
     counts = range(1, min(offer.allowed.most, _MAX_COUNTS_OFFERED) + 1)
     question = f"How many? (at most {offer.allowed.most}: {offer.allowed.why})"
-    gpus = counts[_choose(question, [_explain_count(offer, n) for n in counts], default=0)]
+    gpus = 1 if len(counts) == 1 else counts[_choose(question, [_explain_count(offer, n) for n in counts], default=0)]
     request = replace(request, gpus=gpus, model=offer.model)
     if offer.kind == "whole":
         return replace(request, resource=offer.resource, exclusive=True)
@@ -93,7 +93,11 @@ def _explain_kind(offer: Offer) -> str:
         "share": f"A share of a GPU{model}: capped memory and threads. For notebooks, inference and small jobs.",
         "whole": f"Whole GPUs{model}: no limits and no neighbours. For large training runs.",
     }.get(offer.kind, f"{offer.kind}{model}: a slice of fixed size, isolated in hardware.")
-    return what if offer.now.most else f"{what} None is free now, so the pod would wait."
+    if offer.now.most:
+        return what
+    if offer.now.why == NO_NODE:
+        return f"{what} No node has any, so the pod would run only if an autoscaler adds one."
+    return f"{what} None is free now, so the pod would wait."
 
 
 def _explain_count(offer: Offer, count: int) -> str:

@@ -127,13 +127,14 @@ class Request:
         }
 
 
-def _in_flags(message: str) -> str:
+def in_flags(message: str) -> str:
     """The webhook's advice names annotations, which someone who uses this command has never seen."""
     message = (
         re.sub(r'\n\(.*container "main"\)', "", message).replace("\n", " ").replace("annotate the pod with", "use")
     )
+    message = message.replace(" in a pod annotation, such as ", ", such as with ")
     for key, flag in _FLAGS.items():
-        message = re.sub(rf'(annotation )?{re.escape(key)}(: "true")?', flag, message)
+        message = re.sub(rf'(annotation )?{re.escape(key)}(: "true"|:)?', flag, message)
     return message
 
 
@@ -181,17 +182,17 @@ async def _tell_of_its_quota(api: Api, pod: Pod, *, dry_run: bool) -> None:
 
 async def create_pod(api: Api, request: Request, *, dry_run: bool, output: Format) -> None:
     body = request.pod(host_ipc=request.is_a_share and await _needs_host_ipc(api))
-    api.on_warning = lambda warning: complain(_in_flags(warning), prefix="warning")
+    api.on_warning = lambda warning: complain(in_flags(warning), prefix="warning")
     params = {"dryRun": "All"} if dry_run else {}
     try:
         pod = await api.request("POST", f"/api/v1/namespaces/{api.namespace}/pods", body, params=params)
     except ApiError as error:
         raise ApiError(
-            error.status, _in_flags(str(error).rpartition('gpufence.dev" denied the request: ')[2])
+            error.status, in_flags(str(error).rpartition('gpufence.dev" denied the request: ')[2])
         ) from error
     if not variable_of(pod["spec"]["containers"][0], names.QUOTA_VARIABLE):
         why = "the resource is not metered, the namespace is exempt or in Audit, or admission is off"
-        complain(f"gpufence set no limits on this pod: {why}", prefix="warning")
+        complain(f"this pod got no limits: {why}", prefix="warning")
     if is_for_programs(output):
         print_document(pod | {"metadata": {k: v for k, v in pod["metadata"].items() if k != "managedFields"}}, output)
         return

@@ -91,7 +91,7 @@ def parse_percentage(text: str, *, most: int | None = 100) -> int:
         return int(text)
     near = re.fullmatch(r"\s*([0-9]{1,9})(?:\.0+)?\s*%?\s*", text)
     if near and (most is None or int(near[1]) <= most):
-        raise QuantityError(f"{quoted(text)} is not a thread percentage: write {near[1]}")
+        raise QuantityError(f'{quoted(text)} is not a thread percentage: write "{near[1]}"')
     bounds = f" from 1 to {most}" if most else ""
     raise QuantityError(f"{quoted(text)} is not a thread percentage: write a whole number{bounds}, such as 25")
 

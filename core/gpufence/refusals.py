@@ -77,7 +77,8 @@ class OverCeiling(Refusal):
     dimension: Dimension
     asked: int
     ceiling: int
-    is_from_config: bool
+    project_ceiling: int
+    """0 if it has none. Where `ceiling` is another, that is the MPSConfig's."""
     source: str = ""
     """Where the pod states the amount."""
     sized_resource: str = ""

@@ -26,7 +26,8 @@ class Switch(_Section):
 
 
 class Image(_Section):
-    repository: Name
+    # Without a tag, which has a value of its own.
+    repository: Annotated[str, StringConstraints(pattern="^(.*/)?[^/:@]+$")]
     tag: str
     digest: Annotated[str, StringConstraints(pattern="^(sha256:[0-9a-f]{64})?$")]
     pull_policy: Literal["Always", "IfNotPresent", "Never"]
@@ -55,7 +56,7 @@ class Server(_Pods):
 
 
 class NetworkPolicy(_Section):
-    api_server_cidrs: list[Name]
+    api_server_cidrs: list[Annotated[str, StringConstraints(pattern="^[0-9a-fA-F:.]+/[0-9]+$")]]
 
 
 class Pipelines(Server, Switch):

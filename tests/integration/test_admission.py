@@ -135,7 +135,7 @@ def test_a_pod_made_again_from_its_own_yaml_is_treated_like_the_original(team, r
         (
             container(),
             {names.THREADS_ANNOTATION: "25%"},
-            'thread-percentage: "25%" is not a thread percentage: write 25',
+            'thread-percentage: "25%" is not a thread percentage: write "25"',
         ),
         (container(resource="nvidia.com/mig-3g.20gb"), None, "such as nvidia.com/mig-1g.5gb"),
         (container(gpus=None, env={DEVICES: "all"}), None, "asks for no GPU"),

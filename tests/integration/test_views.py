@@ -179,7 +179,7 @@ def test_run_creates_a_pod_or_gives_the_refusal(alice, team, rest):
     assert refused.returncode == 1
     assert '\nerror: GPU quota of user "alice"' in refused.stderr
     assert "or less (--memory)" in refused.stderr
-    assert "set no limits" in alice.gpufence(*words, "2Gi", "--resource", "nvidia.com/gpus", "--dry-run").stderr
+    assert "got no limits" in alice.gpufence(*words, "2Gi", "--resource", "nvidia.com/gpus", "--dry-run").stderr
     done = alice.gpufence(*words, "2Gi", "--", "python", "-c", "print()")
     assert 'warning: container "main" is capped by default at 50% of threads' in done.stderr
     stored = rest.delete(f"/api/v1/namespaces/{team.namespace}/pods/mine").checked()
@@ -218,7 +218,6 @@ class Terminal:
         (
             [
                 ("Choose", ""),
-                ("Choose", ""),
                 ("GPU memory", "2GB"),
                 ("write 2Gi", "99Gi"),
                 ("at least", "3Gi"),
@@ -227,7 +226,7 @@ class Terminal:
             "--memory 3Gi --threads 25",
         ),
         ([("Choose", "7"), ("from 1 to 3", "3"), ("2) 2 instances", "2")], "--gpus 2 --mig 1g.10gb"),
-        ([("Choose", "2"), ("1) 1 GPU (recommended)", "")], "--exclusive"),
+        ([("Choose", "2")], "--exclusive"),
     ],
 )
 def test_guided_run_in_a_terminal_prints_a_command_that_does_the_same(alice, team, answers, flags):

@@ -207,7 +207,7 @@ def test_after_a_switch_to_refuse_the_line_drains_within_the_quota(new_team, res
         ]
         team.edit(whenFull="Refuse")
         team.wait_until_counted()
-        assert team.create().status == 403
+        assert "in use 3 of 1 (2 of it kept for pods that wait)" in team.create().message
         finish(rest, *pods)
 
 

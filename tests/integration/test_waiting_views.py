@@ -68,6 +68,9 @@ def test_the_other_views_know_of_waiting(cluster, installation, team):
     assert f"{team.namespace}/large-0 has waited" in cluster.admin.gpufence("doctor").stdout
     checked = alice.gpufence("check", "-f", "-", stdin=json.dumps(team.pod()))
     assert (checked.returncode, "it would wait for the GPU quota" in checked.stdout) == (0, True)
+    again = alice.gpufence("check", "-f", "-", stdin=json.dumps(team.pod(name="running-0"))).stdout
+    assert ("would wait" in again, "exists already" in again) == (False, True)
+    assert f"{team.namespaces[1]}  secret" in cluster.admin.gpufence("queue", "-A").stdout
     webhook = installation.webhooks[0]
     assert webhook.metric("gpufence_project_waiting_pods", project=team.name) == 5
     assert webhook.metric("gpufence_wait_duration_seconds_count", project=team.name) == 2

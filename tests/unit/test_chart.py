@@ -39,6 +39,8 @@ def test_the_charts_defaults_are_the_commands_defaults():
         ({"mode": "audit"}, "mode"),
         ({"webhook": {"replica": 1}}, "replica"),
         ({"sizedResources": ["no-group"]}, "sizedResources"),
+        ({"image": {"repository": "example.com:5000/gpufence:0.2.0"}}, "repository"),
+        ({"webhook": {"networkPolicy": {"apiServerCidrs": ["10.0.0.1"]}}}, "apiServerCidrs"),
         ({"tls": {"mode": "existingSecret", "secretName": "mine"}}, "tls.caBundle"),
     ],
 )

@@ -36,7 +36,7 @@ def test_an_unreachable_cluster_is_one_line(tmp_path, command):
     ("flags", "words"),
     [
         (["--memory", "2GB"], '--memory: "2GB" is not a memory amount: write 2Gi'),
-        (["--threads", "25%"], "write 25"),
+        (["--threads", "25%"], 'write "25"'),
         (["--mig", "small"], "not a MIG profile"),
         (["--exclusive", "--memory", "2Gi"], "choose one of"),
         (["--guided", "--gpus", "2"], "leave out the flags"),

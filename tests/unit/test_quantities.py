@@ -36,7 +36,7 @@ def test_a_count_is_a_whole_number(text):
 
 
 def test_a_percent_sign_is_told_to_go():
-    with pytest.raises(QuantityError, match=r"write 25$"):
+    with pytest.raises(QuantityError, match=r'write "25"$'):
         quantities.parse_percentage("25%")
 
 

@@ -18,7 +18,7 @@ from gpufence_cli.check.judging import Result, judge
 from gpufence_cli.check.manifests import CONFIG, NAMESPACE, PROJECT, read_manifests
 from gpufence_cli.check.policies import add_policy
 from gpufence_cli.cluster import on_cluster
-from gpufence_cli.cluster_state import ClusterState, ask_reach, own_name, read_cluster_state
+from gpufence_cli.cluster_state import ClusterState, ask_reach, has_live_pod, own_name, read_cluster_state
 from gpufence_cli.failures import BAD_INPUT, REFUSED, complain
 from gpufence_cli.options import Format, Target
 from gpufence_cli.rendering import format_amounts, is_for_programs, print_document, say
@@ -37,6 +37,7 @@ def run_check(files: Sequence[Path], policy: Sequence[Path] | None, target: Targ
     else:
         state, user = on_cluster(target, partial(_cluster_world, wanted=reading.namespaces))
         state.ask_reach = _reach_asker(target)
+        state.has_pod = lambda namespace, name: on_cluster(target, lambda api: has_live_pod(api, namespace, name))
 
     # Policies among the files apply to the other files, wherever they stand.
     judged: dict[int, list[Result]] = {}

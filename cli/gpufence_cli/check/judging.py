@@ -9,7 +9,7 @@ from gpufence.admission.decision import Context, Decision, decide, quota_refusal
 from gpufence.admission.patch import variables_by_container
 from gpufence.admission.pod_groups import Group, group_warnings, replicas_at
 from gpufence.admission.search import Template, Unjudged, search
-from gpufence.admission.sentences import describe, describe_excesses, quota_owner
+from gpufence.admission.sentences import describe, describe_excesses, describe_in_audit, quota_owner
 from gpufence.admission.verdict import Verdict
 from gpufence.documents import FieldPath, format_path
 from gpufence.kube.objects import Json, Pod
@@ -111,7 +111,10 @@ def _pod(manifest: Manifest, template: Template, blank: Result, context: Context
     if context.policy is not None and not verdict.refusals:
         project = context.policy.project
         if found := excesses_of_each(headroom(project, context.user, state.in_use(context)), grant.charges):
-            if context.waits and context.gates(template.pod, grant):
+            if manifest.kind == ("", "Pod") and state.has_pod and state.has_pod(context.namespace, manifest.name):
+                exists = "a pod of this name exists already, so this one is not judged against the free quota."
+                verdict = Verdict(warnings=(*verdict.warnings, exists))
+            elif context.waits and context.gates(template.pod, grant):
                 owner = quota_owner(project.name, found)
                 waits = f"it would wait for the GPU quota of {owner}: {describe_excesses(found)}."
                 if project.pool and is_preemptible(template.pod) and not found[0].room.user:
@@ -166,7 +169,7 @@ def _check_shape(manifest: Manifest, template: Template, state: ClusterState) ->
 def _with_verdict(result: Result, verdict: Verdict, *, audit: bool = False) -> Result:
     refusals, warnings = [describe(refusal) for refusal in verdict.refusals], list(verdict.warnings)
     if audit:
-        refusals, warnings = [], [*(f"Audit: Enforce would refuse this: {each}" for each in refusals), *warnings]
+        refusals, warnings = [], [*map(describe_in_audit, verdict.refusals), *warnings]
     return replace(result, verdict="refused" if refusals else "admitted", refusals=refusals, warnings=warnings)
 
 

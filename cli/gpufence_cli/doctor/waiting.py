@@ -29,8 +29,8 @@ async def check_waiting(api: Api, facts: Facts) -> list[Outcome]:
             "Waiting pods that no freed quota will start",
             list(_stuck(lines)),
             "warning",
-            "Raise the quota, complete the gang, or delete them. With the webhook gone for good, a cluster admin can "
-            "run gpufence release.",
+            "Raise the quota, add the model, complete the gang, or delete them. With the webhook gone for good, a "
+            "cluster admin can run gpufence release.",
         ),
         outcome_of(
             "Gangs that have not all found a node",

@@ -7,6 +7,7 @@ from gpufence.kube.client import Api
 from gpufence.kube.objects import Json
 from gpufence.quantities import format_mib
 from gpufence.quota.policy import Policy
+from gpufence.quota.usage import NOTHING
 from gpufence.text import counted, listed, quoted
 from gpufence_cli.cluster_state import own_name, read_cluster_state
 from gpufence_cli.failures import REFUSED, complain
@@ -54,6 +55,8 @@ async def show_available(api: Api, *, user: str | None, model: str | None, outpu
                 else "Nobody waits now"
             )
             say(f"A pod that does not fit waits for its turn. {ahead}.")
+        if view.lent != NOTHING:
+            say("A pod that needs quota which is lent takes it back, once the loan has run for its minRuntime.")
         if policy.project.pool:
             say(f"With --preemptible, it may also borrow idle quota in pool {policy.project.pool}.")
     else:

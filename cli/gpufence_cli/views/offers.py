@@ -15,6 +15,7 @@ from gpufence.quota.policy import Policy
 from gpufence.quota.usage import NOTHING, Usage
 from gpufence.requests.placement import Placement
 
+NO_NODE = "no node has any"
 _CEILING = "the ceiling per container"
 
 
@@ -118,7 +119,7 @@ class _Offers:
             nodes = self._nodes(resource, placement)
             free = Bound(
                 max((node.free[resource] for node in nodes), default=0),
-                "what is free on one node" if nodes else "no node has any",
+                "what is free on one node" if nodes else NO_NODE,
             )
             now = allowed if allowed.most <= free.most else free
         return Offer(kind, resource, allowed, now, model=self._model or None)
@@ -142,6 +143,8 @@ class _Offers:
                 how_full = f"{used} of {limit} in use" if room.limit else "none allowed"
                 if room.lent:
                     how_full += f", {format_amount(dimension, room.lent)} of it lent"
+                if room.promised:
+                    how_full += f", {format_amount(dimension, room.promised)} of it kept for pods that wait"
                 yield Bound(room.free, f"{whose} of {dimension.resource} ({how_full})")
 
 

@@ -261,6 +261,16 @@ def _print(entries: list[Json], holds: list[Json], reservations: list[Json], *, 
         complain("some of these GPUs are simulated", prefix="note")
 
 
+def _granted(entry: Json) -> str:
+    """What has no cap is shown by its charge, so that a table adds up to the quota in use."""
+    charge = entry["charge"]
+    if entry["grantedBytes"]:
+        return gib(entry["grantedBytes"])
+    if charge["exclusiveGpus"]:
+        return counted(charge["exclusiveGpus"], "GPU")
+    return "-" if charge["memory"] == "0" else f"({charge['memory']})"
+
+
 def _row(entry: Json) -> list[Cell]:
     age = datetime.now(UTC) - datetime.fromisoformat(entry["since"])
     remarks = [*entry["findings"], *(word for key, word in _REMARKS.items() if entry[key])]
@@ -268,7 +278,7 @@ def _row(entry: Json) -> list[Cell]:
         *(entry[key] or "-" for key in ("namespace", "name", "project", "lender", "user", "status", "node", "model")),
         ",".join(map(short_uuid, entry["gpuUuids"])) or str(entry["charge"]["gpus"] or "-"),
         format_duration(age.total_seconds()),
-        gib(entry["grantedBytes"]),
+        _granted(entry),
         "stale" if entry["stale"] else gib(entry["usedBytes"]),
         percent(entry["utilizationPercent"]),
         ",".join(sorted(set(entry["capHeldBy"].values()))) or "-",

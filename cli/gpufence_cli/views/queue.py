@@ -108,7 +108,8 @@ def _no_project(api: Api) -> UnhealthyError:
 
 
 def _print(entries: list[Json], *, wide: bool) -> None:
-    narrow = (*_NARROW, "PROJECT") if len({each["project"] for each in entries}) > 1 else _NARROW
+    differing = [key.upper() for key in ("project", "namespace") if len({each[key] for each in entries}) > 1]
+    narrow = (*_NARROW, *differing)
     rows = [_row(entry, wide=wide) for entry in entries]
     print_table(_HEADINGS, rows, right=("PLACE", "PRIORITY", "WAITED"), only=narrow, wide=wide)
     if not wide:
@@ -117,7 +118,9 @@ def _print(entries: list[Json], *, wide: bool) -> None:
 
 def _row(entry: Json, *, wide: bool) -> list[Cell]:
     request = entry["request"]
-    in_short = counted(request["gpus"], "GPU") + (f", {request['memory']}" if request["memory"] != "0" else "")
+    in_short = counted(request["gpus"], "whole GPU" if request["exclusiveGpus"] == request["gpus"] else "GPU")
+    if request["memory"] != "0":
+        in_short += f", {request['memory']}"
     return [
         *(str(entry[key] or "-") for key in ("project", "place", "namespace", "name", "user")),
         str(entry["priority"]),

@@ -58,9 +58,10 @@ def _over_ceiling(container: ContainerGrant, policy: Policy) -> Iterator[Refusal
     gpus = sum(units.number for units in request.units)
     max_gpus = min(limits.max_gpus or MAX_GPUS_PER_CONTAINER, MAX_GPUS_PER_CONTAINER)
     if gpus > max_gpus:
-        yield over(dimension=GPUS, asked=gpus, ceiling=max_gpus, is_from_config=limits.max_gpus != of_project.gpus)
+        most = min(of_project.gpus or MAX_GPUS_PER_CONTAINER, MAX_GPUS_PER_CONTAINER)
+        yield over(dimension=GPUS, asked=gpus, ceiling=max_gpus, project_ceiling=most)
     if max_mib := limits.max_memory_mib:
-        over_memory = partial(over, dimension=MEMORY, ceiling=max_mib, is_from_config=max_mib != of_project.memory)
+        over_memory = partial(over, dimension=MEMORY, ceiling=max_mib, project_ceiling=of_project.memory)
         if request.memory_mib and container.memory_mib > max_mib:
             yield over_memory(asked=container.memory_mib, source=request.memory_mib.source)
         for units in request.units:
@@ -71,7 +72,7 @@ def _over_ceiling(container: ContainerGrant, policy: Policy) -> Iterator[Refusal
             dimension=THREADS,
             asked=container.threads,
             ceiling=limits.max_threads,
-            is_from_config=limits.max_threads != of_project.thread_percentage,
+            project_ceiling=of_project.thread_percentage,
             source=request.threads.source,
         )
 

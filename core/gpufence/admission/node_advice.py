@@ -57,7 +57,8 @@ class _Nowhere:
             missing = [name for name in self._units if name not in self._offered] or list(self._units)
             if self._offered == [names.GPU_CLASS]:
                 return "the nodes hand out their GPUs through DRA. Have the project's allocation set to DRA."
-            cure = f"Ask for one of {listed(self._offered, most=5)}." if self._offered else self._about_autoscalers()
+            others = [name for name in self._offered if name != names.GPU_CLASS]
+            cure = f"Ask for one of {listed(others, most=5)}." if others else self._about_autoscalers()
             return f"no node offers {' with '.join(missing[:3])}. {cure}"
         if not self._selected:
             return f"no GPU node matches its {selector_name(self._pod)}. {self._about_autoscalers()}"

@@ -44,6 +44,8 @@ def decide_project(
             f"pods that wait in a removed namespace are all released, unless it joins another project within "
             f"{MOVE_SECONDS} s."
         )
+    if old and old.pool and not project.waits:
+        warnings.append("pods of other projects that run on this quota will be evicted, each after its minRuntime.")
     is_new_pool = project.pool and not (old and old.pool == project.pool)
     if is_new_pool and not lenders_of(project, others):
         warnings.append(f"no other project that waits is in pool {quoted(project.pool)} yet.")
@@ -58,6 +60,8 @@ def _surprises(project: Project) -> Iterator[str]:
     spec = project.spec
     if not spec.namespaces and spec.namespace_selector is None:
         yield "this project has no namespaces: set spec.namespaces or spec.namespaceSelector."
+    if (selector := spec.namespace_selector) and not (selector.match_labels or selector.match_expressions):
+        yield "an empty spec.namespaceSelector matches every namespace."
     if spec.idle.action == "Evict" and not spec.idle.after:
         yield "spec.idle.action has no effect without spec.idle.after."
     if "exclusive_gpus" in spec.quota.model_fields_set and EXCLUSIVE_GPUS not in project.quota:
@@ -87,7 +91,8 @@ def decide_config(config: ConfigSpec, *, old: ConfigSpec | None, project: Projec
         return Verdict(
             refusals, (f"namespace {quoted(namespace)} belongs to no GPUProject, so this has no effect yet.",)
         )
-    return Verdict(refusals)
+    zeros = (key for key, amount in config.max.model_dump(by_alias=True, exclude_unset=True).items() if not amount)
+    return Verdict(refusals, tuple(f"spec.max.{key}: 0 sets no limit, so the project's applies." for key in zeros))
 
 
 def config_overruns(config: ConfigSpec, project: Project | None) -> Iterator[ConfigOverCeiling]:

@@ -76,6 +76,8 @@ class QuotaView(BaseModel):
     """Part of `used`."""
     lent: EncodedUsage = NOTHING
     """Likewise."""
+    promised: EncodedUsage = NOTHING
+    """Likewise."""
     loans: list[Loan] = []
     dra: DraSupport | None = None
     waiting_pods: int = 0
@@ -97,6 +99,7 @@ class QuotaView(BaseModel):
             project=self.used,
             user=self.used_by_user,
             lent=self.lent,
+            promised=self.promised,
             held=total(Usage.from_json(hold["held"]) for hold in self.holds if hold["user"] != self.user),
             reserved=total(each.amounts for each in self.reserved),
             reserved_by_user=total(each.amounts for each in self.reserved if each.user == self.user),
@@ -128,6 +131,7 @@ def quota_view_in(
         used=in_use.project,
         used_by_user=in_use.user,
         lent=in_use.lent,
+        promised=in_use.promised,
         holds=project_status_of(project).get("holds", []),
         waiting_pods=project_status_of(project).get("waitingPods", 0),
         reserved=_named_only_in(context.namespace, reserved),

@@ -27,6 +27,12 @@ def describe(refusal: Refusal) -> str:
     raise NotImplementedError(f"{type(refusal).__name__} has no sentence")
 
 
+def describe_in_audit(refusal: Refusal) -> str:
+    """Nothing is to be retried, and a warning is one line, in which a command must come last to be copied."""
+    text = describe(refusal).partition(f"\n({_WORTH_RETRYING}")[0]
+    return f"Audit: Enforce would refuse this: {text}"
+
+
 def _in_project(refusal: Refusal, text: str) -> str:
     return f'project "{refusal.project}": {text}' if refusal.project else text
 
@@ -85,7 +91,10 @@ def _over_ceiling(refusal: refusals.OverCeiling) -> str:
         asked += f" ({refusal.sized_resource})"
     else:
         advice = f"Ask for {ceiling} or less ({refusal.source})"
-    where = "the namespace's MPSConfig" if refusal.is_from_config else "the GPUProject"
+    where = "the GPUProject"
+    if refusal.ceiling != refusal.project_ceiling:
+        both = 0 < refusal.project_ceiling < refusal.asked
+        where = "the GPUProject and the namespace's MPSConfig" if both else "the namespace's MPSConfig"
     return (
         f'container {quoted(refusal.container)} is over the ceiling of project "{refusal.project}": '
         f"{refusal.dimension.resource}: asked {asked}, limit {ceiling} per container.\n"
@@ -175,6 +184,8 @@ def _in_use(room: Headroom) -> str:
         text += f" ({format_amount(room.dimension, room.held)} of it held for users whose pods ended)"
     if room.lent:
         text += f" ({format_amount(room.dimension, room.lent)} of it lent)"
+    if room.promised:
+        text += f" ({format_amount(room.dimension, room.promised)} of it kept for pods that wait)"
     if room.reserved:
         text += f" ({format_amount(room.dimension, room.reserved)} of it reserved for pods that do not exist yet)"
     return text

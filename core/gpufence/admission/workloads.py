@@ -115,6 +115,11 @@ def _fit_warnings(workload: Json, context: Context, charge: Usage, rooms: list[H
     if found := excesses(rooms, charge.times(replicas)):
         borrows = context.project and context.project.pool and is_preemptible(template_of(workload))
         outcome = "Some will borrow, or wait." if borrows and not found[0].room.user else ""
+        if context.waits and gang_size_of(template_of(workload)) >= replicas > 1:
+            # One that can never fit has a warning of its own.
+            if any(asked > room.limit for room, asked in found):
+                return
+            outcome = "They will borrow, or wait together." if outcome else "They will wait together."
         yield does_not_fit(counted(replicas, "pod"), found, context, outcome=outcome)
     elif found := excesses(rooms, charge.times(replicas + surge)):
         pods = f"{counted(replicas, 'pod')} and a rollout surge of {surge}"

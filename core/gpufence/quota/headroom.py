@@ -28,6 +28,8 @@ class InUse(NamedTuple):
     """The same of `user`."""
     lent: Usage = NOTHING
     """The part of `project` that other projects' pods hold."""
+    promised: Usage = NOTHING
+    """The part of `project` that new pods must leave to those that still wait, under Refuse."""
 
 
 class Headroom(NamedTuple):
@@ -41,6 +43,7 @@ class Headroom(NamedTuple):
     held: int
     reserved: int
     lent: int = 0
+    promised: int = 0
 
     @property
     def free(self) -> int:
@@ -56,8 +59,9 @@ class Excess(NamedTuple):
 
 def headroom(project: Project, user: str | None, in_use: InUse) -> list[Headroom]:
     """Return each of the project's limits, and then each of the user's own."""
+    parts = (in_use.held, in_use.reserved, in_use.lent, in_use.promised)
     rooms = [
-        Headroom(each, limit, in_use.project[each], None, in_use.held[each], in_use.reserved[each], in_use.lent[each])
+        Headroom(each, limit, in_use.project[each], None, *(part[each] for part in parts))
         for each, limit in project.quota.items()
     ]
     if user:

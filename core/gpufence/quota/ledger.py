@@ -144,7 +144,7 @@ class Ledger:
 class Batch:
     """Reservations added to one ledger, each judged with those before it."""
 
-    def __init__(self, ledger: Ledger, project: Project) -> None:
+    def __init__(self, ledger: Ledger, project: Project, *, for_new_pods: bool = False) -> None:
         self._ledger = ledger
         self._project = project
         self._reservations = {reservation.uid: reservation for reservation in ledger.reservations}
@@ -152,7 +152,8 @@ class Batch:
         self._users = dict(ledger.users)
         self._held = held_by_user(ledger.holds)
         self._lent = ledger.all_lent
-        self.total = ledger.used.plus(self._lent).plus(total(self._held.values()))
+        self._promised = ledger.line.promised if for_new_pods else NOTHING
+        self.total = ledger.used.plus(self._lent).plus(self._promised).plus(total(self._held.values()))
         self._reserved_total = NOTHING
         self.reserved: list[tuple[Reservation, Usage]] = []
         """Each reservation that takes any quota, and how much."""
@@ -176,6 +177,7 @@ class Batch:
             held=total(self._held.values()).beyond(own_holds),
             reserved=self._reserved_total,
             lent=self._lent,
+            promised=self._promised,
             reserved_by_user=own.beyond(self._ledger.users.get(user, NOTHING)),
         )
 
@@ -217,4 +219,4 @@ class Batch:
 
 
 def in_use(ledger: Ledger | None, project: Project | None, user: str | None) -> InUse:
-    return Batch(ledger, project).in_use(user or "") if ledger and project else InUse()
+    return Batch(ledger, project, for_new_pods=True).in_use(user or "") if ledger and project else InUse()

@@ -147,5 +147,4 @@ class Reserver:
             if (_Kinds.MISSING if each.uid in ledger.missing else _Kinds.EXPECTED) in kinds
         ]
         counted += (each.reservation for each in provisional)
-        used = ledger.used.plus(ledger.line.promised)
-        return Batch(replace(ledger, used=used, reservations=tuple(counted)), self._project)
+        return Batch(replace(ledger, reservations=tuple(counted)), self._project, for_new_pods=True)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, cast
 import orjson
 
 from gpufence.admission.decision import Context
-from gpufence.admission.sentences import describe
+from gpufence.admission.sentences import describe, describe_in_audit
 from gpufence.admission.verdict import Verdict
 from gpufence.api import names
 from gpufence.kube.objects import Json, Pod
@@ -135,7 +135,7 @@ def encode_answer(review: Review, answer: Answer) -> bytes:
         case "refused" | "replied":
             response["status"] = {"code": 403, "reason": "Forbidden", "message": answer.reply or answer.message}
         case "would_refuse":
-            warnings[:0] = [f"Audit: Enforce would refuse this: {describe(each)}" for each in answer.verdict.refusals]
+            warnings[:0] = map(describe_in_audit, answer.verdict.refusals)
             response["auditAnnotations"] = {"would-refuse": printable(answer.message)}
     if warnings:
         response["warnings"] = [printable(warning) for warning in warnings[:MAX_MESSAGES]]
