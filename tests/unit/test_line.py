@@ -1,101 +1,15 @@
-"""The pure line: its order by example, and its promises as properties."""
+"""The pure line: its order by example."""
 
 import itertools
-from collections import Counter
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from gpufence.admission.line_view import places_in
-from gpufence.api import names
 from gpufence.quota import line, ranking
-from gpufence.quota.codec import decode_ledger, encode_ledger
-from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import State
-from gpufence.quota.dimensions import GPUS, MEMORY
-from gpufence.quota.ledger import Stamp
 from gpufence.quota.line import is_full
 from gpufence.quota.policy import Project
-from gpufence.quota.recount import View, recount
-from gpufence.quota.usage import total
-from gpufence.requests.consumers import pod_consumer
-from tests.builders import SETTINGS, container, pod, project
-
-OVERTAKE = 100
-GATE = {"name": names.QUOTA_GATE}
-
-
-class World:
-    """One project, whose grants take effect at once."""
-
-    def __init__(self, gpus=4, *, settings=SETTINGS, **spec):
-        spec = {"quota": {"gpus": gpus}, "whenFull": "Wait", "queue": {"overtakeFor": f"{OVERTAKE}s"}} | spec
-        self.project, self.settings = Project.from_object(project(**spec)), settings
-        self.index, self.pods, self.ledger, self.now = ConsumerIndex(), {}, None, 1
-        self._versions = itertools.count(1)
-        self.serve()
-
-    def add(self, name, gpus=1, *, user="alice", gang=None, size=2, memory=None, owned=False, **spec):
-        annotations = {names.USER_ANNOTATION: user}
-        if gang:
-            annotations |= {names.GANG_ANNOTATION: gang, names.GANG_SIZE_ANNOTATION: str(size)}
-        spec = {"schedulingGates": [GATE], "restartPolicy": "Never"} | spec
-        body = pod(container(gpus=gpus), name=name, memory=memory, annotations=annotations, **spec)
-        body["metadata"]["uid"] = name.replace(".", "_")
-        body["metadata"]["ownerReferences"] = [{"controller": owned}]
-        record = pod_consumer(body, SETTINGS)
-        self._set(name, record._replace(created=self.now + next(self._versions) / 1e6))
-
-    def end(self, name, *, succeeded=False):
-        record = self.pods[name]
-        if succeeded:
-            self._set(
-                name, record._replace(state=State.ENDED, membership=record.membership._replace(has_succeeded=True))
-            )
-        else:
-            self._set(name, None)
-
-    def serve(self):
-        """The pods that are released, in their order."""
-        stamp = Stamp("lease", 1, next(self._versions))
-        facts = {"resettable": (), "expired": (), "missing": (), "settings": self.settings, "now": self.now}
-        counted = recount(
-            self.ledger,
-            View(consumers=self.index, stamp=stamp, **facts),
-            project=self.project,
-            owned=frozenset({"dev"}),
-            others=(),
-        )
-        self.ledger = decode_ledger(encode_ledger(counted))
-        for grant in self.ledger.reservations:
-            record = self.pods[grant.name]
-            self._set(grant.name, record._replace(state=State.ADMITTED, node="node", released_at=self.now))
-        return [grant.name for grant in self.ledger.reservations]
-
-    def places(self):
-        self.serve()
-        self.serve()
-        found = places_in(self.ledger, self.project, self.pods.values(), now=self.now)
-        return [(each.place, each.name, each.cause) for each in found]
-
-    def used(self, user=None):
-        running = (each for each in self.pods.values() if each.is_charged and user in (None, each.shape.user))
-        return total(each.shape.basis.stated for each in running)
-
-    def _set(self, name, record):
-        self.index.observe(self.pods.pop(name, None), record, now=self.now, version=next(self._versions))
-        if record:
-            self.pods[name] = record
-
-
-def full(gpus=4, **spec):
-    """Of pods r0, r1… of alice's."""
-    world = World(gpus, **spec)
-    for number in range(gpus):
-        world.add(f"r{number}")
-    assert len(world.serve()) == gpus
-    return world
+from tests.builders import SETTINGS, project
+from tests.line_world import GATE, OVERTAKE, World, full
 
 
 def test_the_line_goes_by_priority_then_the_smallest_share_then_age():
@@ -316,89 +230,3 @@ def test_one_users_full_line_does_not_lock_the_others_out():
         return [is_full(world.ledger.line, each, max_pods=5) for each in ("alice", "bob")]
 
     assert [add("alice", 4), add("alice", 1), add("carol", 5)] == [[False, False], [True, False], [True, True]]
-
-
-USERS = st.sampled_from(["alice", "bob", "carol"])
-JOBS = st.tuples(USERS, st.integers(1, 3), st.integers(1, 3), st.sampled_from(["1Gi", "3Gi"]), st.integers(0, 1))
-STEPS = st.lists(st.one_of(JOBS, st.integers(0, 20)), max_size=40)
-QUOTA = {"quota": {"gpus": 6, "memory": "12Gi"}, "perUser": {"gpus": 4}}
-
-
-def add_job(world, name, user, size, gpus, memory, priority):
-    for number in range(size):
-        gang = name if size > 1 else None
-        world.add(f"{name}.{number}", gpus, user=user, gang=gang, size=size, memory=memory, priority=priority)
-
-
-def jobs_of(world, state):
-    jobs = {}
-    for name, record in world.pods.items():
-        if record.state is state:
-            jobs.setdefault(name.partition(".")[0], []).append(record)
-    return jobs
-
-
-def replay(world, steps):
-    """A step adds a job, or ends one."""
-    for number, step in enumerate(steps):
-        world.now += 10
-        if type(step) is tuple:
-            add_job(world, f"job{number}", *step)
-        elif running := list(jobs_of(world, State.ADMITTED).values()):
-            for record in running[step % len(running)]:
-                world.end(record.name)
-        yield world.serve()
-
-
-def fits(world, records):
-    asked, user = total(each.shape.basis.stated for each in records), records[0].shape.user
-    after = world.used().plus(asked)
-    return after[GPUS] <= 6 and after[MEMORY] <= 12 * 1024 and world.used(user)[GPUS] + asked[GPUS] <= 4
-
-
-@settings(max_examples=200)
-@given(STEPS, st.sampled_from(["0s", "30s", "1h"]))
-def test_no_limit_is_exceeded_and_no_gang_is_released_in_part(steps, overtake_for):
-    world = World(**QUOTA, queue={"overtakeFor": overtake_for})
-    for released in replay(world, steps):
-        assert (world.used()[GPUS] <= 6, world.used()[MEMORY] <= 12 * 1024) == (True, True)
-        assert all(world.used(user)[GPUS] <= 4 for user in ("alice", "bob", "carol"))
-        for job, count in Counter(name.partition(".")[0] for name in released).items():
-            assert count == steps[int(job.removeprefix("job"))][1]
-
-
-@settings(max_examples=200)
-@given(STEPS, st.sampled_from([0, 30, 3600]))
-def test_no_quota_is_idle_while_a_pod_that_may_go_is_waiting(steps, overtake_for):
-    world = World(**QUOTA, queue={"overtakeFor": f"{overtake_for}s"})
-    for _ in replay(world, steps):
-        waiting = list(jobs_of(world, State.WAITING).values())
-        for job in (job for job in waiting if fits(world, job)):
-            # Its only excuse is a job of no lower priority, which has waited its time and does not fit.
-            assert any(
-                other[0].shape.priority >= job[0].shape.priority
-                and world.now - int(other[0].created) >= overtake_for
-                and not fits(world, other)
-                for other in waiting
-            )
-
-
-@settings(max_examples=60)
-@given(st.integers(2, 6), st.booleans(), st.lists(st.tuples(USERS, st.integers(1, 4)), min_size=1, max_size=5))
-def test_an_endless_stream_of_small_pods_starves_nobody(gpus, as_gang, stream):
-    """However the small ones are timed, as long as each ends."""
-    world, ends, arrivals = World(6), {}, itertools.cycle(stream)
-    for tick in range(40):
-        if tick == 5:
-            add_job(world, "large", "alice", *((gpus, 1) if as_gang else (1, gpus)), "1Gi", 0)
-        for number in range(3):
-            user, ticks = next(arrivals)
-            world.add(f"small{tick}-{number}-{ticks}", user=user)
-        for name in ends.pop(tick, ()):
-            world.end(name)
-        for name in world.serve():
-            if name.startswith("large"):
-                return
-            ends.setdefault(tick + int(name[-1]), []).append(name)
-        world.now += OVERTAKE / 4
-    raise AssertionError("the large job never started")
