@@ -167,9 +167,10 @@ def _check_shape(manifest: Manifest, template: Template, state: ClusterState) ->
 
 
 def _with_verdict(result: Result, verdict: Verdict, *, audit: bool = False) -> Result:
-    refusals, warnings = [describe(refusal) for refusal in verdict.refusals], list(verdict.warnings)
     if audit:
-        refusals, warnings = [], [*map(describe_in_audit, verdict.refusals), *warnings]
+        refusals, warnings = [], [*map(describe_in_audit, verdict.refusals), *verdict.warnings]
+    else:
+        refusals, warnings = list(map(describe, verdict.refusals)), list(verdict.warnings)
     return replace(result, verdict="refused" if refusals else "admitted", refusals=refusals, warnings=warnings)
 
 
