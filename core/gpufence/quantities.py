@@ -77,13 +77,15 @@ def parse_mps_memory_mib(text: str) -> int:
     for entry in text.split(","):
         match = _MPS_ENTRY.fullmatch(entry.strip())
         if match is None:
-            raise QuantityError(f"{quoted(text)} is not an MPS memory limit: write 0=2048M or 0=2G, one entry per GPU")
+            raise QuantityError(f"{quoted(text)} is not an MPS memory limit: write 0=2048M or 0=2G")
         amounts.append(int(match[1]) * (1024 if match[2] == "G" else 1))
     return max(amounts) if all(amounts) else 0
 
 
-def format_mps_memory(mib: int, *, gpus: int) -> str:
-    return ",".join(f"{ordinal}={mib}M" for ordinal in range(gpus))
+def format_mps_memory(mib: int) -> str:
+    """For the first GPU alone, the only one that a container surely has: several shares may all be on it. One entry
+    for a GPU that is absent makes CUDA drop every limit, the daemon's too."""
+    return f"0={mib}M"
 
 
 def parse_percentage(text: str, *, most: int | None = 100) -> int:

@@ -75,8 +75,11 @@ def test_without_any_amount_only_the_quota_variable_is_set():
     assert variables(mutated(pod(), context())) == {QUOTA: "8"}
 
 
-def test_each_gpu_gets_an_entry():
-    assert variables(mutated(pod(container(gpus=2), memory="2Gi"), VISION))[MEMORY] == "0=2048M,1=2048M"
+@pytest.mark.parametrize(
+    "asked", [pod(container(gpus=2), memory="2Gi"), pod(container(env={MEMORY: "0=2G,1=2G"}))], ids=["ours", "its own"]
+)
+def test_the_limit_names_no_gpu_that_the_container_may_lack(asked):
+    assert variables(mutated(asked, VISION))[MEMORY] == "0=2048M"
 
 
 def test_a_mig_container_gets_no_mps_variables_even_if_it_sets_them():

@@ -105,5 +105,6 @@ def cap_warnings(container: ContainerGrant) -> Iterator[str]:
     if request.shareable_gpus > 1 and (container.memory_mib or container.threads):
         yield (
             f"container {quoted(request.name)} asks for {request.shareable_gpus} capped GPUs. "
-            f'Shares may all be on one GPU. For whole GPUs: {names.EXCLUSIVE_ANNOTATION}: "true".'
+            "Shares may all be on one GPU, and MPS holds only the first GPU to the memory cap. "
+            f'For whole GPUs: {names.EXCLUSIVE_ANNOTATION}: "true".'
         )

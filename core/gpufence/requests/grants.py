@@ -40,8 +40,7 @@ class ContainerGrant(NamedTuple):
     def limit_variables(self) -> dict[str, str]:
         variables = {}
         if self.memory_mib:
-            gpus = self.request.shareable_gpus
-            variables[names.MEMORY_VARIABLE] = format_mps_memory(self.memory_mib_in_force, gpus=gpus)
+            variables[names.MEMORY_VARIABLE] = format_mps_memory(self.memory_mib_in_force)
         if self.threads:
             variables[names.THREADS_VARIABLE] = str(self.threads_in_force)
         return variables
