@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass, replace
 
@@ -18,6 +18,9 @@ MULTIPROCESSOR_COUNT = 16
 _MPS_ENABLED = 133
 OUT_OF_MEMORY = 2
 _MARGIN_MIB = 64
+# A context counts against the cap. An H100's takes up to 518 MiB, and a larger GPU's may take more.
+_CONTEXT_MIB = 768
+_LEAST_ALLOCATION_MIB = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +39,7 @@ class Report:
     over_allocated: bool
     hard_limit_mib: int = 0
     each_process_mib: int = 0
-    """Two of these are over the hard limit."""
+    """Two of these are over the hard limit. 0 if that is too small to hold one beside its context."""
     first_allocated: bool = False
     second_allocated: bool = False
 
@@ -49,10 +52,15 @@ class Report:
             f"{format_mib(self.under_mib)} is under the cap, and could not be allocated": self.cap_mib
             and not self.under_allocated,
             f"{format_mib(self.over_mib)} is over the cap, and was allocated": self.over_allocated,
-            f"{each} is under the hard limit, and could not be allocated": hard and not self.first_allocated,
+            f"{each} is under the hard limit, and could not be allocated": self.each_process_mib
+            and not self.first_allocated,
             f"two processes together held more than the hard limit of {format_mib(hard)}": self.second_allocated,
         }
         return [problem for problem, applies in found.items() if applies]
+
+
+class NoRoomForContextError(UnhealthyError):
+    """CUDA ran out of memory before anything was allocated."""
 
 
 class Cuda:
@@ -68,7 +76,8 @@ class Cuda:
         self._device, context = c_int(), c_void_p()
         self.call("cuInit", 0)
         self.call("cuDeviceGet", byref(self._device), 0)
-        self.call("cuDevicePrimaryCtxRetain", byref(context), self._device)
+        if not self.call("cuDevicePrimaryCtxRetain", byref(context), self._device, tolerate=OUT_OF_MEMORY):
+            raise NoRoomForContextError("there is no room for a CUDA context")
         self.call("cuCtxSetCurrent", context)
 
     def call(self, function: str, *arguments: object, tolerate: int = 0) -> bool:
@@ -109,9 +118,17 @@ def probe() -> Report:
     if not (text := os.environ.get(names.HARD_LIMIT_VARIABLE) or "0").isdecimal():
         raise InputError(f"{names.HARD_LIMIT_VARIABLE}: {quoted(text)} is not a number of MiB")
     hard_limit = int(text)
-    cap, cuda = cap or hard_limit, Cuda()
-    # The context itself counts against the cap.
-    under, over, mps = cap // 4, cap + _MARGIN_MIB, cuda.attribute(_MPS_ENABLED)
+    cap = cap or hard_limit
+    try:
+        cuda = Cuda()
+    except NoRoomForContextError as error:
+        if not cap:
+            raise
+        raise UnhealthyError(
+            f"{error} under the cap of {format_mib(cap)}, or on the GPU: ask for more memory, or fewer threads"
+        ) from error
+    under = min(cap // 4, max(cap - _CONTEXT_MIB, _LEAST_ALLOCATION_MIB))
+    over, mps = cap + _MARGIN_MIB, cuda.attribute(_MPS_ENABLED)
     report = Report(
         device=cuda.name(),
         mps=None if mps is None else bool(mps),
@@ -129,6 +146,8 @@ def probe() -> Report:
 def _with_two_processes(report: Report, cuda: Cuda, hard_limit_mib: int) -> Report:
     """MPS would let each of them have its own cap. The hard limit is on their sum."""
     each = hard_limit_mib // 2 + 1
+    if each + _CONTEXT_MIB > hard_limit_mib:
+        return replace(report, hard_limit_mib=hard_limit_mib)
     with cuda.holding(each) as first:
         second = first and _another_process_can_allocate(each)
     return replace(
@@ -138,11 +157,12 @@ def _with_two_processes(report: Report, cuda: Cuda, hard_limit_mib: int) -> Repo
 
 def _another_process_can_allocate(mib: int) -> bool:
     done = subprocess.run([sys.executable, "-P", "-m", __name__, str(mib)], capture_output=True, text=True, check=False)
-    # Under a small limit, there may be no room for its context either.
-    if done.returncode and not done.stderr.rstrip().endswith(f"({OUT_OF_MEMORY})"):
+    if done.returncode:
         raise UnhealthyError(f"the second process failed: {done.stderr.strip().rpartition(': ')[2]}")
     return done.stdout.strip() == "True"
 
 
 if __name__ == "__main__":
-    print(Cuda().can_allocate(int(sys.argv[1])))
+    # Under a small limit, there may be no room for this second context either.
+    with suppress(NoRoomForContextError):
+        print(Cuda().can_allocate(int(sys.argv[1])))

@@ -28,7 +28,9 @@ def print_report(report: Report, output: Format) -> int:
         if report.cap_mib:
             outcome = "allocated" if allocated else "refused"
             say(f"{format_mib(mib)}, {side} the cap of {format_mib(report.cap_mib)}: {outcome}")
-    if report.hard_limit_mib and report.first_allocated:
+    if report.hard_limit_mib and not report.each_process_mib:
+        say("The hard limit is too small to try with two processes. That takes about 2Gi.")
+    elif report.first_allocated:
         outcome = "both allocated" if report.second_allocated else "the second was refused"
         say(f"Two processes of {format_mib(report.each_process_mib)}, together over the hard limit: {outcome}")
     say(

@@ -1,7 +1,7 @@
 /* A stand-in for libcuda.so.1.
  *
- * FAKE_MPS says whether a daemon is there, and FAKE_LIMIT_MIB what can be allocated. Without them it follows NVIDIA's
- * MPS guide, under the daemon of fake_tools.py, and notes what each process holds in the folder FAKE_CLIENTS.
+ * FAKE_MPS says whether a daemon is there, and FAKE_LIMIT_MIB what can be allocated. Without them it does as a real
+ * one did, under the daemon of fake_tools.py, and notes what each process holds in the folder FAKE_CLIENTS.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,15 +31,19 @@ int cuInit(unsigned flags) {
     if (daemon && fscanf(daemon, "%d %d", &limit, &threads) == 2) {
         mps = 1;
         limit = lower(limit, cap ? atoi(strchr(cap, '=') + 1) : limit) - CONTEXT_MIB;
+        if (cap && strstr(cap, ",1=")) limit = 80000;
         threads = lower(threads, setting("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100));
     }
     mps = setting("FAKE_MPS", mps);
     limit = setting("FAKE_LIMIT_MIB", limit);
     return setting("FAKE_INIT", 0);
 }
-int cuGetErrorName(int code, const char **name) { *name = "CUDA_ERROR_MPS_CONNECTION_FAILED"; return 0; }
+int cuGetErrorName(int code, const char **name) {
+    *name = code == 2 ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_MPS_CONNECTION_FAILED";
+    return 0;
+}
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
-int cuDevicePrimaryCtxRetain(void **context, int device) { *context = context; return 0; }
+int cuDevicePrimaryCtxRetain(void **context, int device) { *context = context; return limit < 0 ? 2 : 0; }
 int cuCtxSetCurrent(void *context) { return 0; }
 int cuDeviceGetName(char *name, int size, int device) { strcpy(name, "Simulated GPU"); return 0; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) {

@@ -31,6 +31,8 @@ def library(tmp_path_factory):
         ({"FAKE_MPS": "0", "FAKE_LIMIT_MIB": "80000"}, 1, "MPS is not in effect"),
         ({"FAKE_LIMIT_MIB": "80000"}, 1, "is over the cap, and was allocated"),
         ({"FAKE_LIMIT_MIB": "100"}, 1, "is under the cap, and could not be allocated"),
+        ({MEMORY: "0=600M", "FAKE_LIMIT_MIB": "86"}, 0, "The cap holds"),
+        ({MEMORY: "0=512M", "FAKE_LIMIT_MIB": "-2"}, 1, "no room for a CUDA context under the cap of 512Mi"),
         ({MEMORY: ""}, 1, "no cap to test"),
         ({MEMORY: "8Gi"}, 2, "is not an MPS memory limit"),
         ({"FAKE_INIT": "805"}, 1, "cuInit failed: CUDA_ERROR_MPS_CONNECTION_FAILED"),
@@ -52,3 +54,9 @@ def test_the_probe_tests_a_hard_limit_with_two_processes_and_needs_no_mps(librar
     env |= {"FAKE_CGROUP": str(tmp_path / "cgroup")} if on_the_sum else {}
     done = subprocess.run([GPUFENCE, "probe"], env=os.environ | library | env, capture_output=True, text=True)
     assert (done.returncode, words in done.stdout) == (code, True), done
+
+
+def test_a_hard_limit_that_contexts_would_fill_is_not_tried_with_two_processes(library):
+    env = {"FAKE_MPS": "0", "FAKE_LIMIT_MIB": "506", "NVIDIA_GPU_MEMORY_LIMIT": "1024"}
+    done = subprocess.run([GPUFENCE, "probe"], env=os.environ | library | env, capture_output=True, text=True)
+    assert (done.returncode, "too small to try with two processes" in done.stdout) == (0, True), done
