@@ -150,7 +150,8 @@ webhook:
 
 agent:
   enabled: true
-  # Between samples. A change of health is published within this time.
+  # Between samples. A change of health is published within this time. An H100's driver remembers about 14 s of each
+  # process's activity, so a longer interval can take a bursty pod for idle.
   intervalSeconds: 10
   # After this long without an answer from NVML, the node's GPUs are published as failed.
   nvmlTimeoutSeconds: 8

@@ -44,15 +44,20 @@ def fill(most_mib):
     say(held_mib=held, multiprocessors=cuda.attribute(probe.MULTIPROCESSOR_COUNT))
 
 
-def spin():
+def spin(blocks=32, threads=32):
     """Keeps the GPU busy until the next command."""
     cuda, module, kernel = probe.Cuda(), ctypes.c_void_p(), ctypes.c_void_p()
     cuda.call("cuModuleLoadData", ctypes.byref(module), KERNEL)
     cuda.call("cuModuleGetFunction", ctypes.byref(kernel), module, b"spin")
     say(spinning=True)
     while not select.select([sys.stdin], [], [], 0)[0]:
-        cuda.call("cuLaunchKernel", kernel, 32, 1, 1, 32, 1, 1, 0, None, None, None)
+        cuda.call("cuLaunchKernel", kernel, blocks, 1, 1, threads, 1, 1, 0, None, None, None)
         cuda.call("cuCtxSynchronize")
+
+
+def burn():
+    """The same on every multiprocessor, which draws far more power."""
+    spin(blocks=256, threads=1024)
 
 
 def report():
@@ -63,6 +68,6 @@ def report():
 for line in sys.stdin:
     command, *arguments = line.split()
     try:
-        {"fill": fill, "spin": spin, "probe": report}[command](*arguments)
+        {"fill": fill, "spin": spin, "burn": burn, "probe": report}[command](*arguments)
     except UnhealthyError as error:
         say(error=str(error))

@@ -110,8 +110,11 @@ def daemon(request, running, env, folder, record):
 def client(running, env, uuids, record):
     """Starts a client that sees one GPU, as a container does."""
 
-    def start(variables=None, *, gpu=0):
+    def start(variables=None, *, gpu=0, cgroup=None):
         own = env | {"CUDA_VISIBLE_DEVICES": uuids[gpu]} | (variables or {})
-        return running.enter_context(closing(Client(own, record)))
+        started = running.enter_context(closing(Client(own, record)))
+        if cgroup:
+            (cgroup / "cgroup.procs").write_text(str(started.pid))
+        return started
 
     return start

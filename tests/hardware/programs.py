@@ -5,6 +5,7 @@ import os
 import select
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from devtools.waiting import wait_for
@@ -15,9 +16,9 @@ SECONDS = 30
 CONTROL = "nvidia-cuda-mps-control"
 
 
-def limits(mib, threads=25, gpus=1):
+def limits(mib, threads=25):
     """The variables that the webhook gives a container."""
-    return {names.MEMORY_VARIABLE: format_mps_memory(mib, gpus=gpus), names.THREADS_VARIABLE: str(threads)}
+    return {names.MEMORY_VARIABLE: format_mps_memory(mib), names.THREADS_VARIABLE: str(threads)}
 
 
 def end(process):
@@ -25,6 +26,19 @@ def end(process):
         process.wait(SECONDS)
     except subprocess.TimeoutExpired:
         process.kill()
+
+
+def new_cgroup(folder, running):
+    """It is removed once the clients that start after this have ended."""
+
+    def is_removed():
+        with suppress(OSError):
+            folder.rmdir()
+        return not folder.exists()
+
+    folder.mkdir()
+    running.callback(wait_for, is_removed, "the cgroup to empty")
+    return folder
 
 
 class Client:
@@ -44,7 +58,7 @@ class Client:
         line = self._process.stdout.readline() if answered else ""
         answer = json.loads(line) if line else {"error": f"no answer; its exit code is {self._process.poll()}"}
         self._record("client", {"pid": self.pid, "env": self._variables, "command": command, "answer": answer})
-        assert "error" not in answer
+        assert "error" not in answer, answer["error"]
         return answer
 
     def close(self):

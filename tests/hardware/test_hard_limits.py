@@ -1,15 +1,14 @@
 """The driver's limit on a cgroup, as NVIDIA's container toolkit sets it. The limit goes when the cgroup does."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 import pynvml
 import pytest
 
-from devtools.waiting import wait_for
 from gpufence.quantities import MIB
 from tests.hardware import raw
+from tests.hardware.programs import new_cgroup
 
 LIMIT = 4096
 CGROUPS = Path("/sys/fs/cgroup")
@@ -18,12 +17,6 @@ CGROUPS = Path("/sys/fs/cgroup")
 def read_limit(cgroup):
     limits = pynvml.c_nvmlGetMemoryLimits_v1_t(nameSpace=bytes(cgroup))
     return raw.ask("nvmlDeviceGetMemoryLimits_v1", 0, limits) or raw.plain(limits)
-
-
-def removed(cgroup):
-    with suppress(OSError):
-        cgroup.rmdir()
-    return not cgroup.exists()
 
 
 @pytest.fixture
@@ -37,8 +30,7 @@ def cgroup(nvml, running, record):
     if missing := [need for need, met in needs.items() if not met]:
         pytest.skip(f"needs {' and '.join(missing)}")
     record("controllers", (CGROUPS / "cgroup.subtree_control").read_text())
-    (cgroup := CGROUPS / f"gpufence-test-{os.getpid()}").mkdir()
-    running.callback(wait_for, lambda: removed(cgroup), "the cgroup to empty")
+    cgroup = new_cgroup(CGROUPS / f"gpufence-test-{os.getpid()}", running)
     # A soft limit would leak into the parent cgroups.
     limits = pynvml.c_nvmlSetMemoryLimits_v1_t(nameSpace=bytes(cgroup), softLimit=0, hardLimit=LIMIT * MIB)
     assert record("error on setting it", raw.ask("nvmlDeviceSetMemoryLimits_v1", 0, limits)) is None
@@ -49,11 +41,7 @@ def cgroup(nvml, running, record):
 def test_a_hard_limit_holds_across_processes(request, cgroup, client, record, mps):
     if mps:
         request.getfixturevalue("daemon")
-    held = []
-    for most in (LIMIT // 2, 2 * LIMIT):
-        member = client()
-        (cgroup / "cgroup.procs").write_text(str(member.pid))
-        held.append(member.ask(f"fill {most}")["held_mib"])
+    held = [client(cgroup=cgroup).ask(f"fill {most}")["held_mib"] for most in (LIMIT // 2, 2 * LIMIT)]
     record("filled", raw.snapshot())
     limit = record("limit", read_limit(cgroup))
     assert held[0] == LIMIT // 2 and 0 < held[1] <= LIMIT // 2

@@ -3,6 +3,7 @@
 import pytest
 
 from gpufence.api import names
+from gpufence.quantities import MIN_CONTAINER_MIB
 from tests.hardware.programs import limits
 
 CAP = 2048
@@ -21,8 +22,14 @@ def test_the_limits_hold_under_mps(daemon, client):
     assert quarter["multiprocessors"] == pytest.approx(whole["multiprocessors"] / 4, abs=2)
 
 
-def test_the_probe_passes_under_mps(daemon, client):
-    assert client(limits(CAP)).ask("probe")["problems"] == []
+@pytest.mark.parametrize(("cap", "threads"), [(CAP, 25), (MIN_CONTAINER_MIB, 50), (600, 100)])
+def test_the_probe_passes_under_mps(daemon, client, cap, threads):
+    assert client(limits(cap, threads)).ask("probe")["problems"] == []
+
+
+def test_a_context_counts_against_the_cap_and_the_probe_says_so(daemon, client):
+    with pytest.raises(AssertionError, match="no room for a CUDA context under the cap of 64Mi"):
+        client(limits(64, threads=100)).ask("probe")
 
 
 def test_without_a_daemon_they_do_nothing_and_the_probe_says_so(client):
@@ -30,9 +37,10 @@ def test_without_a_daemon_they_do_nothing_and_the_probe_says_so(client):
     assert (bool(report["mps"]), report["over_allocated"]) == (False, True)
 
 
-def test_an_entry_for_an_absent_ordinal_does_no_harm(daemon, client):
-    """Two shares may both be on one GPU."""
-    assert holds(client(limits(CAP, gpus=2)).ask(FILL))
+def test_an_entry_for_an_absent_ordinal_drops_every_limit_and_the_daemons_too(daemon, client):
+    """Which is why the webhook names the first GPU alone."""
+    daemon.tell(f"set_default_device_pinned_mem_limit 0 {2 * CAP}M")
+    assert client({names.MEMORY_VARIABLE: f"0={CAP}M,1={CAP}M"}).ask(FILL)["held_mib"] == 3 * CAP
 
 
 def test_an_entry_may_name_its_gpu_by_uuid(daemon, client, uuids):

@@ -6,7 +6,6 @@ import pytest
 
 from devtools.waiting import wait_for
 from gpufence.quantities import MIB, MIN_CONTAINER_MIB
-from gpufence_agent.sources.gpus.readings import OVERUSE_TOLERANCE_BYTES
 from gpufence_agent.sources.kubelet.processes import find_owners
 from tests.hardware import raw
 from tests.hardware.programs import limits
@@ -75,14 +74,15 @@ def test_an_mps_client_is_listed_as_one_and_its_activity_goes_to_it_or_the_serve
     assert busy(processes) and len(processes) <= 2
 
 
-@pytest.mark.parametrize("threads", [25, 100])
-@pytest.mark.parametrize("cap", [MIN_CONTAINER_MIB, 4096])
-def test_a_client_filled_to_its_cap_is_not_read_as_overuse(client, look, before_the_client, record, cap, threads):
-    """A context grows with its threads, and with the kernels that it has run."""
+@pytest.mark.parametrize(
+    ("cap", "threads"), [(MIN_CONTAINER_MIB, 25), (MIN_CONTAINER_MIB, 50), (4096, 25), (4096, 100)]
+)
+def test_a_client_filled_to_its_cap_reads_as_its_cap(client, look, before_the_client, record, cap, threads):
+    """A context grows with its threads. The least cap must hold one with 50%, the most that a share of a GPU has."""
     worker = client(limits(cap, threads))
     worker.ask("spin")
     held = worker.ask(f"fill {2 * cap}")["held_mib"]
     used = newcomer(before_the_client, look("filled")).used_bytes
     record("MiB", {"cap": cap, "allocated": held, "nvml": used and used / MIB})
     assert used is not None
-    assert 0 < held * MIB <= used <= cap * MIB + OVERUSE_TOLERANCE_BYTES
+    assert 0 < held * MIB <= used <= (cap + 8) * MIB

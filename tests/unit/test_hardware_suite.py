@@ -15,7 +15,8 @@ HERE = Path(__file__).parent
 # All that a machine with a GPU need have.
 ONLY_PYTEST_AND_PYNVML = """
 import sys, pytest
-sys.modules.update(dict.fromkeys(["pydantic", "yaml", "aiohttp", "kopf", "kubernetes", "grpc", "click"]))
+absent = ["pydantic", "pydantic_settings", "yaml", "aiohttp", "kopf", "kubernetes", "grpc", "click"]
+sys.modules.update(dict.fromkeys(absent))
 sys.exit(pytest.main())
 """
 
@@ -54,7 +55,7 @@ def test_one_run_answers_all_that_one_gpu_and_its_driver_can(run, tmp_path):
 
 
 def test_a_limit_that_does_not_hold_fails_with_its_readings_kept(run):
-    outcomes, readings = run(h100(), "-k", "absent_ordinal or (filled and 25)", FAKE_LIMIT_MIB="80000")
+    outcomes, readings = run(h100(), "-k", "by_uuid or (filled and 25)", FAKE_LIMIT_MIB="80000")
     assert [text.startswith(("assert", "AssertionError")) for text in outcomes.values()] == [True] * 3
     assert {"cap": 4096, "allocated": 8192, "nvml": 8492} in [each["value"] for each in readings]
 

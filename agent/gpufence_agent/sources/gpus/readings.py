@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-# NVML's figure for a process includes its CUDA context, and MPS may not count all of that against the cap. So a
-# client that keeps to its cap can read somewhat higher. tests/hardware measures by how much.
+# NVML's figure for a process includes its CUDA context. MPS counts that against the cap too, to within a few MiB. But
+# without MPS, a program that keeps its own allocations to its grant is over by a context, which is about this much.
 OVERUSE_TOLERANCE_BYTES = 512 * 2**20
-
 
 # On an older driver, NVIDIA's toolkit fails a container that asks for a hard limit.
 _OLDEST_DRIVER_WITH_HARD_LIMITS = 615
