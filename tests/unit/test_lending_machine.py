@@ -1,6 +1,7 @@
 """Two real replicas and three projects that lend, against lagging watches, partitions, crashes and held-up patches."""
 
 import itertools
+from contextlib import suppress
 
 import pytest
 from hypothesis import strategies as st
@@ -14,8 +15,9 @@ from gpufence.quota.dimensions import GPUS
 from gpufence.quota.ledger import Ledger
 from gpufence.requests.preemption import is_preemptible, lender_of
 from gpufence_webhook.ledger.recounter import Recounter
+from gpufence_webhook.ledger.writer import PolicyChangedError
 from tests.pools import PREEMPTIBLE, member
-from tests.replicas import ANY, Faults, explore, gpus_of
+from tests.replicas import ANY, WHICH, Faults, explore, gpus_of
 from tests.virtual import Cluster
 
 QUOTA, PER_USER = 2, 4
@@ -71,6 +73,17 @@ class Lending(Faults):
                 f"p{next(self.numbers)}", namespace=project, annotations=annotations, priority=priority
             )
         self.clock.advance(0.2)
+
+    @rule(who=WHICH, project=st.sampled_from(PROJECTS))
+    def add_pod_with_a_node_name(self, who, project):
+        async def create(process, pod):
+            with suppress(TimeoutError, PolicyChangedError):
+                if process.replica.policies.context(project).project and not await process.reserve(pod):
+                    self.store.save("pods", pod)
+
+        pod = self.cluster.new_pod(f"p{next(self.numbers)}", namespace=project, nodeName="node")
+        self.clock.start(create(self.processes[who], pod))
+        self.clock.advance(0.0015)
 
     @precondition(lambda self: self.store.all("pods"))
     @rule(which=ANY)

@@ -3,7 +3,7 @@
 Live pods are the truth, but a pod exists only some time after it is admitted, and several replicas admit at once. So
 each project has a ledger in its status: the sum over its live pods, plus a reservation for each pod on its way into
 etcd. These rules keep it from ever counting less than may come to run. The webhook's writer and accountant carry them
-out, and the state machines in tests/unit fail when one is taken away.
+out, and tests/unit fails when one is taken away.
 
 1. Validation reserves by pod UID. Each batch of one project's requests is one write, guarded by resourceVersion and
    judged against the spec in that same object. Nobody is admitted before it succeeds. (Batch; the writer)
@@ -31,8 +31,10 @@ These keep a lender's own pods and its borrowers' together within its quota.
     lender label, and only while the gate is there. (allot; the releaser)
 15. A pod moves home by a grant in its own ledger, which retires when the label is seen gone. (move_home, recount)
 16. Each ledger is planned with the grants that the leader is writing to the others. (the recounter)
+17. A loan is released only once the borrower's ledger has accepted it. One that this has declined, for perUser, is the
+    only grant that is ever revoked. (borrowing; the releaser)
 
 A model's quota is further dimensions of the same sums, so all these rules hold for it. One more does.
 
-17. A pod is pinned to the model that it is charged to, by mutation or with the removal of its gate. (the releaser)
+18. A pod is pinned to the model that it is charged to, by mutation or with the removal of its gate. (the releaser)
 """

@@ -110,9 +110,11 @@ class Ledger:
     borrowed: Mapping[str, Usage] = field(default_factory=dict)
     """By lender. For the limits on borrowing only: the lenders' ledgers hold the quota."""
     borrowing: frozenset[str] = frozenset()
-    """The UIDs of the project's gated pods that have a loan. They are part of `borrowed` and `users`."""
+    """The UIDs of the project's gated pods whose loan it has accepted. They are part of `borrowed` and `users`."""
     borrowing_pins: Mapping[str, GpuModel] = field(default_factory=dict, compare=False)
     """Their models. This is not stored."""
+    declined: frozenset[str] = frozenset()
+    """The UIDs of those whose loan came too late for perUser, until their lenders have dropped it."""
 
     @property
     def all_reservations(self) -> tuple[Reservation, ...]:

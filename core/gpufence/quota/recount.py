@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpufence.quota.allotment import Member, Moment, allot
+from gpufence.quota.borrowing import with_open_loans
 from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.holds import Hold, updated_holds
 from gpufence.quota.ledger import NO_LINE, Ledger, Provisional, Reservation, Stamp
-from gpufence.quota.models import GpuModel
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING
 from gpufence.settings import Settings
@@ -28,6 +28,8 @@ class Neighbours(NamedTuple):
     """The others in the pool that have preemptible pods waiting."""
     loans: Sequence[tuple[str, Reservation]] = ()
     """Their open loans, each with its lender."""
+    declined: Container[str] = ()
+    """The UIDs of the loans that their stored ledgers have declined."""
 
 
 NO_NEIGHBOURS = Neighbours()
@@ -79,6 +81,8 @@ def recount(
     borrowers = (
         Member(each, _count(theirs, view, each, theirs.namespaces, (), neighbours._replace(loans=loans)))
         for each, theirs in neighbours.borrowers
+        # Until it has seen its declined loans gone, it would take a new one for the same.
+        if not theirs.declined
     )
     counted = allot(Member(project, counted), borrowers, view.moment(neighbours.names))
     if ledger and _may_keep_its_stamp(ledger, view, project) and ledger == replace(counted, stamp=ledger.stamp):
@@ -113,7 +117,8 @@ def _count(
         changes = consumers.changes(owned, project, after=ledger.stamp.resource_version)
         holds = updated_holds(ledger.holds, changes, ended_after=view.now - project.spec.hold_after_stop)
     # A project that is made again takes up the loans of the one before.
-    loans = ledger.loans if ledger else [loan for lender, loan in neighbours.loans if lender == project.name]
+    loans = list(ledger.loans) if ledger else [loan for lender, loan in neighbours.loans if lender == project.name]
+    loans = [loan for loan in loans if loan.uid not in neighbours.declined]
 
     tally = consumers.tally(owned, project, lenders=neighbours.names)
     has_line = not consumers.waiting.namespaces.isdisjoint(owned)
@@ -138,24 +143,7 @@ def _count(
     )
     if ledger is not None:
         counted = _with_creates_in_doubt(counted, ledger, view, project)
-    return _with_loans_on_their_way(counted, neighbours.loans, consumers, project)
-
-
-def _with_loans_on_their_way(
-    counted: Ledger, loans: Iterable[tuple[str, Reservation]], consumers: ConsumerIndex, project: Project
-) -> Ledger:
-    """A gated pod that has a loan has left its line, and counts against its user's limits and those on borrowing."""
-    users, borrowed, borrowing = dict(counted.users), dict(counted.borrowed), dict[str, GpuModel | None]()
-    for lender, loan in loans:
-        if loan.namespace in counted.namespaces and (pod := consumers.waiting_for(loan)) and pod.uid not in borrowing:
-            charge = pod.shape.basis.charge(project)
-            users[pod.shape.user] = users.get(pod.shape.user, NOTHING).plus(charge)
-            borrowed[lender] = borrowed.get(lender, NOTHING).plus(charge)
-            borrowing[pod.uid] = loan.pin
-    if not borrowing:
-        return counted
-    pins = {uid: pin for uid, pin in borrowing.items() if pin}
-    return replace(counted, users=users, borrowed=borrowed, borrowing=frozenset(borrowing), borrowing_pins=pins)
+    return with_open_loans(counted, neighbours.loans, consumers, project, before=ledger)
 
 
 def _with_creates_in_doubt(counted: Ledger, before: Ledger, view: View, project: Project) -> Ledger:

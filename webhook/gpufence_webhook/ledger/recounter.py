@@ -108,7 +108,8 @@ class Recounter:
             and not waiting_in.keys().isdisjoint(each.ledger.namespaces)
             and each.ledger.namespaces == self._policies.assignments.namespaces_of(each.project.name)
         ]
-        return Neighbours(self._policies.projects, borrowers, loans)
+        declined = {uid for each in others for uid in each.ledger.declined}
+        return Neighbours(self._policies.projects, borrowers, loans, declined)
 
     def _members(self) -> Iterator[Member]:
         for name, stored in self._policies.projects.items():
