@@ -11,14 +11,18 @@ from gpufence.admission.fleet import Fleet, KnownNode
 from gpufence.admission.models import find_models
 from gpufence.admission.sentences import describe
 from gpufence.api import names
+from gpufence.kube.objects import labels_of
+from gpufence.quota.ledger import Reservation
 from gpufence.quota.model_choice import ModelChooser
 from gpufence.quota.models import label_keys_of
 from gpufence.quota.policy import lenders_of, policy_for
+from gpufence.quota.reserving import Create
 from gpufence.requests.consumers import pod_consumer
 from tests.builders import GPU, SETTINGS, container, context, mutated, pod, usage
 from tests.lines import ENDS, gang
 from tests.models import PRODUCT, model, wants
 from tests.pools import PREEMPTIBLE, member
+from tests.virtual import Cluster
 
 LOAN = {"annotations": PREEMPTIBLE}
 STORED = {"uid": "1", "creationTimestamp": "2027-01-01T00:00:00Z"}
@@ -136,3 +140,22 @@ def test_a_gang_too_large_for_the_only_model_that_suits_it_is_warned_and_waits_f
     waiting = pod_consumer(mutated(member, known), SETTINGS)
     chooser = ModelChooser(known.project, partial(find_models, reach_of=known.reach_of), {})
     assert [each.name for each in chooser.at_home([waiting] * 2, usage(4, 4), beside=())] == ["h100"]
+
+
+def test_under_refuse_a_pod_is_released_on_the_model_that_it_was_admitted_for(clock):
+    """Otherwise it takes the room of one that is stored later, and its own room admits one pod too many."""
+    cluster, models = Cluster(clock), [model("l4", gpus=1), model("h100", gpus=1)]
+    cluster.add_project(models=models)
+    replica, bodies = cluster.start_replica().replica, {}
+    judged = replica.policies.context("dev")._replace(user="alice")
+    for name in ("first", "second"):
+        body = bodies[name] = mutated(pod(name=name), judged)
+        body["metadata"]["uid"] = name
+        charge, *others = decide(body, judged, mutated=True).grant.charges
+        create = Create(Reservation(name, "dev", name, charge, "alice"), gated=True, other_charges=tuple(others))
+        assert clock.finish(replica.writer.reserve(judged.project, create)) == []
+    for name in ("second", "first"):
+        cluster.store.save("pods", bodies[name])
+        clock.advance(0.3)
+    got = {name: labels_of(cluster.store.find("pods", name, "dev")).get(names.MODEL_LABEL) for name in bodies}
+    assert got == {"first": "l4", "second": "h100"}

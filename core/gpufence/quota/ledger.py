@@ -98,6 +98,8 @@ class Ledger:
     """Each user's part of the sum. Empty in a project with neither perUser nor a line."""
     holds: tuple[Hold, ...]
     provisional: tuple[Provisional, ...] = ()
+    admitted_on: Mapping[str, Usage] = field(default_factory=dict, compare=False)
+    """By UID, the charges of the provisional reservations that this count has retired. This is not stored."""
     missing: frozenset[str] = frozenset()
     """The UIDs of the reservations whose pods have been looked for, and not found."""
     failed_at: float = 0

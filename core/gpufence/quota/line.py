@@ -130,6 +130,9 @@ class Line:
     def choice_for(self, lane: Lane) -> Choice | None:
         """Return the first way in which a lane's head can go now."""
         choices = () if lane.obstacle else lane.choices
+        if len(choices) > 1 and lane.head and (admitted := self._ledger.admitted_on.get(lane.head[0].uid)):
+            # Under Refuse, the room on an earlier model may be that of a pod which is not stored yet.
+            choices = sorted(choices, key=lambda choice: choice.charge != admitted)
         return next((choice for choice in choices if self._obstacle_to(lane, choice.charge) is None), None)
 
     def would_go(self, lane: Lane, freed: Freed) -> Choice | None:

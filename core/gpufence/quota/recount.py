@@ -169,6 +169,7 @@ def _with_creates_in_doubt(counted: Ledger, before: Ledger, view: View, project:
     return replace(
         counted,
         provisional=provisional,
+        admitted_on={each.uid: each.charge for each, _ in before.provisional if consumers.waiting_for(each)},
         missing=frozenset(each.uid for each in missing),
         failed_at=failed_at,
     )
