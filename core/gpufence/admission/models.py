@@ -9,7 +9,8 @@ from gpufence.admission.fleet import KnownNode, Reach, ReachOf, distinct_kinds
 from gpufence.api import names
 from gpufence.kube.objects import Body, Json, Pod, gates_of
 from gpufence.kube.selectors import could_select, required_terms
-from gpufence.quota.models import GpuModel, ModelFinder, NodeNeeds, allowed_by, label_keys_of, model_named
+from gpufence.quota.model_choice import preferred
+from gpufence.quota.models import GpuModel, NodeNeeds, allowed_by, label_keys_of, model_named
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import Usage
 from gpufence.refusals import NoModel, NotMutated, Refusal
@@ -93,12 +94,10 @@ def with_models(pod: Pod, grant: Grant, project: Project, reach_of: ReachOf | No
         pod = _with_affinity(pod, placed_node_affinity(pod, grant.placement))
     needs, counted = needs_of(pod, grant), grant.charge.plus(grant.named_claims)
     counted = counted.times(gang_size_of(pod)) if project.waits and not pod["spec"].get("nodeName") else counted
-    # In the order of ModelChooser.at_home, which has the last word on a pod that waits.
-    large_enough = tuple(model for model in models if project.could_hold(counted, model))
-    find: ModelFinder = partial(find_models, reach_of=reach_of) if reach_of else allowed_by
-    found = find(needs, large_enough) or find(needs, models)
-    if not found and not pod["spec"].get("nodeName"):
-        found = allowed_by(needs, large_enough) or allowed_by(needs, models)
+    searches = [partial(find_models, needs, reach_of=reach_of)] if reach_of else []
+    if not reach_of or not pod["spec"].get("nodeName"):
+        searches.append(partial(allowed_by, needs))
+    found = preferred(models, searches, project=project, charge=counted)
     return grant._replace(models=tuple(found[:1] if needs.names_a_claim else found))
 
 

@@ -1,6 +1,7 @@
 """The models that waiting pods may get together, from their own project or from a lender."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.models import NO_LABELS, GpuModel, Labels, ModelFinder, NodeNeeds, allowed_by, model_named
@@ -9,6 +10,22 @@ from gpufence.quota.usage import Usage
 
 # Each is tried on every node. Further ones go by the pod's own words alone, until the line has moved on.
 _MAX_KINDS_OF_NEEDS = 200
+
+
+def preferred(
+    models: tuple[GpuModel, ...],
+    searches: Iterable[Callable[[tuple[GpuModel, ...]], Sequence[GpuModel]]],
+    *,
+    project: Project,
+    charge: Usage,
+) -> Sequence[GpuModel]:
+    """Return what the first search finds that finds any: among the models whose quota could hold `charge`, else all.
+
+    The search by the known nodes comes first, since a pod would rather wait for a larger quota than hold one on nodes
+    that cannot take it. Where no known node could, an autoscaler may yet add one.
+    """
+    large_enough = tuple(model for model in models if project.could_hold(charge, model))
+    return next(filter(None, (search(some) for search in searches for some in (large_enough, models))), ())
 
 
 class ModelChooser:
@@ -21,16 +38,9 @@ class ModelChooser:
         self._tried: set[NodeNeeds] = set()
 
     def at_home(self, pods: Sequence[Consumer], charge: Usage, *, beside: Iterable[Consumer]) -> list[GpuModel]:
-        """They would rather wait for a larger quota than hold one on nodes that cannot take them. But where no known
-        node could, an autoscaler may yet add one."""
         models = _matching(map(self._model_labels, beside), self._project.models)
-        large_enough = tuple(model for model in models if self._project.could_hold(charge, model))
-        return (
-            self._for_all(pods, large_enough, self._with_nodes)
-            or self._for_all(pods, models, self._with_nodes)
-            or self._for_all(pods, large_enough, allowed_by)
-            or self._for_all(pods, models, allowed_by)
-        )
+        searches = [partial(self._for_all, pods, find=find) for find in (self._with_nodes, allowed_by)]
+        return list(preferred(models, searches, project=self._project, charge=charge))
 
     def on_loan(self, pods: Sequence[Consumer], lender: Project, *, beside: Iterable[Consumer]) -> list[GpuModel]:
         labels = (self._model_labels(pod) or pod.shape.basis.node_labels for pod in beside)
