@@ -13,11 +13,11 @@ demo-down: $(READY)
 
 # More workers than cores: the integration tests mostly wait.
 test: bytecode
-	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The same, on the oldest Kubernetes that gpufence supports.
 test-oldest: bytecode
-	KUBERNETES_VERSION=1.30.3 $(BIN)/pytest -n 4 --dist loadfile tests/integration $(ARGS)
+	KUBERNETES_VERSION=1.30.3 $(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder tests/integration $(ARGS)
 
 bench: $(READY)
 	@$(BIN)/python -m devtools.bench $(ARGS)

@@ -41,7 +41,8 @@ class Faults(RuleBasedStateMachine):
         self.store = self.cluster.store
         self.add_projects()
         self.processes = [self.cluster.start_replica(), self.cluster.start_replica()]
-        self.store.after_write = self.check
+        # Most writes only renew the Lease, which no check looks at.
+        self.store.after_write = lambda: self.store.events[-1][0] == "leases" or self.check()
 
     @rule(seconds=st.sampled_from([0.001, 0.01, 0.3, 15, 70]))
     def wait(self, seconds):

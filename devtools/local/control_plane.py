@@ -31,8 +31,10 @@ class ControlPlane:
         node_address: str | None = None,
         api_flags: Sequence[str] = (),
         dra: bool = False,
+        env: Mapping[str, str] | None = None,
     ) -> None:
-        """`dra` turns on what sharing GPUs by memory needs, where the release has it."""
+        """`dra` turns on what sharing GPUs by memory needs, where the release has it. `env` is for every process."""
+        self._env = dict(env or {})
         self.has_dra = dra and not version.startswith("1.30.")
         self._gates = FEATURE_GATES if self.has_dra else ()
         self.folder = folder
@@ -68,7 +70,7 @@ class ControlPlane:
         """Start a process that ends with the cluster."""
         if name in self.processes:
             self.processes[name].kill()
-        self.processes[name] = Process(command, log=self.folder / f"{name}.log", env=env)
+        self.processes[name] = Process(command, log=self.folder / f"{name}.log", env=self._env | dict(env or {}))
         return self.processes[name]
 
     def spawn_helper(self, module: str, *arguments: object) -> Process:

@@ -3,6 +3,7 @@
 import fcntl
 import shutil
 import tempfile
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,14 @@ from tests.teams import Team
 
 # test_settings.py has what Kubernetes 1.30 does without DRA.
 collect_ignore_glob = ["test_dra_*.py"] if programs.KUBERNETES_VERSION.startswith("1.30.") else []
+# Several control planes share the cores. Each then takes a fifth less of them.
+THRIFTY = {"GOMAXPROCS": "1", "GOGC": "400"}
+
+
+def pytest_collection_modifyitems(items):
+    """Files with a `long` test begin first, so that no worker is left waiting for one at the end. Then the larger."""
+    sizes, long = Counter(item.path for item in items), {item.path for item in items if item.get_closest_marker("long")}
+    items.sort(key=lambda item: (item.path not in long, -sizes[item.path], item.path))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -32,9 +41,8 @@ def pytest_runtest_protocol(item):
 def cluster(request):
     # Short, because a socket's path has about 100 characters at most.
     folder, failures = Path(tempfile.mkdtemp(prefix="gpufence-test-")), request.session.testsfailed
-    with ControlPlane(
-        folder, api_flags=getattr(request.module, "API_FLAGS", ()), dra=getattr(request.module, "DRA", False)
-    ) as cluster:
+    flags, dra = getattr(request.module, "API_FLAGS", ()), getattr(request.module, "DRA", False)
+    with ControlPlane(folder, api_flags=flags, dra=dra, env=THRIFTY) as cluster:
         yield cluster
     if request.session.testsfailed == failures:
         shutil.rmtree(folder)

@@ -33,6 +33,7 @@ def leftovers(scratch):
     return found
 
 
+@pytest.mark.long
 def test_the_demo_can_leave_its_cluster_up_and_remove_it_later(scratch):
     demo = make(scratch, "demo", "KEEP=1")
     try:

@@ -36,7 +36,10 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.long
 def test_an_install_runs_the_webhook_the_agent_and_check(source, tmp_path, installation, new_team, monkeypatch):
+    # pip compiles nothing, which saves time, so Python must keep what it compiles.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
     pip = [sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-compile"]
     run(*pip, "--constraint", ROOT / "constraints.txt", source(tmp_path), cwd=tmp_path)

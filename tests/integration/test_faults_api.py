@@ -4,6 +4,8 @@ import json
 import signal
 import time
 
+import pytest
+
 from devtools.local.nodes import SimulatedNode, gpu
 from devtools.waiting import wait_for
 from gpufence.api import names
@@ -19,6 +21,7 @@ def restart_api_server(cluster):
     cluster.wait_for_api()
 
 
+@pytest.mark.long
 def test_two_minutes_without_the_api_server_end_no_process(cluster, installation, new_team, rest):
     team = new_team(quota={"gpus": 15}, config={})
     node = SimulatedNode(installation=installation, name="gpu-1", gpus=[gpu()])

@@ -3,6 +3,8 @@
 import signal
 import time
 
+import pytest
+
 from devtools.waiting import wait_for
 from gpufence.quota.expiry import RESERVATION_SECONDS
 from tests.builders import pod
@@ -26,6 +28,7 @@ def test_pods_older_than_the_install_are_charged_their_projects_ceiling(installa
     assert team.status()["uncappedPods"] == 3
 
 
+@pytest.mark.long
 def test_reservations_outlast_a_stalled_etcd_and_a_failed_create_and_then_expire(cluster, installation, new_team, rest):
     poisoned, failed, busy = new_team(), new_team(quota={"gpus": 1}), new_team(quota={"gpus": 15})
     # 0.1.0 stored such names from forged reviews.

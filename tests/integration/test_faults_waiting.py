@@ -55,6 +55,7 @@ def test_kill_9_holds_and_racing_node_names_overshoot_no_limit_and_leave_nobody_
     wait_for(lambda: not read_ledger(team)["reservations"], seconds=120)
 
 
+@pytest.mark.long
 def test_a_leader_that_is_frozen_in_mid_gang_is_finished_by_the_next_and_does_no_harm(installation, new_team, rest):
     team, leader = new_team(quota={"gpus": 150}), leader_of(installation)
     holder = team.create(**ENDS).checked()
