@@ -146,10 +146,10 @@ def probe() -> Report:
 def _with_two_processes(report: Report, cuda: Cuda, hard_limit_mib: int) -> Report:
     """MPS would let each of them have its own cap. The hard limit is on their sum."""
     each = hard_limit_mib // 2 + 1
-    if each + _CONTEXT_MIB > hard_limit_mib:
-        return replace(report, hard_limit_mib=hard_limit_mib)
     with cuda.holding(each) as first:
         second = first and _another_process_can_allocate(each)
+    if not first and each + _CONTEXT_MIB > hard_limit_mib:
+        return replace(report, hard_limit_mib=hard_limit_mib)
     return replace(
         report, hard_limit_mib=hard_limit_mib, each_process_mib=each, first_allocated=first, second_allocated=second
     )

@@ -60,3 +60,10 @@ def test_a_hard_limit_that_contexts_would_fill_is_not_tried_with_two_processes(l
     env = {"FAKE_MPS": "0", "FAKE_LIMIT_MIB": "506", "NVIDIA_GPU_MEMORY_LIMIT": "1024"}
     done = subprocess.run([GPUFENCE, "probe"], env=os.environ | library | env, capture_output=True, text=True)
     assert (done.returncode, "too small to try with two processes" in done.stdout) == (0, True), done
+
+
+def test_a_small_hard_limit_is_tried_where_the_context_leaves_room(library):
+    """As in the pod of `doctor --probe`, where MPS alone would make it look as if all were well."""
+    env = {"FAKE_MPS": "1", "FAKE_LIMIT_MIB": "880", MEMORY: "0=1024M", "NVIDIA_GPU_MEMORY_LIMIT": "1024"}
+    done = subprocess.run([GPUFENCE, "probe"], env=os.environ | library | env, capture_output=True, text=True)
+    assert (done.returncode, "two processes together held more" in done.stdout) == (1, True), done

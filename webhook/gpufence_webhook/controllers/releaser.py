@@ -1,13 +1,13 @@
 """Removing our gate: from the pods that have a stored grant, and from those that no quota concerns any more.
 A grant for a pod that runs on a loan moves it home.
 
-This decides nothing about the line. A grant is in the ledger before it gets here, and from then on is never revoked,
-so it is safe for a deposed leader to finish one that its successor is finishing too.
+This decides nothing about the line. A grant is in the ledger before it gets here, and is never revoked, so it is safe
+for a deposed leader to finish one that its successor is finishing too.
 """
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -25,7 +25,6 @@ from gpufence.kube.informer import Informer
 from gpufence.kube.objects import labels_of
 from gpufence.kube.pods import PodReference
 from gpufence.quota.consumers import Consumer
-from gpufence.quota.ledger import Reservation
 from gpufence.quota.models import GpuModel
 from gpufence_webhook.cache.pods import PodCache
 from gpufence_webhook.cache.policies import PolicyCache
@@ -88,13 +87,8 @@ class Releaser:
 
     def _project_changed(self, project: str, *, policy_changed: bool) -> None:
         stored = self._policies.projects.get(project)
-        consumers, grants = self._pods.consumers, list[Reservation]()
-        if stored and stored.ledger:
-            grants += (*stored.ledger.reservations, *stored.ledger.loans)
-        if policy_changed or (stored and stored.ledger and stored.ledger.borrowing):
-            # These may have waited for their borrower to accept them.
-            grants += (loan for _, loan in self._loans())
-        for grant in grants:
+        consumers = self._pods.consumers
+        for grant in (*stored.ledger.reservations, *stored.ledger.loans) if stored and stored.ledger else ():
             if (
                 pod := consumers.waiting_for(grant) or consumers.borrowing_for(grant)
             ) and pod.uid not in self._released:
@@ -157,16 +151,11 @@ class Releaser:
         for grant in home.ledger.reservations if home and home.ledger else ():
             if grant.uid == pod.uid:
                 return _Grant(owner, "", grant.pin)
-        is_accepted = bool(home and home.ledger and pod.uid in home.ledger.borrowing)
-        for lender, loan in self._loans() if pod.shape.is_preemptible else ():
-            # Its namespace may have left its project since, or have moved to the lender.
-            if loan.uid == pod.uid and (is_accepted or not home or lender == owner):
-                return _Grant(owner, lender, loan.pin)
+        for name, stored in self._policies.projects.items() if pod.shape.is_preemptible else ():
+            for loan in stored.ledger.loans if stored.ledger else ():
+                if loan.uid == pod.uid:
+                    return _Grant(owner, name, loan.pin)
         return None
-
-    def _loans(self) -> Iterator[tuple[str, Reservation]]:
-        for lender, stored in self._policies.projects.items():
-            yield from ((lender, loan) for loan in (stored.ledger.loans if stored.ledger else ()))
 
     def _is_switched_off(self) -> bool:
         return self._webhooks.synced.is_set() and not self._webhooks.records

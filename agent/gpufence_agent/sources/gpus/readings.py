@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-# NVML's figure for a process includes its CUDA context. MPS counts that against the cap too, to within a few MiB. But
-# without MPS, a program that keeps its own allocations to its grant is over by a context, which is about this much.
+# On an H100, MPS holds a client to within a few MiB of its cap, context included. The rest is a margin for other GPUs
+# and drivers, and for programs that limit themselves, since a finding can evict.
 OVERUSE_TOLERANCE_BYTES = 512 * 2**20
 
 # On an older driver, NVIDIA's toolkit fails a container that asks for a hard limit.
