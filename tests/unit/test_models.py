@@ -142,20 +142,23 @@ def test_a_gang_too_large_for_the_only_model_that_suits_it_is_warned_and_waits_f
     assert [each.name for each in chooser.at_home([waiting] * 2, usage(4, 4), beside=())] == ["h100"]
 
 
-def test_under_refuse_a_pod_is_released_on_the_model_that_it_was_admitted_for(clock):
+@pytest.mark.parametrize("stored", [[["second"], ["first"]], [["second", "first"]]], ids=["in turn", "together"])
+@pytest.mark.parametrize("fields", [{}, gang(2, "g")], ids=["pods", "a gang, which has no effect"])
+def test_under_refuse_a_pod_is_released_on_the_model_that_it_was_admitted_for(clock, stored, fields):
     """Otherwise it takes the room of one that is stored later, and its own room admits one pod too many."""
     cluster, models = Cluster(clock), [model("l4", gpus=1), model("h100", gpus=1)]
     cluster.add_project(models=models)
     replica, bodies = cluster.start_replica().replica, {}
     judged = replica.policies.context("dev")._replace(user="alice")
     for name in ("first", "second"):
-        body = bodies[name] = mutated(pod(name=name), judged)
+        body = bodies[name] = mutated(pod(name=name, **fields), judged)
         body["metadata"]["uid"] = name
         charge, *others = decide(body, judged, mutated=True).grant.charges
         create = Create(Reservation(name, "dev", name, charge, "alice"), gated=True, other_charges=tuple(others))
         assert clock.finish(replica.writer.reserve(judged.project, create)) == []
-    for name in ("second", "first"):
-        cluster.store.save("pods", bodies[name])
+    for together in stored:
+        for name in together:
+            cluster.store.save("pods", bodies[name])
         clock.advance(0.3)
     got = {name: labels_of(cluster.store.find("pods", name, "dev")).get(names.MODEL_LABEL) for name in bodies}
     assert got == {"first": "l4", "second": "h100"}

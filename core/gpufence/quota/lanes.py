@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, reduce
@@ -100,9 +100,22 @@ class Lane:
 
 
 class LaneSorter:
-    """Makes one project's lanes. `granted` has the UIDs of the pods that are still gated, but have left the line."""
+    """Makes one project's lanes.
 
-    def __init__(self, consumers: ConsumerIndex, project: Project, models: ModelChooser, *, granted: Set[str]) -> None:
+    `granted` has the UIDs of the pods that are still gated, but have left the line. `just_admitted` has those that
+    Refuse has admitted one by one, each on a model with room for it, whatever its gang got.
+    """
+
+    def __init__(
+        self,
+        consumers: ConsumerIndex,
+        project: Project,
+        models: ModelChooser,
+        *,
+        granted: Set[str],
+        just_admitted: Container[str],
+    ) -> None:
+        self._just_admitted = just_admitted
         self._models = models
         self._index = consumers.waiting
         self._claims = consumers.claims
@@ -118,6 +131,9 @@ class LaneSorter:
                     yield self._with_models(self._one_by_one(pods))
             for members in self._index.gangs_waiting_in(namespace):
                 gang = muster(members, granted=self._granted)
+                if alone := [pod for pod in gang.waiting if pod.uid in self._just_admitted]:
+                    yield from map(self._with_models, self._singly(alone))
+                    gang = gang._replace(waiting=[pod for pod in gang.waiting if pod.uid not in self._just_admitted])
                 for lane in self._gang_lanes(gang):
                     lane.beside = gang.running
                     yield self._with_models(lane)
