@@ -105,6 +105,6 @@ def cap_warnings(container: ContainerGrant) -> Iterator[str]:
     if request.shareable_gpus > 1 and (container.memory_mib or container.threads):
         yield (
             f"container {quoted(request.name)} asks for {request.shareable_gpus} capped GPUs. "
-            "Shares may all be on one GPU, and MPS holds only the first GPU to the memory cap. "
+            "Shares may all be on one GPU, and a cap on memory holds only on the first. "
             f'For whole GPUs: {names.EXCLUSIVE_ANNOTATION}: "true".'
         )

@@ -9,7 +9,7 @@ from gpufence.quota.usage import Usage
 from gpufence.refusals import AmountRequired, ClaimOverCeiling, ExclusiveNotAllowed, OverCeiling, Refusal
 from gpufence.requests.grants import ContainerGrant, Grant
 
-# No node has this many. The bound keeps the memory variable, with an entry per GPU, short.
+# No node has this many.
 MAX_GPUS_PER_CONTAINER = 1024
 
 
