@@ -91,7 +91,8 @@ class Pool:
         waiting_in = self._index.preemptible.waiting_in
         borrowers = [each for each in others if each.project.pool == project.pool and each.project.name in waiting_in]
         loans = [(lender.name, loan) for lender, ledger in others for loan in ledger.loans]
-        neighbours = Neighbours(self.projects, borrowers, loans)
+        offered = frozenset(uid for each in others for uid in each.ledger.offered)
+        neighbours = Neighbours(self.projects, borrowers, loans, offered)
         ledger = recount(
             before, self._view(), project=project, owned=frozenset({name}), others=(), neighbours=neighbours
         )
@@ -100,7 +101,7 @@ class Pool:
         self.ledgers[name] = decode_ledger(encode_ledger(ledger)) or ledger
         for grant in ledger.reservations:
             self._release(grant, lender="")
-        for loan in ledger.loans:
+        for loan in ledger.firm_loans:
             self._release(loan, lender=name)
         return True
 

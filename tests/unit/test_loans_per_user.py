@@ -1,5 +1,7 @@
 """A loan is written to its lender's ledger, while any replica admits the same user's ungated pods from their own."""
 
+import asyncio
+
 import pytest
 
 from gpufence.api import names
@@ -12,23 +14,61 @@ GANG = PREEMPTIBLE | {names.GANG_ANNOTATION: "g", names.GANG_SIZE_ANNOTATION: "2
 DELAYS = [0, 0.05, *(0.098 + step / 1000 for step in range(14)), 0.15, 0.2, 0.3]
 
 
-def race(clock, *, delay, replica, as_a_gang=False):
-    """Alice may hold 2 GPUs. She borrows 2, and after `delay` creates a nodeName pod, for which there is room."""
-    cluster = Cluster(clock)
-    cluster.add_project("home", ["home"], **member(2), perUser={"gpus": 2})
-    cluster.add_project("lender", ["lender"], **member(2))
-    processes = {"leader": cluster.start_replica(), "follower": cluster.start_replica()}
-    cluster.add_waiting_pod("bobs", namespace="home", user="bob")
-    clock.advance(5)
-    for name in ("g0", "g1") if as_a_gang else ("loan",):
-        cluster.add_waiting_pod(
-            name, namespace="home", gpus=1 if as_a_gang else 2, annotations=GANG if as_a_gang else PREEMPTIBLE
-        )
-    clock.advance(delay)
-    direct = cluster.new_pod("direct", namespace="home", nodeName="node")
-    if not clock.finish(processes[replica].reserve(direct)):
-        cluster.store.save("pods", direct)
-    return cluster
+class Race(Cluster):
+    """Alice may hold 2 GPUs. Her project has one free, so a pod of 2 must borrow, and a nodeName pod of 1 need not."""
+
+    def __init__(self, clock):
+        super().__init__(clock)
+        self.add_project("home", ["home"], **member(2), perUser={"gpus": 2})
+        self.add_project("lender", ["lender"], **member(2))
+        self.add_project("other", [], quota={"gpus": 1}, whenFull="Wait", perUser={"gpus": 1})
+        self.leader, self.follower = self.start_replica(), self.start_replica()
+        self.add_waiting_pod("bobs", namespace="home", user="bob")
+        clock.advance(5)
+        self._held, self._request = {}, self.leader.api.request
+        self.leader.api.request = self._request_unless_held
+
+    async def _request_unless_held(self, method, path, *more, **options):
+        if method == "PUT" and (held := self._held.get(path.split("/")[-2])):
+            await held.wait()
+        return await self._request(method, path, *more, **options)
+
+    def hold_writes(self, project):
+        """The leader's, until the event is set."""
+        self._held[project] = asyncio.Event()
+        return self._held[project]
+
+    def borrow(self, *, as_a_gang=False):
+        for name, gpus in (("g0", 1), ("g1", 1)) if as_a_gang else (("loan", 2),):
+            self.add_waiting_pod(name, namespace="home", gpus=gpus, annotations=GANG if as_a_gang else PREEMPTIBLE)
+
+    def create_with_node_name(self, replica):
+        direct = self.new_pod("direct", namespace="home", nodeName="node")
+        if not self.clock.finish(replica.reserve(direct)):
+            self.store.save("pods", direct)
+
+    def overtake_a_loan(self):
+        """The nodeName pod comes between the lender's write and the borrower's. Returns the hold on the latter."""
+        self.borrow()
+        self.clock.advance(0.05)
+        held = self.hold_writes("home")
+        self.clock.seconds_until(lambda: self.ledger("lender").loans, step=0.001)
+        self.create_with_node_name(self.follower)
+        assert "direct" in self.released()
+        return held
+
+    def move_the_namespace(self):
+        self.edit_project("home", namespaces=[])
+        self.edit_project("other", namespaces=["home"])
+
+    def on_the_lenders_quota(self):
+        return self.ledger("lender").used[GPUS] + self.ledger("lender").all_lent[GPUS]
+
+
+@pytest.fixture
+def race(clock):
+    yield Race(clock)
+    assert not clock.bugs
 
 
 @pytest.mark.parametrize("as_a_gang", [False, True], ids=["a pod", "a gang"])
@@ -37,43 +77,93 @@ def test_a_user_gets_the_loan_or_the_ungated_pod_and_never_both(replica, as_a_ga
     outcomes = set()
     for delay in DELAYS:
         with virtual_time() as clock:
-            cluster = race(clock, delay=delay, replica=replica, as_a_gang=as_a_gang)
+            race = Race(clock)
+            race.borrow(as_a_gang=as_a_gang)
+            clock.advance(delay)
+            race.create_with_node_name(getattr(race, replica))
             clock.advance(5)
-            outcomes.add(tuple(cluster.released()))
-            assert (cluster.ledger("lender").loans, clock.bugs) == ((), [])
+            outcomes.add(tuple(race.released()))
+            assert (race.ledger("lender").loans, clock.bugs) == ((), [])
     assert outcomes == {("bobs", "direct"), ("bobs", "g0", "g1") if as_a_gang else ("bobs", "loan")}
 
 
-def delay_that_has_the_loan_declined():
-    for delay in DELAYS:
-        with virtual_time() as clock:
-            cluster, declined = race(clock, delay=delay, replica="follower"), []
-            for _ in range(100):
-                declined += cluster.ledger("home").declined
-                clock.advance(0.001)
-            if declined:
-                return delay
-    pytest.fail("no loan was declined")
+@pytest.mark.parametrize(
+    "meanwhile",
+    [
+        lambda race: None,
+        lambda race: race.edit_project("lender", **member(2, pool="")),
+        lambda race: race.edit_project("home", **member(2, pool="")),
+        lambda race: race.move_the_namespace(),
+        lambda race: race.edit_project("home", namespaces=[]),
+        lambda race: race.store.delete("gpuprojects", "home"),
+    ],
+    ids=["nothing", "the lender leaves", "the borrower leaves", "a move", "no project", "a deletion"],
+)
+@pytest.mark.parametrize("crash", [False, True], ids=["one leader", "a failover"])
+def test_a_loan_that_came_too_late_goes_back_to_its_lender(clock, race, meanwhile, crash):
+    held = race.overtake_a_loan()
+    race.add_waiting_pod("own", namespace="lender", gpus=2)
+    held.set()
+    clock.advance(0.005)
+    if crash:
+        race.leader.crash()
+    meanwhile(race)
+    clock.advance(60)
+    assert ("own" in race.released(), race.on_the_lenders_quota()) == (True, 2)
 
 
-@pytest.mark.parametrize("leaves_the_pool", [False, True])
-def test_a_declined_loan_goes_back_to_its_lender(leaves_the_pool):
-    delay = delay_that_has_the_loan_declined()
-    with virtual_time() as clock:
-        cluster = race(clock, delay=delay, replica="follower")
-        if leaves_the_pool:
-            cluster.edit_project("lender", **member(2, pool=""))
-        cluster.add_waiting_pod("own", namespace="lender", gpus=2)
-        clock.advance(5)
-        assert cluster.released() == ["bobs", "direct", "own"]
-        assert not cluster.ledger("home").declined
+def test_a_pod_whose_loan_came_too_late_borrows_once_its_user_has_room(clock, race):
+    race.overtake_a_loan().set()
+    clock.advance(0.004)
+    race.store.delete("pods", "direct", "home")
+    clock.advance(5)
+    assert (race.released(), race.ledger("lender").lent[GPUS]) == (["bobs", "loan"], 2)
 
 
-def test_a_pod_whose_loan_was_declined_borrows_once_its_user_has_room():
-    delay = delay_that_has_the_loan_declined()
-    with virtual_time() as clock:
-        cluster = race(clock, delay=delay, replica="follower")
-        clock.seconds_until(lambda: cluster.ledger("home").declined, step=0.001)
-        cluster.store.delete("pods", "direct", "home")
-        clock.advance(5)
-        assert (cluster.released(), cluster.ledger("lender").lent[GPUS]) == (["bobs", "loan"], 2)
+def test_a_loan_that_is_being_released_stands_when_its_namespace_moves(clock, race):
+    race.leader.api.patches_go_through.clear()
+    race.borrow()
+    clock.advance(1)
+    race.add_waiting_pod("own", namespace="lender", gpus=2)
+    clock.advance(0.2)
+    race.leader.api.lag("pods")
+    race.leader.api.patches_go_through.set()
+    clock.advance(0.1)
+    race.move_the_namespace()
+    clock.advance(1)
+    race.leader.api.lag()
+    clock.advance(60)
+    assert ("loan" in race.released(), race.on_the_lenders_quota()) == (True, 2)
+
+
+def test_a_gang_that_is_half_released_is_finished_when_its_namespace_moves(clock, race):
+    race.leader.api.failing["PATCH", "/api/v1/namespaces/home/pods/g1"] = 500
+    race.borrow(as_a_gang=True)
+    clock.advance(1)
+    race.move_the_namespace()
+    clock.advance(1)
+    race.leader.api.failing.clear()
+    clock.advance(60)
+    assert race.released() == ["bobs", "g0", "g1"]
+
+
+def test_an_acceptance_that_is_being_withdrawn_releases_nobody(clock, race):
+    lenders_write = race.hold_writes("lender")
+    race.borrow()
+    clock.advance(0.3)
+    # Its news has the borrower count the loan, whose own write then fails.
+    race.add_waiting_pod("carols", namespace="home", gpus=2, user="carol")
+    clock.advance(0.2)
+    withdrawal = race.hold_writes("home")
+    race.leader.api.failing["PUT", f"{names.PROJECTS_PATH}/lender/status"] = 500
+    lenders_write.set()
+    clock.advance(1.5)
+    race.leader.api.failing.clear()
+    clock.advance(1.2)
+    next_write = race.hold_writes("home")
+    withdrawal.set()
+    clock.advance(0.01)
+    race.create_with_node_name(race.follower)
+    next_write.set()
+    clock.advance(20)
+    assert race.released() == ["bobs", "direct"]

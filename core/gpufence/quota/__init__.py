@@ -31,8 +31,7 @@ These keep a lender's own pods and its borrowers' together within its quota.
     lender label, and only while the gate is there. (allot; the releaser)
 15. A pod moves home by a grant in its own ledger, which retires when the label is seen gone. (move_home, recount)
 16. Each ledger is planned with the grants that the leader is writing to the others. (the recounter)
-17. A loan is released only once the borrower's ledger has accepted it. One that this has declined, for perUser, is the
-    only grant that is ever revoked. (borrowing; the releaser)
+17. Under perUser, a loan is only an offer, and no grant, until the borrower's ledger has accepted it. (borrowing)
 
 A model's quota is further dimensions of the same sums, so all these rules hold for it. One more does.
 

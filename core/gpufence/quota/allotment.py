@@ -53,10 +53,14 @@ def allot(member: Member, borrowers: Iterable[Member], moment: Moment) -> Ledger
     line = _served_line(member, moment)
     if consumers.preemptible.has_loans_in(ledger.namespaces):
         move_home(project, ledger, line, consumers.preemptible.admitted_in(ledger.namespaces), lenders=moment.projects)
-    loans = []
+    loans, offered = [], frozenset[str]()
     if not moment.is_audit(project) and has_idle_quota(project, line):
-        loans = new_loans(project, ledger, line, (Borrower(*each, _served_line(each, moment)) for each in borrowers))
-    return replace(line.result(max_pods=moment.settings.max_waiting_pods), loans=(*ledger.loans, *loans))
+        pool = list(borrowers)
+        loans = new_loans(project, ledger, line, (Borrower(*each, _served_line(each, moment)) for each in pool))
+        with_per_user = {namespace for each in pool if each.project.user_quota for namespace in each.ledger.namespaces}
+        offered = frozenset(loan.uid for loan in loans if loan.namespace in with_per_user)
+    served = line.result(max_pods=moment.settings.max_waiting_pods)
+    return replace(served, loans=(*ledger.loans, *loans), offered=offered)
 
 
 def preempt(

@@ -1,11 +1,16 @@
 """Open loans, as the borrower's ledger counts them.
 
 A loan is written to its lender's ledger. Meanwhile any replica may admit an ungated pod of the same user, by the
-borrower's ledger alone. So that ledger has the last word: it accepts a loan that still fits perUser,
-and only then is the pod released. A loan that it declines can never be released, so its lender may drop it.
+borrower's ledger alone. So where the borrower has perUser, a loan takes three writes:
+
+1. The lender stores it as an offer, which holds the quota but releases nobody.
+2. The borrower accepts it, if it still fits its user. From then on it counts against that user.
+3. The lender makes it firm. An offer that has not been accepted is dropped, or made afresh, at its next count.
+
+Making firm and dropping are writes to the same ledger, so no loan that may be released is ever taken back.
 """
 
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import replace
 
 from gpufence.quota.consumer_index import ConsumerIndex
@@ -19,24 +24,24 @@ from gpufence.quota.usage import NOTHING, Usage
 
 def with_open_loans(
     counted: Ledger,
-    loans: Sequence[tuple[str, Reservation]],
+    loans: Iterable[tuple[str, Reservation]],
     consumers: ConsumerIndex,
     project: Project,
     *,
-    before: Ledger | None,
+    new_offers: Container[str],
 ) -> Ledger:
-    """A gated pod that has a loan has left its line, and counts against its user's limits and those on borrowing."""
-    if not loans:
-        return counted
-    declined = before.declined.intersection(loan.uid for _, loan in loans) if before else frozenset()
-    offers: dict[Consumer, tuple[str, Reservation]] = {}
-    for lender, loan in loans:
-        if loan.namespace in counted.namespaces and loan.uid not in declined and (pod := consumers.waiting_for(loan)):
-            offers.setdefault(pod, (lender, loan))
-    if project.user_quota:
-        declined |= _beyond_their_users(offers, counted, project, accepted=before.borrowing if before else ())
+    """A gated pod that has a loan has left its line, and counts against its user's limits and those on borrowing.
 
-    taken = {pod: offer for pod, offer in offers.items() if pod.uid not in declined}
+    `new_offers` has the UIDs of the loans that are neither firm nor accepted yet.
+    """
+    found: dict[Consumer, tuple[str, Reservation]] = {}
+    for lender, loan in loans:
+        if loan.namespace in counted.namespaces and (pod := consumers.waiting_for(loan)):
+            found.setdefault(pod, (lender, loan))
+    if not found:
+        return counted
+    too_late = _beyond_their_users(found, counted, project, new_offers=new_offers)
+    taken = {pod: loan for pod, loan in found.items() if pod.uid not in too_late}
     borrowed = dict(counted.borrowed)
     for pod, (lender, _) in taken.items():
         borrowed[lender] = borrowed.get(lender, NOTHING).plus(pod.shape.basis.charge(project))
@@ -46,17 +51,16 @@ def with_open_loans(
         borrowed=borrowed,
         borrowing=frozenset(pod.uid for pod in taken),
         borrowing_pins={loan.uid: loan.pin for _, loan in taken.values() if loan.pin},
-        declined=declined,
     )
 
 
 def _beyond_their_users(
-    pods: Collection[Consumer], counted: Ledger, project: Project, *, accepted: Container[str]
+    pods: Collection[Consumer], counted: Ledger, project: Project, *, new_offers: Container[str]
 ) -> set[str]:
-    """Return the UIDs of those that perUser has no room for. A gang is accepted or declined whole."""
+    """Return the UIDs of the new offers that perUser has no room for. A gang is accepted whole, or not at all."""
     batch, beyond = Batch(counted, project), set[str]()
-    on_loan = _added({}, (pod for pod in pods if pod.uid in accepted), project)
-    for unit in units_of(pod for pod in pods if pod.uid not in accepted):
+    on_loan = _added({}, (pod for pod in pods if pod.uid not in new_offers), project)
+    for unit in units_of(pod for pod in pods if pod.uid in new_offers):
         for user, asked in _added({}, unit.pods, project).items():
             rooms = headroom(project, user, InUse(user=batch.held_by(user).plus(on_loan.get(user, NOTHING))))
             if excesses((room for room in rooms if room.user), asked):

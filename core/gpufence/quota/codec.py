@@ -88,7 +88,7 @@ class _Document(BaseModel):
     loans: tuple[_Reservation, ...] = ()
     borrowed: dict[str, _Amounts] = {}
     borrowing: frozenset[str] = frozenset()
-    declined: frozenset[str] = frozenset()
+    offered: frozenset[str] = frozenset()
 
 
 EncodedUsage = Annotated[
@@ -105,7 +105,7 @@ def encode_ledger(ledger: Ledger) -> str:
         "loans": ledger.loans,
         "borrowed": ledger.borrowed,
         "borrowing": sorted(ledger.borrowing),
-        "declined": sorted(ledger.declined),
+        "offered": sorted(ledger.offered),
     }
     document: Json = {
         "format": 2 if any(lending.values()) or _has_models(ledger) else 1,
@@ -168,7 +168,7 @@ def decode_ledger(text: str) -> Ledger | None:
         loans=tuple(filter(Reservation.names_a_pod, map(_decode_reservation, document.loans))),
         borrowed=document.borrowed,
         borrowing=document.borrowing,
-        declined=document.declined,
+        offered=document.offered,
     )
 
 

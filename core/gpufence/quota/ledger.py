@@ -109,14 +109,14 @@ class Ledger:
     """The sum over other projects' pods that run on this quota."""
     loans: tuple[Reservation, ...] = ()
     """Grants to other projects' pods, until they are seen released."""
+    offered: frozenset[str] = frozenset()
+    """The UIDs of those that their borrower has yet to accept. gpufence.quota.borrowing says why."""
     borrowed: Mapping[str, Usage] = field(default_factory=dict)
     """By lender. For the limits on borrowing only: the lenders' ledgers hold the quota."""
     borrowing: frozenset[str] = frozenset()
     """The UIDs of the project's gated pods whose loan it has accepted. They are part of `borrowed` and `users`."""
     borrowing_pins: Mapping[str, GpuModel] = field(default_factory=dict, compare=False)
     """Their models. This is not stored."""
-    declined: frozenset[str] = frozenset()
-    """The UIDs of those whose loan came too late for perUser, until their lenders have dropped it."""
 
     @property
     def all_reservations(self) -> tuple[Reservation, ...]:
@@ -131,6 +131,10 @@ class Ledger:
     def pins(self) -> dict[str, GpuModel]:
         """The models of its open grants, by UID."""
         return {each.uid: each.pin for each in self.reservations if each.pin} | dict(self.borrowing_pins)
+
+    @property
+    def firm_loans(self) -> tuple[Reservation, ...]:
+        return tuple(loan for loan in self.loans if loan.uid not in self.offered)
 
     @property
     def all_lent(self) -> Usage:

@@ -28,8 +28,8 @@ class Neighbours(NamedTuple):
     """The others in the pool that have preemptible pods waiting."""
     loans: Sequence[tuple[str, Reservation]] = ()
     """Their open loans, each with its lender."""
-    declined: Container[str] = ()
-    """The UIDs of the loans that their stored ledgers have declined."""
+    offered: frozenset[str] = frozenset()
+    """The UIDs of those that are not firm yet."""
 
 
 NO_NEIGHBOURS = Neighbours()
@@ -81,8 +81,6 @@ def recount(
     borrowers = (
         Member(each, _count(theirs, view, each, theirs.namespaces, (), neighbours._replace(loans=loans)))
         for each, theirs in neighbours.borrowers
-        # Until it has seen its declined loans gone, it would take a new one for the same.
-        if not theirs.declined
     )
     counted = allot(Member(project, counted), borrowers, view.moment(neighbours.names))
     if ledger and _may_keep_its_stamp(ledger, view, project) and ledger == replace(counted, stamp=ledger.stamp):
@@ -117,8 +115,11 @@ def _count(
         changes = consumers.changes(owned, project, after=ledger.stamp.resource_version)
         holds = updated_holds(ledger.holds, changes, ended_after=view.now - project.spec.hold_after_stop)
     # A project that is made again takes up the loans of the one before.
-    loans = list(ledger.loans) if ledger else [loan for lender, loan in neighbours.loans if lender == project.name]
-    loans = [loan for loan in loans if loan.uid not in neighbours.declined]
+    loans = ledger.loans if ledger else [loan for lender, loan in neighbours.loans if lender == project.name]
+    if ledger and ledger.offered:
+        # Offers that have been accepted are firm from now on. The others are made again, if they still should be.
+        dropped = ledger.offered.difference(*(theirs.borrowing for _, theirs in neighbours.borrowers))
+        loans = [loan for loan in loans if loan.uid not in dropped]
 
     tally = consumers.tally(owned, project, lenders=neighbours.names)
     has_line = not consumers.waiting.namespaces.isdisjoint(owned)
@@ -143,7 +144,8 @@ def _count(
     )
     if ledger is not None:
         counted = _with_creates_in_doubt(counted, ledger, view, project)
-    return with_open_loans(counted, neighbours.loans, consumers, project, before=ledger)
+    new_offers = neighbours.offered - ledger.borrowing if ledger else neighbours.offered
+    return with_open_loans(counted, neighbours.loans, consumers, project, new_offers=new_offers)
 
 
 def _with_creates_in_doubt(counted: Ledger, before: Ledger, view: View, project: Project) -> Ledger:

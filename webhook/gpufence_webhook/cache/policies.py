@@ -148,7 +148,7 @@ class PolicyCache:
         """Those of a project of this name that was deleted lately."""
         for until, name, ledger in self._orphans:
             if name == project and time.monotonic() < until:
-                yield from ledger.loans
+                yield from ledger.firm_loans
 
     def offer(self, body: Json) -> None:
         """Take a project from a read or write. One that was re-created must come through the watch, in order."""

@@ -97,7 +97,7 @@ class Accountant:
     def _project_changed(self, project: str, *, policy_changed: bool) -> None:
         self.schedule(project, urgent=policy_changed)
         self._schedule_its_neighbours(project, policy_changed=policy_changed)
-        self._schedule_answers_to_loans(project)
+        self._schedule_next_steps_of_offers(project)
         while self._awaiting_handover:
             self.schedule(self._awaiting_handover.pop(), urgent=True)
         self._expiry.queue.add(None, after=_FIRST_LOOK_PAUSE_SECONDS)
@@ -113,17 +113,17 @@ class Accountant:
             if name != project and (borrows or (pool and stored.project.pool == pool)):
                 self.schedule(name, urgent=False)
 
-    def _schedule_answers_to_loans(self, project: str) -> None:
-        """A borrower has to accept or decline a loan, and a lender to drop a declined one, whatever their pools now."""
+    def _schedule_next_steps_of_offers(self, project: str) -> None:
+        """A pod waits while its borrower accepts an offer, and then its lender makes that firm."""
         projects = self._policies.projects
         if project not in projects or (ledger := projects[project].ledger) is None:
             return
-        for owner in {self._policies.assignments.owner_of(loan.namespace) for loan in ledger.loans}:
-            if owner:
-                self.schedule(owner, urgent=True)
-        for name, stored in projects.items() if ledger.declined else ():
-            if stored.ledger and stored.ledger.loans:
-                self.schedule(name, urgent=True)
+        for loan in ledger.loans:
+            if loan.uid in ledger.offered and (borrower := self._policies.assignments.owner_of(loan.namespace)):
+                self.schedule(borrower, urgent=True)
+        for lender, stored in projects.items() if ledger.borrowing else ():
+            if stored.ledger and not stored.ledger.offered.isdisjoint(ledger.borrowing):
+                self.schedule(lender, urgent=True)
 
     def _driver_changed(self, old: object, new: object) -> None:
         """A project's status says what its allocation lacks."""
@@ -180,8 +180,8 @@ class Accountant:
         if not self._election.leads(self._epoch):
             return _RETRY_SECONDS
         latest = self._policies.projects.get(project)
-        if latest and latest.ledger and (latest.ledger.borrowing or latest.ledger.declined):
-            # The write of such a loan may have failed, or its lender be gone.
+        if latest and latest.ledger and (latest.ledger.borrowing or latest.ledger.offered):
+            # The write of such a loan may have failed, or the other project have gone, or left the pool.
             return _RETRY_SECONDS
         # Quota that is kept for a vacancy comes free with no news of any pod.
         now, namespaces = self._api.clock.now(), self._policies.assignments.namespaces_of(project)

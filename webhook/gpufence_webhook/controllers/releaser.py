@@ -88,7 +88,7 @@ class Releaser:
     def _project_changed(self, project: str, *, policy_changed: bool) -> None:
         stored = self._policies.projects.get(project)
         consumers = self._pods.consumers
-        for grant in (*stored.ledger.reservations, *stored.ledger.loans) if stored and stored.ledger else ():
+        for grant in (*stored.ledger.reservations, *stored.ledger.firm_loans) if stored and stored.ledger else ():
             if (
                 pod := consumers.waiting_for(grant) or consumers.borrowing_for(grant)
             ) and pod.uid not in self._released:
@@ -152,7 +152,7 @@ class Releaser:
             if grant.uid == pod.uid:
                 return _Grant(owner, "", grant.pin)
         for name, stored in self._policies.projects.items() if pod.shape.is_preemptible else ():
-            for loan in stored.ledger.loans if stored.ledger else ():
+            for loan in stored.ledger.firm_loans if stored.ledger else ():
                 if loan.uid == pod.uid:
                     return _Grant(owner, name, loan.pin)
         return None

@@ -108,8 +108,8 @@ class Recounter:
             and not waiting_in.keys().isdisjoint(each.ledger.namespaces)
             and each.ledger.namespaces == self._policies.assignments.namespaces_of(each.project.name)
         ]
-        declined = {uid for each in others for uid in each.ledger.declined}
-        return Neighbours(self._policies.projects, borrowers, loans, declined)
+        offered = frozenset(uid for each in others for uid in each.ledger.offered)
+        return Neighbours(self._policies.projects, borrowers, loans, offered)
 
     def _members(self) -> Iterator[Member]:
         for name, stored in self._policies.projects.items():
@@ -117,8 +117,14 @@ class Recounter:
                 continue
             ledger = stored.ledger
             if (planned := self._being_written.get(name)) and planned is not ledger:
-                reservations = _merged(ledger.reservations, planned.reservations)
-                ledger = replace(ledger, reservations=reservations, loans=_merged(ledger.loans, planned.loans))
+                # What must be counted is in either. What may be relied on is in both.
+                ledger = replace(
+                    ledger,
+                    reservations=_merged(ledger.reservations, planned.reservations),
+                    loans=_merged(ledger.loans, planned.loans),
+                    offered=ledger.offered | planned.offered,
+                    borrowing=ledger.borrowing & planned.borrowing,
+                )
             yield Member(stored.project, ledger)
 
 
