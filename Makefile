@@ -11,13 +11,21 @@ demo: $(READY)
 demo-down: $(READY)
 	@$(BIN)/python -m devtools.demo down
 
-# More workers than cores: the integration tests mostly wait.
+# First the tests that need all the cores (pytest exits with 5 if ARGS picks none). The rest often wait, so they get
+# more workers than there are cores.
+define run_tests
+$(BIN)/pytest -m alone $(1); alone=$$?; \
+$(BIN)/pytest -m 'not alone' -n 4 --dist loadfile --no-loadscope-reorder $(1); rest=$$?; \
+case $$alone$$rest in 00 | 05 | 50) ;; *) exit 1 ;; esac
+endef
+
 test: bytecode
-	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(call run_tests,$(ARGS))
 
 # The same, on the oldest Kubernetes that gpufence supports.
+test-oldest: export KUBERNETES_VERSION = 1.30.3
 test-oldest: bytecode
-	KUBERNETES_VERSION=1.30.3 $(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder tests/integration $(ARGS)
+	$(call run_tests,tests/integration $(ARGS))
 
 bench: $(READY)
 	@$(BIN)/python -m devtools.bench $(ARGS)

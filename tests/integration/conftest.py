@@ -1,6 +1,5 @@
 """Each file gets a real control plane of its own, with the chart on it."""
 
-import fcntl
 import shutil
 import tempfile
 from collections import Counter
@@ -24,17 +23,6 @@ def pytest_collection_modifyitems(items):
     """Files with a `long` test begin first, so that no worker is left waiting for one at the end. Then the larger."""
     sizes, long = Counter(item.path for item in items), {item.path for item in items if item.get_closest_marker("long")}
     items.sort(key=lambda item: (item.path not in long, -sizes[item.path], item.path))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item):
-    """A test marked `alone` waits for the other workers' tests to end, and none starts until it has."""
-    locks = item.config.cache.mkdir("locks")
-    with (locks / "running").open("w") as running:
-        with (locks / "starting").open("w") as starting:
-            fcntl.flock(starting, fcntl.LOCK_EX)
-            fcntl.flock(running, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
-        return (yield)
 
 
 @pytest.fixture(scope="module")

@@ -129,6 +129,7 @@ def test_a_user_name_of_any_length_fits_the_ledger(installation, new_team, rest)
     team.delete_pods()
 
 
+@pytest.mark.long
 def test_250_cpu_pods_of_700_kib(installation, cluster, new_team, node, rest, tmp_path):
     team = new_team()
     gpu_pod = team.create(name="a-first", nodeName=node.name).checked()
