@@ -17,6 +17,7 @@ from gpufence.api import names
 from gpufence.kube.conditions import find_condition, timestamp
 from gpufence.requests.preemption import lender_of
 from tests.builders import container, project, workload
+from tests.ledgers import read_ledger
 from tests.lines import (
     ENDS,
     events_of,
@@ -29,6 +30,7 @@ from tests.lines import (
     wait_for_released,
 )
 from tests.pools import PREEMPTIBLE, member, new_pool, wait_for_loans
+from tests.reviews import path_in_use, post, review
 from tests.teams import bind
 
 REPLICAS = 2
@@ -62,6 +64,29 @@ def add_budget(team, labels, least):
     path = path_of(team.rest.create(body | {"metadata": {"name": "keep", "namespace": team.namespace}}).checked())
     wait_for(lambda: team.rest.get(path)["status"]["currentHealthy"] >= least)
     return path
+
+
+@pytest.mark.parametrize("attempt", range(3))
+def test_per_user_binds_a_borrower_whose_node_name_pod_races_the_loan(installation, pool, rest, attempt):
+    lender, borrower = pool(2, 2)
+    borrower.edit(perUser={"gpus": 2})
+    borrower.wait_until_counted()
+    bind(rest, "bob", "edit", borrower.namespace).create(borrower.pod(name="bobs", **ENDS)).checked()
+    wait_for_released(borrower, 1)
+    # Sent straight to the standby, which knows nothing of the leader's plans.
+    standby = 1 - installation.webhooks.index(leader_of(installation))
+    direct = review(borrower.create(nodeName="node", dry_run=True).checked(), userInfo={"username": "admin"})
+    path = path_in_use(rest, "validate")
+
+    borrower.create(container(gpus=2), name="loan", **LOAN).checked()
+    wait_for(lambda: read_ledger(lender)["format"] == 2, "the loan to be written", pause=0.002)
+    if post(installation, path, direct, replica=standby).json()["response"]["allowed"]:
+        lender.create(container(gpus=2), **ENDS).checked()
+        wait_for_released(lender, 1, seconds=10)
+        # The loan's pod was neither released nor evicted.
+        assert (names_of(released(borrower)), names_of(borrower.live_pods())) == (["bobs"], ["bobs", "loan"])
+    else:
+        assert names_of(wait_for_released(borrower, 2)) == ["bobs", "loan"]
 
 
 def test_idle_quota_is_lent_and_taken_back_and_the_evicted_job_resumes(installation, pool, rest):
