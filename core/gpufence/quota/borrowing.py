@@ -10,7 +10,7 @@ borrower's ledger alone. So where the borrower has perUser, a loan takes three w
 Making firm and dropping are writes to the same ledger, so no loan that may be released is ever taken back.
 """
 
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
 from gpufence.quota.consumer_index import ConsumerIndex
@@ -40,35 +40,36 @@ def with_open_loans(
             found.setdefault(pod, (lender, loan))
     if not found:
         return counted
-    too_late = _beyond_their_users(found, counted, project, new_offers=new_offers)
-    taken = {pod: loan for pod, loan in found.items() if pod.uid not in too_late}
+    taken = {pod: loan for pod, loan in found.items() if pod.uid not in new_offers}
+    counted = replace(counted, users=_added(counted.users, taken, project))
+    if offered := [pod for pod in found if pod not in taken]:
+        accepted = _within_per_user(offered, counted, project)
+        counted = replace(counted, users=_added(counted.users, accepted, project))
+        taken |= {pod: found[pod] for pod in accepted}
     borrowed = dict(counted.borrowed)
     for pod, (lender, _) in taken.items():
         borrowed[lender] = borrowed.get(lender, NOTHING).plus(pod.shape.basis.charge(project))
     return replace(
         counted,
-        users=_added(counted.users, taken, project),
         borrowed=borrowed,
         borrowing=frozenset(pod.uid for pod in taken),
         borrowing_pins={loan.uid: loan.pin for _, loan in taken.values() if loan.pin},
     )
 
 
-def _beyond_their_users(
-    pods: Collection[Consumer], counted: Ledger, project: Project, *, new_offers: Container[str]
-) -> set[str]:
-    """Return the UIDs of the new offers that perUser has no room for. A gang is accepted whole, or not at all."""
-    batch, beyond = Batch(counted, project), set[str]()
-    on_loan = _added({}, (pod for pod in pods if pod.uid not in new_offers), project)
-    for unit in units_of(pod for pod in pods if pod.uid in new_offers):
-        for user, asked in _added({}, unit.pods, project).items():
-            rooms = headroom(project, user, InUse(user=batch.held_by(user).plus(on_loan.get(user, NOTHING))))
-            if excesses((room for room in rooms if room.user), asked):
-                beyond.update(pod.uid for pod in unit.pods)
-                break
-        else:
+def _within_per_user(pods: Iterable[Consumer], counted: Ledger, project: Project) -> list[Consumer]:
+    """Return those that their users have room for, each beside those before it. A gang is taken whole or not at all."""
+    batch, accepted, on_loan = Batch(counted, project), list[Consumer](), dict[str, Usage]()
+
+    def fits(user: str, asked: Usage) -> bool:
+        rooms = headroom(project, user, InUse(user=batch.held_by(user).plus(on_loan.get(user, NOTHING))))
+        return not excesses((room for room in rooms if room.user), asked)
+
+    for unit in units_of(pods):
+        if all(fits(user, asked) for user, asked in _added({}, unit.pods, project).items()):
+            accepted += unit.pods
             on_loan = _added(on_loan, unit.pods, project)
-    return beyond
+    return accepted
 
 
 def _added(by_user: Mapping[str, Usage], pods: Iterable[Consumer], project: Project) -> dict[str, Usage]:
