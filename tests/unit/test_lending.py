@@ -251,6 +251,14 @@ def test_a_pod_above_its_own_quota_is_admitted_only_if_a_loan_could_hold_it(anno
     assert (not verdict.refusals, "waits for a loan" in str(verdict.warnings)) == (admitted, admitted)
 
 
+@pytest.mark.parametrize(("memory", "reasons"), [("4Gi", []), ("8Gi", ["OverCeiling"])])
+def test_a_borrower_is_held_to_its_own_ceiling_and_not_its_lenders(memory, reasons):
+    lender = Project.from_object(project("a", **member(4), perContainer={"memory": "16Gi"}))
+    at_home = context(**member(1), perContainer={"memory": "4Gi"})._replace(lenders=(lender,))
+    verdict = decide(pod(container("a"), container("b"), memory=memory, annotations=PREEMPTIBLE), at_home).verdict
+    assert sorted({each.reason for each in verdict.refusals}) == reasons
+
+
 def test_a_new_pod_cannot_bring_a_loan_or_a_time_of_release():
     times = dict.fromkeys((names.RELEASED_AT_ANNOTATION, names.PREEMPTED_AT_ANNOTATION), "2099-01-01T00:00:00Z")
     body = pod(annotations=PREEMPTIBLE | times, labels={names.LENDER_LABEL: "rich"}, nodeName="a")
