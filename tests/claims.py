@@ -2,6 +2,7 @@
 
 import itertools
 
+from devtools.waiting import wait_for
 from gpufence.api import names
 from tests.builders import container
 
@@ -50,3 +51,15 @@ def using(source):
 
 def claims_in(team, resource="resourceclaims"):
     return team.rest.items(f"{names.DRA_PATH}/namespaces/{team.namespace}/{resource}")
+
+
+def running(team, count=1):
+    return wait_for(
+        lambda: len(pods := [p for p in team.pods() if p["status"]["phase"] == "Running"]) == count and pods
+    )
+
+
+def free_its_devices(team):
+    team.rest.delete(f"/apis/batch/v1/namespaces/{team.namespace}/jobs")
+    wait_for(lambda: team.delete_pods() or not team.pods())
+    wait_for(lambda: not any(each["status"].get("allocation") for each in claims_in(team)))

@@ -1,6 +1,5 @@
 """Looking at a line from outside, on a real API server."""
 
-import threading
 from collections import Counter
 from contextlib import contextmanager
 
@@ -10,6 +9,7 @@ from gpufence.api import names
 from gpufence.kube.conditions import find_condition
 from gpufence.kube.objects import gates_of
 from tests.builders import GPU
+from tests.watching import looking
 
 ENDS = {"restartPolicy": "Never"}
 
@@ -65,23 +65,17 @@ def events_of(team, reason):
 @contextmanager
 def never_over(team, gpus, *, per_user=None):
     """Checks consistent lists of the team's one namespace, for as long as the block runs."""
-    stop, most = threading.Event(), Counter()
+    most = Counter()
 
-    def watch():
-        while not stop.wait(0.02):
-            held = Counter()
-            for pod in released(team):
-                for holder in ("all", pod["metadata"]["annotations"][names.USER_ANNOTATION]):
-                    held[holder] += int(pod["spec"]["containers"][0]["resources"]["limits"][GPU])
-            most.update(held - most)
+    def look():
+        held = Counter()
+        for pod in released(team):
+            for holder in ("all", pod["metadata"]["annotations"][names.USER_ANNOTATION]):
+                held[holder] += int(pod["spec"]["containers"][0]["resources"]["limits"][GPU])
+        most.update(held - most)
 
-    thread = threading.Thread(target=watch)
-    thread.start()
-    try:
+    with looking(look, every=0.02):
         yield
-    finally:
-        stop.set()
-        thread.join()
     assert 0 < most.pop("all") <= gpus
     assert max(most.values()) <= (per_user or gpus)
 

@@ -2,7 +2,6 @@ import asyncio
 import base64
 import socket
 import ssl
-import threading
 from contextlib import contextmanager
 
 import pytest
@@ -16,6 +15,7 @@ from gpufence.quantities import parse_memory_mib
 from gpufence_pipelines import errors
 from tests.running import running_pod, shell
 from tests.studios import Studio, account_token
+from tests.watching import looking
 
 OURS = "/api/v1/namespaces/gpufence-system"
 HOST = "gpufence-pipelines.gpufence-system.svc"
@@ -70,24 +70,18 @@ def new_studio(new_team, endpoint, forward):
 
 @contextmanager
 def never_refused_or_over_budget(studio):
-    stop, most = threading.Event(), [0]
+    most = [0]
 
-    def watch():
-        while not stop.wait(0.05):
-            most.append(
-                sum(
-                    parse_memory_mib(pod["metadata"]["annotations"]["gpufence.dev/memory"])
-                    for pod in studio.team.live_pods()
-                )
+    def look():
+        most.append(
+            sum(
+                parse_memory_mib(pod["metadata"]["annotations"]["gpufence.dev/memory"])
+                for pod in studio.team.live_pods()
             )
+        )
 
-    thread = threading.Thread(target=watch)
-    thread.start()
-    try:
+    with looking(look, every=0.05):
         yield
-    finally:
-        stop.set()
-        thread.join()
     assert 0 < max(most) <= 22 * 1024
     assert not studio.rest.items(f"/api/v1/namespaces/{studio.team.namespace}/events?fieldSelector=reason=FailedCreate")
 

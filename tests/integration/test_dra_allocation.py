@@ -13,7 +13,7 @@ from gpufence.api import names
 from gpufence.inventory import Inventory
 from gpufence.kube.conditions import find_condition
 from tests.builders import container, variables, workload
-from tests.claims import claim, claims_in, share, using, whole
+from tests.claims import claim, claims_in, free_its_devices, running, share, using, whole
 from tests.fleets import node_of
 from tests.lines import (
     ENDS,
@@ -73,15 +73,7 @@ def new_team(new_team):
     teams = []
     yield lambda **spec: teams.append(new_team(**{"allocation": "DRA"} | spec)) or teams[-1]
     for team in teams:
-        team.rest.delete(f"/apis/batch/v1/namespaces/{team.namespace}/jobs")
-        wait_for(lambda team=team: team.delete_pods() or not team.pods())
-        wait_for(lambda team=team: not any(each["status"].get("allocation") for each in claims_in(team)))
-
-
-def running(team, count=1):
-    return wait_for(
-        lambda: len(pods := [p for p in team.pods() if p["status"]["phase"] == "Running"]) == count and pods
-    )
+        free_its_devices(team)
 
 
 def holders(rest, nodes):

@@ -9,7 +9,7 @@ from devtools.local.nodes import SimulatedNode, gpu
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence.api import names
-from tests.claims import claim, claims_in, share, using, whole
+from tests.claims import claim, claims_in, free_its_devices, running, share, using, whole
 from tests.lines import (
     ENDS,
     finish,
@@ -35,15 +35,7 @@ def new_team(new_team):
     teams = []
     yield lambda **spec: teams.append(new_team(**spec)) or teams[-1]
     for team in teams:
-        team.rest.delete(f"/apis/batch/v1/namespaces/{team.namespace}/jobs")
-        wait_for(lambda team=team: team.delete_pods() or not team.pods())
-        wait_for(lambda team=team: not any(each["status"].get("allocation") for each in claims_in(team)))
-
-
-def running(team, count=1):
-    return wait_for(
-        lambda: len(pods := [p for p in team.pods() if p["status"]["phase"] == "Running"]) == count and pods
-    )
+        free_its_devices(team)
 
 
 def add(user, team, *requests, **fields):

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import threading
 import time
 from collections import Counter
 from contextlib import contextmanager
@@ -32,6 +31,7 @@ from tests.lines import (
 from tests.pools import PREEMPTIBLE, member, new_pool, wait_for_loans
 from tests.reviews import path_in_use, post, review
 from tests.teams import bind
+from tests.watching import looking
 
 REPLICAS = 2
 LOAN = {"annotations": PREEMPTIBLE, **ENDS}
@@ -228,23 +228,15 @@ def test_the_loans_of_a_deleted_lender_count_at_home_and_yield_there(pool, rest)
 @contextmanager
 def never_overdrawn(rest, teams, gpus):
     """Checks consistent lists of all pods, for as long as the block runs."""
-    stop, most, owners = threading.Event(), Counter(), ",".join(team.name for team in teams)
+    most, owners = Counter(), ",".join(team.name for team in teams)
 
-    def watch():
-        while not stop.wait(0.05):
-            pods = rest.items(f"/api/v1/pods?labelSelector={names.PROJECT_LABEL}%20in%20({owners})")
-            live = (pod for pod in pods if not is_gated(pod) and pod["status"]["phase"] in ("Pending", "Running"))
-            most.update(
-                Counter(lender_of(pod) or pod["metadata"]["labels"][names.PROJECT_LABEL] for pod in live) - most
-            )
+    def look():
+        pods = rest.items(f"/api/v1/pods?labelSelector={names.PROJECT_LABEL}%20in%20({owners})")
+        live = (pod for pod in pods if not is_gated(pod) and pod["status"]["phase"] in ("Pending", "Running"))
+        most.update(Counter(lender_of(pod) or pod["metadata"]["labels"][names.PROJECT_LABEL] for pod in live) - most)
 
-    thread = threading.Thread(target=watch)
-    thread.start()
-    try:
+    with looking(look, every=0.05):
         yield
-    finally:
-        stop.set()
-        thread.join()
     assert most == dict.fromkeys((team.name for team in teams), gpus)
 
 
