@@ -109,6 +109,8 @@ def test_the_emergency_switch_releases_everyone_with_or_without_a_webhook(cluste
         for _ in range(4):
             team.create().checked()
         wait_for_line(team, 3)
+        # A pod leaves the line a moment before it loses its gate.
+        wait_for_released(team, 1)
         return team
 
     team = fill(new_team(quota={"gpus": 1}))
