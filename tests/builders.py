@@ -16,7 +16,8 @@ from gpufence.settings import Settings
 GPU = "nvidia.com/gpu"
 MEMORY, THREADS, QUOTA = names.MEMORY_VARIABLE, names.THREADS_VARIABLE, names.QUOTA_VARIABLE
 SETTINGS = Settings()
-_numbers = itertools.count()
+# Of one length, so that objects are listed in the order in which they were made.
+_numbers = itertools.count(100_000)
 
 
 def container(name="main", *, gpus=1, resource=GPU, env=None, section="limits", **fields):

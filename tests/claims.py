@@ -6,7 +6,7 @@ from devtools.waiting import wait_for
 from gpufence.api import names
 from tests.builders import container
 
-_numbers = itertools.count()
+_numbers = itertools.count(100_000)
 
 
 def selectors(*expressions):

@@ -5,7 +5,7 @@ import itertools
 from devtools.waiting import wait_for
 from gpufence.api import names
 
-_numbers = itertools.count()
+_numbers = itertools.count(100_000)
 PREEMPTIBLE = {names.PREEMPTIBLE_ANNOTATION: "true"}
 
 

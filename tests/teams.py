@@ -14,7 +14,7 @@ from gpufence.requests.pods import read_request
 from tests import builders
 
 # A cluster that is given with --kubeconfig may hold those of an earlier run.
-_numbers = itertools.count(int(time.time()) % 10**6 * 1000)
+_numbers = itertools.count(10**9 + int(time.time()) % 10**6 * 1000)
 
 
 def new_namespace(rest, labels=None):

@@ -15,7 +15,7 @@ from tests.ledgers import edit_ledger, read_ledger, reservation
 from tests.teams import bind, in_parallel
 
 REPLICAS = 2
-_numbers = itertools.count()
+_numbers = itertools.count(100_000)
 
 
 @pytest.fixture

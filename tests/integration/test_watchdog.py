@@ -15,7 +15,7 @@ from tests.builders import workload
 from tests.inventories import events, finding, publish
 
 VALUES = {"watchdog": {"graceSeconds": 1, "evictionsPerMinute": 100}}
-_numbers = itertools.count()
+_numbers = itertools.count(100_000)
 
 
 @pytest.fixture
