@@ -15,9 +15,24 @@ CONFIGURATIONS = {
 }
 
 
-def path_in_use(rest, phase):
-    client = rest.get(CONFIGURATIONS[phase])["webhooks"][0]["clientConfig"]
+def _path_of(webhook):
+    client = webhook["clientConfig"]
     return urlsplit(client["url"]).path if "url" in client else client["service"].get("path")
+
+
+def path_in_use(rest, phase):
+    """The one that no error quotes."""
+    return next(
+        _path_of(each) for each in rest.get(CONFIGURATIONS[phase])["webhooks"] if each["failurePolicy"] != "Fail"
+    )
+
+
+def exposed_path(rest, phase):
+    """The one that the API server quotes to the user when a call fails."""
+    (path,) = {
+        _path_of(each) for each in rest.get(CONFIGURATIONS[phase])["webhooks"] if each["failurePolicy"] == "Fail"
+    }
+    return path
 
 
 def review(body=None, **request):

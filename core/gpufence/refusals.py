@@ -158,7 +158,7 @@ class GangWithoutName(Refusal):
 
 @dataclass(frozen=True, kw_only=True)
 class NotMutated(Refusal):
-    """A pod that reaches validation without what mutation gives it."""
+    """A pod that reaches validation without what mutation gives it. With no paths or variables, it missed mutation."""
 
     paths: tuple[str, ...]
     variables: tuple[tuple[str, str], ...]

@@ -13,7 +13,7 @@ from tests.builders import container, pod
 from tests.churn import churn
 from tests.ledgers import read_ledger
 from tests.lines import is_gated
-from tests.reviews import CONFIGURATIONS, path_in_use, post, review, stored_pod_review
+from tests.reviews import CONFIGURATIONS, exposed_path, path_in_use, post, review, stored_pod_review
 from tests.teams import bind
 
 REPLICAS = 2
@@ -61,11 +61,21 @@ def test_the_viewer_role_has_the_settings_but_not_the_paths(installation, cluste
     assert "memory 10Gi" in cluster.kubeconfig("bob").gpufence("check", "-f", "-", stdin=sized).stdout
 
 
+def test_the_replicas_expose_a_path_to_exactly_the_webhooks_that_fail_closed(rest):
+    def exposed(configuration):
+        return {each["name"] for each in configuration["webhooks"] if "/exposed/" in each["clientConfig"]["url"]}
+
+    # In this mode the chart has written no path.
+    for configuration in map(rest.get, CONFIGURATIONS.values()):
+        failing_closed = {each["name"] for each in configuration["webhooks"] if each["failurePolicy"] == "Fail"}
+        assert exposed(configuration) == failing_closed != set()
+
+
 def test_a_path_that_an_outage_gave_away_is_replaced_and_no_create_fails(installation, new_team, rest):
     team = new_team(quota={"gpus": 1000})
     for webhook in installation.webhooks:
         webhook.process.kill()
-    leaked = path_in_use(rest, "mutate")
+    leaked = exposed_path(rest, "mutate")
     assert leaked in team.create().message
     for webhook in installation.webhooks:
         webhook.restart()

@@ -10,8 +10,9 @@ import pytest
 
 from devtools.waiting import wait_for
 from gpufence.api import names
-from tests.builders import MEMORY, container, variables
+from tests.builders import MEMORY, container, pod, variables
 from tests.ledgers import read_ledger
+from tests.teams import new_namespace
 
 _ENV = "/spec/containers/0/env"
 TRICKS = {
@@ -20,6 +21,7 @@ TRICKS = {
     "raise-cap": [{"op": "add", "path": f"{_ENV}/-", "value": {"name": MEMORY, "value": "0=80G"}}],
     "drop-label": [{"op": "remove", "path": "/metadata/labels/gpufence.dev~1project"}],
     "other-user": [{"op": "add", "path": "/metadata/annotations/gpufence.dev~1user", "value": "bob"}],
+    "drop-ticket": [{"op": "remove", "path": "/metadata/selfLink"}],
     "add-container": [{"op": "add", "path": "/spec/containers/-", "value": container("added")}],
 }
 
@@ -69,7 +71,7 @@ def team(cluster, new_team, rest):
     server.shutdown()
 
 
-@pytest.mark.parametrize("trick", [trick for trick in TRICKS if trick != "add-container"])
+@pytest.mark.parametrize("trick", [trick for trick in TRICKS if trick not in ("add-container", "drop-ticket")])
 def test_a_webhook_with_the_last_word_gets_the_pod_refused(team, installation, trick):
     decisions = "gpufence_admission_decisions_total"
     before = installation.webhooks[0].metric(decisions, reason="NotMutated")
@@ -89,3 +91,32 @@ def test_what_a_webhook_does_once_is_put_right(team, trick):
         team.name,
         "admin",
     )
+
+
+def late_gpu_pod(namespace):
+    """It has no GPU when the API server decides whether to call us."""
+    return pod(container(gpus=None), namespace=namespace, labels={"trick": "add-container", "again": "Never"})
+
+
+def test_a_gpu_that_a_later_webhook_adds_is_refused_or_in_audit_counted(team, new_team, rest):
+    for namespace in (team.namespace, new_namespace(rest)):
+        response = rest.create(late_gpu_pod(namespace))
+        assert (response.status, "another mutating webhook added a GPU" in response.message) == (403, True)
+    audited = new_team(mode="Audit")
+    rest.create(late_gpu_pod(audited.namespace)).checked()
+    audited.wait_for_use(gpus=1)
+
+
+def test_it_is_admitted_where_pods_need_no_project(team, installation, rest):
+    installation.install({"unassignedNamespaces": "Allow"})
+    assert len(rest.create(late_gpu_pod(new_namespace(rest))).checked()["spec"]["containers"]) == 2
+    assert rest.create(late_gpu_pod(team.namespace)).status == 403
+
+
+def test_where_tickets_get_lost_an_admin_can_do_without_them(team, installation):
+    labels = {"trick": "drop-ticket", "again": "IfNeeded"}
+    response = team.create(labels=labels)
+    assert (response.status, "Who may call the webhook" in response.message) == (403, True)
+    installation.install({"webhook": {"requireTickets": False}})
+    team.create(labels=labels).checked()
+    team.wait_for_use(gpus=1)

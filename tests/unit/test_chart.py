@@ -11,6 +11,7 @@ from devtools.paths import CHART, ROOT
 from gpufence.api import names
 from gpufence.kube.selectors import selects
 from gpufence.settings import Settings
+from gpufence_webhook.admission.secret_paths import is_exposed
 
 EXISTING = {"tls": {"mode": "existingSecret", "secretName": "mine", "caBundle": "PEM"}}
 
@@ -75,8 +76,14 @@ def test_no_render_has_a_path_that_can_be_guessed():
         }
 
     first, second = paths({}), paths({})
-    assert (len(first), first & second, min(map(len, first)) > 32) == (2, set(), True)
+    assert (len(first), first & second, min(map(len, first)) > 32) == (4, set(), True)
     assert paths(EXISTING) == paths({"tls": {"mode": "certManager"}}) == {None}
+
+
+def test_exactly_the_webhooks_that_fail_closed_have_an_exposed_path():
+    hooks = [hook for each in render({}) for hook in each.get("webhooks", ())]
+    kinds = {(hook["failurePolicy"], is_exposed(hook["clientConfig"]["service"]["path"])) for hook in hooks}
+    assert kinds == {("Fail", True), ("Ignore", False)}
 
 
 def test_by_default_only_monitoring_namespaces_reach_each_metrics_port():

@@ -1,11 +1,15 @@
-"""Two replicas that replace the webhook's paths, on virtual time."""
+"""Replicas that replace the webhook's paths, and the tickets that are signed with them, on virtual time."""
 
 import itertools
+import json
 
 import pytest
 
+from gpufence_webhook.admission.reviews import Answer, parse_review
 from gpufence_webhook.admission.secret_paths import SecretPaths
+from gpufence_webhook.admission.tickets import has_ticket, with_ticket
 from tests.memory_api import Connection, Store
+from tests.reviews import review
 
 KIND = "mutatingwebhookconfigurations"
 
@@ -19,7 +23,7 @@ def store(clock):
 
 def write_path(store, digit):
     body, path = store.find(KIND, "gpufence") or {"metadata": {"name": "gpufence"}}, f"/mutate/{digit * 32}"
-    store.save(KIND, body | {"webhooks": [{"clientConfig": {"service": {"path": path}}}]})
+    store.save(KIND, body | {"webhooks": [{"name": "pods.gpufence.dev", "clientConfig": {"service": {"path": path}}}]})
     return path
 
 
@@ -49,3 +53,38 @@ def test_replicas_that_are_due_together_leave_each_path_in_place_for_some_second
     clock.advance(60)
     assert len(written_at) == 2
     assert all(later - earlier >= 5 for earlier, later in itertools.pairwise(written_at))
+
+
+def ticketed(path):
+    asked = parse_review(json.dumps(review()).encode())
+    (operation,) = with_ticket(Answer(), asked, path=path).patch
+    asked.body["metadata"]["selfLink"] = operation["value"]
+    return asked
+
+
+@pytest.mark.parametrize(
+    "change", [{"namespace": "other"}, {"username": "bob"}, {"dry_run": True}, {"kind": "Deployment"}], ids=str
+)
+def test_a_ticket_is_for_one_users_creates_of_one_kind_in_one_namespace(clock, store, change):
+    (_, paths), asked = start(clock, store), ticketed(f"/mutate/{'0' * 32}")
+    assert clock.finish(has_ticket(asked, paths))
+    assert not clock.finish(has_ticket(asked._replace(**change), paths))
+
+
+def test_a_ticket_outlives_its_path_by_some_seconds_and_can_come_before_the_news_of_it(clock, store):
+    (_, paths), old = start(clock, store), ticketed(f"/mutate/{'0' * 32}")
+    unwatched = SecretPaths(Connection(store), namespace="ours")
+    assert clock.finish(has_ticket(ticketed(write_path(store, "1")), unwatched))
+    clock.advance(5)
+    assert clock.finish(has_ticket(old, paths))
+    clock.advance(10)
+    assert not clock.finish(has_ticket(old, paths))
+
+
+def test_a_ticket_cannot_be_signed_with_an_exposed_or_a_released_path(clock, store):
+    body, exposed = store.find(KIND, "gpufence"), f"/mutate/exposed/{'e' * 32}"
+    hook = {"name": "unmutated-pods.gpufence.dev", "clientConfig": {"service": {"path": exposed}}}
+    store.save(KIND, body | {"webhooks": [*body["webhooks"], hook]})
+    _, paths = start(clock, store)
+    assert clock.finish(paths.is_served("mutate", exposed))
+    assert not any(clock.finish(has_ticket(ticketed(path), paths)) for path in (exposed, "/mutate"))

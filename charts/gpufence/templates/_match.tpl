@@ -53,7 +53,6 @@ request.userInfo.username.startsWith('system:serviceaccount:' + request.namespac
 {{- end -}}
 
 {{- define "gpufence.podRules" -}}
-failurePolicy: {{ ternary "Ignore" "Fail" (eq .Values.mode "Audit") }}
 timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
 {{ include "gpufence.namespaceSelector" . }}
 rules:
@@ -100,18 +99,35 @@ matchConditions:
       option.?deviceClassName.orValue('') == class))))
 {{- end -}}
 
-{{/* Takes (list $ resources). */}}
 {{- define "gpufence.claimRules" -}}
-{{- $root := first . -}}
-failurePolicy: {{ ternary "Ignore" "Fail" (eq $root.Values.mode "Audit") }}
-timeoutSeconds: {{ $root.Values.webhook.timeoutSeconds }}
-{{ include "gpufence.namespaceSelector" $root }}
+timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
+{{ include "gpufence.namespaceSelector" . }}
 rules:
-  - {apiGroups: [resource.k8s.io], apiVersions: ["*"], resources: {{ toJson (last .) }}, operations: [CREATE]}
+  - apiGroups: [resource.k8s.io]
+    apiVersions: ["*"]
+    resources: [resourceclaims, resourceclaimtemplates]
+    operations: [CREATE]
 matchConditions:
   - name: not-our-own-template
-    expression: request.userInfo.username != '{{ include "gpufence.webhookAccount" $root }}'
+    expression: request.userInfo.username != '{{ include "gpufence.webhookAccount" . }}'
   - name: nvidia-class
     expression: >-
-      {{- include "gpufence.cel.claimsOurGpus" $root | nindent 6 }}
+      {{- include "gpufence.cel.claimsOurGpus" . | nindent 6 }}
+{{- end -}}
+
+{{/* A claim that was not charged at its creation must have been paid for by the time it gets its devices. */}}
+{{- define "gpufence.allocationRules" -}}
+timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
+{{ include "gpufence.namespaceSelector" . }}
+objectSelector:
+  matchExpressions: [{key: {{ include "gpufence.meteringLabel" . }}, operator: Exists}]
+rules:
+  - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims/status], operations: [UPDATE]}
+matchConditions:
+  - name: allocated
+    expression: object.?status.?allocation.hasValue() && !oldObject.?status.?allocation.hasValue()
+  - name: not-for-its-own-pod
+    expression: >-
+      object.?status.?reservedFor.orValue([]).map(consumer, consumer.uid)
+      != [object.metadata.?annotations[?'{{ include "gpufence.podUidAnnotation" . }}'].orValue('')]
 {{- end -}}

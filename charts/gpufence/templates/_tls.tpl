@@ -38,15 +38,32 @@ of 0.1.0 keep their paths for as long as they run. A render that must be the sam
 {{- $key := printf "gpufencePath-%s" (last .) -}}
 {{- if not (hasKey $root.Release $key) -}}
   {{- $kind := ternary "MutatingWebhookConfiguration" "ValidatingWebhookConfiguration" (eq (last .) "mutate") -}}
-  {{- $live := (lookup "admissionregistration.k8s.io/v1" $kind "" "gpufence").webhooks | default (list dict) | first -}}
+  {{- $live := dict -}}
+  {{- range (lookup "admissionregistration.k8s.io/v1" $kind "" "gpufence").webhooks -}}
+    {{- if eq .name "workloads.gpufence.dev" }}{{ $live = . }}{{ end -}}
+  {{- end -}}
   {{- $fresh := ternary (printf "/%s/%s" (last .) (randBytes 32 | sha256sum | trunc 32)) "" (eq $root.Values.tls.mode "helm") -}}
   {{- $_ := set $root.Release $key (dig "clientConfig" "service" "path" $fresh $live) -}}
 {{- end -}}
 {{- get $root.Release $key -}}
 {{- end -}}
 
-{{/* The fields that every webhook shares. Takes (list $ phase). */}}
+{{/* The fields of a webhook that fails open. Takes (list $ phase). */}}
 {{- define "gpufence.webhook" -}}
+{{- include "gpufence.client" (list (first .) (include "gpufence.path" .)) -}}
+{{- end -}}
+
+{{/* The same of one that fails closed, whose path the API server's errors show to users. See secret_paths.py. */}}
+{{- define "gpufence.exposedWebhook" -}}
+{{- $path := include "gpufence.path" . -}}
+{{- if hasPrefix (printf "/%s/" (last .)) $path -}}
+  {{- $path = printf "/%s/exposed/%s" (last .) (sha256sum $path | trunc 32) -}}
+{{- end -}}
+{{- include "gpufence.client" (list (first .) $path) -}}
+{{- end -}}
+
+{{/* Takes (list $ path). */}}
+{{- define "gpufence.client" -}}
 {{- $root := first . -}}
 admissionReviewVersions: [v1]
 matchPolicy: Equivalent
@@ -54,7 +71,7 @@ clientConfig:
   service:
     name: {{ include "gpufence.name" $root }}-webhook
     namespace: {{ $root.Release.Namespace | quote }}
-    {{- with include "gpufence.path" . }}
+    {{- with last . }}
     path: {{ quote . }}
     {{- end }}
     port: 443

@@ -7,13 +7,31 @@ metadata:
   annotations:
     {{- include "gpufence.webhookAnnotations" . | nindent 4 }}
 webhooks:
+  # Fails open only so that no error quotes its path. unmutated-pods then refuses the pod.
   - name: pods.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.podRules" . | nindent 4 }}
     {{- include "gpufence.podConditions" . | nindent 4 }}
+    failurePolicy: Ignore
     sideEffects: None
     # A later webhook may add a GPU container.
     reinvocationPolicy: IfNeeded
+  {{- if ne .Values.mode "Audit" }}
+
+  # Called only if the webhook above has failed, and so left no ticket. Validation stops a pod that brings the label.
+  - name: unmutated-pods.gpufence.dev
+    {{- include "gpufence.exposedWebhook" (list . "mutate") | nindent 4 }}
+    {{- include "gpufence.podRules" . | nindent 4 }}
+    failurePolicy: Fail
+    sideEffects: None
+    objectSelector:
+      matchExpressions: [{key: {{ include "gpufence.projectLabel" $ }}, operator: DoesNotExist}]
+    matchConditions:
+      - name: gpu-or-guarded-without-a-ticket
+        expression: >-
+          !has(object.metadata.selfLink) && (
+          {{- include "gpufence.cel.concernsUs" (list . "object") | nindent 10 }})
+  {{- end }}
 
   # A pod's claims may be for GPUs. Fails open, since most are not, and an unrecorded claim is charged by itself.
   # A pod that asks another scheduler for a share comes this way too, only to be warned.
@@ -73,9 +91,27 @@ webhooks:
   # Marks a claim with its user, and with how it is paid for.
   - name: claims.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
-    {{- include "gpufence.claimRules" (list . (list "resourceclaims")) | nindent 4 }}
+    {{- include "gpufence.claimRules" . | nindent 4 }}
+    failurePolicy: Ignore
     sideEffects: None
     reinvocationPolicy: IfNeeded
+  {{- if ne .Values.mode "Audit" }}
+
+  # As for pods.
+  - name: unmutated-claims.gpufence.dev
+    {{- include "gpufence.exposedWebhook" (list . "mutate") | nindent 4 }}
+    {{- include "gpufence.claimRules" . | nindent 4 }}
+      - {name: no-ticket, expression: "!has(object.metadata.selfLink)"}
+    failurePolicy: Fail
+    sideEffects: None
+  {{- end }}
+
+  # Reserves the claim's quota. If this fails, its namesake in validation finds none.
+  - name: allocations.gpufence.dev
+    {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
+    {{- include "gpufence.allocationRules" . | nindent 4 }}
+    failurePolicy: Ignore
+    sideEffects: NoneOnDryRun
 
   # Records the creator, on the workload's own metadata. Its template is never changed.
   - name: workloads.gpufence.dev

@@ -9,8 +9,9 @@ metadata:
     {{- include "gpufence.webhookAnnotations" . | nindent 4 }}
 webhooks:
   - name: pods.gpufence.dev
-    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
+    {{- include "gpufence.exposedWebhook" (list . "validate") | nindent 4 }}
     {{- include "gpufence.podRules" . | nindent 4 }}
+    failurePolicy: {{ $failurePolicy }}
     # It reserves quota.
     sideEffects: NoneOnDryRun
     # Mutation has labelled nearly every pod that matters, and a label is far cheaper to test than an expression.
@@ -18,15 +19,16 @@ webhooks:
       matchExpressions: [{key: {{ include "gpufence.projectLabel" $ }}, operator: Exists}]
 
   - name: unlabelled-pods.gpufence.dev
-    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
+    {{- include "gpufence.exposedWebhook" (list . "validate") | nindent 4 }}
     {{- include "gpufence.podRules" . | nindent 4 }}
     {{- include "gpufence.podConditions" . | nindent 4 }}
+    failurePolicy: {{ $failurePolicy }}
     sideEffects: NoneOnDryRun
     objectSelector:
       matchExpressions: [{key: {{ include "gpufence.projectLabel" $ }}, operator: DoesNotExist}]
 
   - name: ephemeral-containers.gpufence.dev
-    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
+    {{- include "gpufence.exposedWebhook" (list . "validate") | nindent 4 }}
     {{- include "gpufence.namespaceSelector" . | nindent 4 }}
     failurePolicy: {{ $failurePolicy }}
     timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
@@ -79,28 +81,16 @@ webhooks:
           {{- include "gpufence.cel.isNoAutoscaler" . | nindent 10 }}
 
   - name: claims.gpufence.dev
-    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
-    {{- include "gpufence.claimRules" (list . (list "resourceclaims" "resourceclaimtemplates")) | nindent 4 }}
+    {{- include "gpufence.exposedWebhook" (list . "validate") | nindent 4 }}
+    {{- include "gpufence.claimRules" . | nindent 4 }}
+    failurePolicy: {{ $failurePolicy }}
     sideEffects: NoneOnDryRun
 
-  # A claim that was not charged at its creation must have been paid for by the time it gets its devices.
   - name: allocations.gpufence.dev
-    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
-    {{- include "gpufence.namespaceSelector" . | nindent 4 }}
+    {{- include "gpufence.exposedWebhook" (list . "validate") | nindent 4 }}
+    {{- include "gpufence.allocationRules" . | nindent 4 }}
     failurePolicy: {{ $failurePolicy }}
-    timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
-    sideEffects: NoneOnDryRun
-    objectSelector:
-      matchExpressions: [{key: {{ include "gpufence.meteringLabel" $ }}, operator: Exists}]
-    rules:
-      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims/status], operations: [UPDATE]}
-    matchConditions:
-      - name: allocated
-        expression: object.?status.?allocation.hasValue() && !oldObject.?status.?allocation.hasValue()
-      - name: not-for-its-own-pod
-        expression: >-
-          object.?status.?reservedFor.orValue([]).map(consumer, consumer.uid)
-          != [object.metadata.?annotations[?'{{ include "gpufence.podUidAnnotation" $ }}'].orValue('')]
+    sideEffects: None
 
   # Fails open: the tighter value wins whatever is stored, and a project must be editable during an outage.
   - name: policies.gpufence.dev

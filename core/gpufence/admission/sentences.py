@@ -257,6 +257,12 @@ def _gang_without_name(refusal: refusals.GangWithoutName) -> str:
 
 @describe.register
 def _not_mutated(refusal: refusals.NotMutated) -> str:
+    if not refusal.paths and not refusal.variables:
+        return (
+            "gpufence has granted this nothing: it seems that another mutating webhook added a GPU, a device variable "
+            "or a gpufence.dev key after gpufence had passed it over.\nTry again. If it recurs, ask a platform admin "
+            'to read "Who may call the webhook" in gpufence\'s docs.'
+        )
     variables = (f"{name} in container {quoted(container)}" for name, container in refusal.variables)
     return (
         f"the pod does not carry what gpufence grants it: {listed([*refusal.paths, *variables])}.\n"

@@ -2,7 +2,8 @@
 
 A claim is paid for in one of three ways, and its mutation says which: by the pod that it was made for; while it is in
 use, in a project that waits; or from its creation. Whatever a user swaps in between, no claim gets a device without
-passing the ledger: the last chance is the scheduler's write of its allocation.
+passing the ledger: the last chance is the scheduler's write of its allocation. That write can carry no ticket, so it is
+judged in mutation, and validation only looks that this was done.
 """
 
 import asyncio
@@ -53,6 +54,8 @@ class ClaimHandlers:
                 await self._policies.dra.ensure_template(namespace, name)
 
     async def mutate(self, review: Review) -> Answer:
+        if review.subresource == "status":
+            return await self.judge(review)
         if review.old_body is not None:
             return Answer(patch=list(metadata_operations(review.body, review.old_body)))
         if not self._policies.dra.support.has_api:
@@ -64,7 +67,7 @@ class ClaimHandlers:
             return Answer(project=context.project_name, patch=list(patch))
         return Answer()
 
-    async def validate(self, review: Review) -> Answer:
+    async def judge(self, review: Review) -> Answer:
         claim, user = review.body, annotations_of(review.body).get(names.USER_ANNOTATION)
         if review.subresource == "status" and await self._is_paid_for(review):
             return Answer()
@@ -98,6 +101,15 @@ class ClaimHandlers:
             if found and not verdict.refusals:
                 verdict = Verdict((claims.claim_over_quota(claim, context, found, could_fit=True),))
             return answer_with(verdict, context)
+
+    async def is_reserved(self, review: Review, context: Context) -> bool:
+        """Whether an allocation needs no more quota than it has. `context` must be live."""
+        stored, uid = self._policies.projects.get(context.project_name), review.body["metadata"]["uid"]
+        if stored and stored.ledger and any(each.uid == uid for each in stored.ledger.reservations):
+            return True
+        request, verdict = claims.decide_claim(review.body, context)
+        is_free = not verdict.refusals and (request is None or review.dry_run)
+        return is_free or await self._is_paid_for(review)
 
     async def _for_an_unpinned_pod(self, review: Review, context: Context) -> Verdict | None:
         """Its template was swapped after the pod was admitted, or that was while we were down."""
@@ -142,6 +154,8 @@ class ClaimHandlers:
         return False
 
     async def _pod(self, namespace: str, reference: Json) -> Pod | None:
+        if not _NAME.fullmatch(reference["name"]):
+            return None
         pod: Pod | None = await self._api.find(f"/api/v1/namespaces/{namespace}/pods/{reference['name']}")
         return pod if pod is not None and pod["metadata"]["uid"] == reference["uid"] else None
 

@@ -6,7 +6,6 @@ its quota. Both judge by the caches, but never refuse by them: a refusal is conf
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple, cast
 
 from gpufence.admission import policy_edits, updates, users, workloads
@@ -33,7 +32,6 @@ from gpufence.quota.policy import Project, config_of
 from gpufence.quota.reserved import reserved_in
 from gpufence.quota.reserving import Create
 from gpufence.refusals import LineFull
-from gpufence.requests.pods import device_variable_problems
 from gpufence.requests.preemption import is_preemptible
 from gpufence_webhook.admission.claim_handlers import ClaimHandlers
 from gpufence_webhook.admission.creators import Creators
@@ -42,6 +40,7 @@ from gpufence_webhook.admission.new_nodes import pending_mark
 from gpufence_webhook.admission.reserving import Reservations
 from gpufence_webhook.admission.reviews import Answer, Failure, Review, answer_with
 from gpufence_webhook.admission.secret_paths import SecretPaths
+from gpufence_webhook.admission.ticketless import TicketlessHandlers
 from gpufence_webhook.cache.nodes import NodeCache
 from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.cache.resource_quotas import ResourceQuotaCache
@@ -75,6 +74,7 @@ class Handlers:
         self._creators = Creators(api, self._policies.settings)
         self._reservations = Reservations(self._policies, writer)
         self._claims = ClaimHandlers(api, self._policies, self._reservations)
+        self.ticketless = TicketlessHandlers(self._reservations, self._claims)
         self._budgets = SharedRead(api.items)
         self._lines = LineReader(api, self._policies, self._nodes.find_models)
 
@@ -111,9 +111,9 @@ class Handlers:
             return Answer()
         if review.is_custom_workload:
             return self._custom_workload(review)
+        if review.subresource in ("ephemeralcontainers", "status"):
+            return await self.ticketless.validate(review)
         match review.kind:
-            case "Pod" if review.subresource == "ephemeralcontainers":
-                return await self._ephemeral_containers(review)
             case "Pod" if review.operation == "CREATE":
                 answer = await self._pod(review)
                 if answer.result == "admitted" and not review.dry_run:
@@ -124,7 +124,7 @@ class Handlers:
             case "MPSConfig":
                 return await self._config(review)
             case "ResourceClaim" | "ResourceClaimTemplate":
-                return await self._claims.validate(review)
+                return await self._claims.judge(review)
             case "Scale":
                 return Answer(Verdict(warnings=tuple(await self._creators.record_scale(review))))
             case kind if kind in _WORKLOAD_KINDS:
@@ -215,21 +215,6 @@ class Handlers:
                 (LineFull(project=context.project_name, namespace=context.namespace, pods=ledger.line.pods),)
             )
         return Verdict()
-
-    async def _ephemeral_containers(self, review: Review) -> Answer:
-        known = {each["name"] for each in (review.old_body or {}).get("spec", {}).get("ephemeralContainers") or ()}
-        problems = [
-            problem
-            for container in review.pod["spec"].get("ephemeralContainers") or ()
-            if container["name"] not in known
-            for problem in device_variable_problems(container)
-        ]
-        context = (
-            await self._reservations.live_context(review) if problems else self._policies.context(review.namespace)
-        )
-        return answer_with(
-            Verdict(tuple(replace(problem, project=context.project_name) for problem in problems)), context
-        )
 
     async def _user_of_pod(self, review: Review) -> str | None:
         workload = await self._creators.workload_of(review)

@@ -1,6 +1,7 @@
 """The AdmissionReview wire format."""
 
 import base64
+import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, cast
 
@@ -16,6 +17,7 @@ from gpufence.refusals import MAX_MESSAGES
 from gpufence.text import printable
 
 _MAX_NAME_LENGTH = 253
+_NAMESPACE = re.compile(r"[-a-z0-9]{0,63}")
 
 
 class MalformedReviewError(ValueError):
@@ -86,6 +88,10 @@ class Answer(NamedTuple):
         return "admitted"
 
     @property
+    def is_allowed(self) -> bool:
+        return self.result in ("admitted", "would_refuse", "unchecked")
+
+    @property
     def message(self) -> str:
         return self.failure.message if self.failure else "\n".join(describe(each) for each in self.verdict.refusals)
 
@@ -114,11 +120,14 @@ def parse_review(payload: bytes) -> Review:
         raise MalformedReviewError(f"not an AdmissionReview request: {type(error).__name__}: {error}") from error
     if not all(isinstance(text, str) for text in review[:8]) or not isinstance(review.body, dict):
         raise MalformedReviewError("not an AdmissionReview request: a field has the wrong type")
+    # It goes into the paths that we read.
+    if not _NAMESPACE.fullmatch(review.namespace):
+        raise MalformedReviewError("not an AdmissionReview request: no namespace can have that name")
     return review
 
 
 def encode_answer(review: Review, answer: Answer) -> bytes:
-    response: Json = {"uid": review.uid, "allowed": answer.result in ("admitted", "would_refuse", "unchecked")}
+    response: Json = {"uid": review.uid, "allowed": answer.is_allowed}
     warnings = list(answer.verdict.warnings)
     match answer.result:
         case "unavailable":

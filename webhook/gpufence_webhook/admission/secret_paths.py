@@ -4,17 +4,22 @@ A review can reserve quota, and its answer tells a project's use. The API server
 of flags that managed clusters do not offer. But only it and the cluster's admins can read the two webhook
 configurations, so the paths in them are secrets, and a replica serves those paths and no others.
 
-The replicas write the paths themselves, for two reasons. A chart that is rendered without the cluster cannot keep a
-secret. And when a call to us fails, the API server quotes the whole URL to the user: so a replica replaces the
-paths when a call to it is given up, soon after it starts (an outage may just have ended), and every few minutes.
+When a call fails, the API server quotes its whole URL to the user, unless the webhook fails open. So those that fail
+closed have a second, exposed path, which proves nothing without a ticket (see tickets.py).
+
+The replicas write the paths themselves, since a chart that is rendered without the cluster cannot keep a secret. An
+exposed path still lets its holder send us work. So a replica replaces the paths when a call to it is given up, soon
+after it starts (an outage may just have ended), and every few minutes.
 """
 
 import asyncio
 import copy
+import hashlib
 import math
 import re
 import secrets
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Literal
 from urllib.parse import urlsplit
@@ -36,7 +41,12 @@ _COLLECTIONS: dict[Phase, str] = {
     "validate": names.VALIDATING_WEBHOOKS_PATH,
 }
 _FIELD_MANAGER = "gpufence-paths"
-_SECRET_PATH = re.compile(r"/(mutate|validate)/[0-9a-f]{32}")
+_SECRET_PATH = re.compile(r"/(mutate|validate)/(exposed/)?[0-9a-f]{32}")
+# The chart's webhooks that fail closed. By name, so that one whose failurePolicy an admin changes keeps working.
+_EXPOSED: dict[Phase, set[str]] = {
+    "mutate": {"unmutated-pods", "unmutated-claims"},
+    "validate": {"pods", "unlabelled-pods", "ephemeral-containers", "claims", "allocations"},
+}
 _REPLICAS = {"labelSelector": "app.kubernetes.io/name=gpufence,app.kubernetes.io/component=webhook", **LIVE_PODS}
 # Its replicas serve only /mutate and /validate.
 _RELEASED_VERSION = "0.1.0"
@@ -82,6 +92,18 @@ class SecretPaths:
         # By the time of the read, the informer may have brought this path, and a later one too.
         return path in await self._look_up(phase) or self._is_known(phase, path)
 
+    async def any_secret(self, phase: Phase, matches: Callable[[str], bool]) -> bool:
+        """Whether a path matches that is served, and not exposed."""
+
+        def any_known() -> bool:
+            known = (path for path in self._served_until[phase] if self._is_known(phase, path))
+            return any(matches(path) for path in known if not is_exposed(path))
+
+        if any_known():
+            return True
+        # Another replica may have heard of a new path before we have.
+        return any(matches(path) for path in await self._look_up(phase) if not is_exposed(path)) or any_known()
+
     def _is_known(self, phase: Phase, path: str) -> bool:
         return time.monotonic() < self._served_until[phase].get(path, 0)
 
@@ -107,11 +129,11 @@ class SecretPaths:
         if (body := self.informers[phase].records.get(names.WEBHOOKS_NAME)) is None:
             return None
         is_due = self._seconds_until_due(phase) <= 0
-        if is_due or not _is_secret(body):
+        if is_due or not _is_secret(body, phase):
             released = await self._released_replicas_remain(paths_are_theirs=_paths_in(body) == {f"/{phase}"})
             path = f"/{phase}" if released else f"/{phase}/{secrets.token_hex(16)}"
-            if _paths_in(body) != {path}:
-                body = await self._write(phase, _with_path(body, path))
+            if (wanted := _with_path(body, phase, path)) != body:
+                body = await self._write(phase, wanted)
         if is_due:
             self._rotate_at[phase] = time.monotonic() + _ROTATION_SECONDS
         # Helm 4 applies on the server, and would refuse to upgrade or roll back a field that we manage.
@@ -119,7 +141,7 @@ class SecretPaths:
         if (others := [each for each in managers if each["manager"] != _FIELD_MANAGER]) != managers:
             await self._write(phase, {**body, "metadata": {**body["metadata"], "managedFields": others or [{}]}})
         # No informer tells when the last replica of 0.1.0 has gone.
-        return self._seconds_until_due(phase) if _is_secret(body) else _RETRY_SECONDS
+        return self._seconds_until_due(phase) if _is_secret(body, phase) else _RETRY_SECONDS
 
     def _seconds_until_due(self, phase: Phase) -> float:
         """Whoever wrote a path, it stays long enough for every replica and API server to hear of it."""
@@ -161,22 +183,30 @@ class SecretPaths:
         self._controller.queue.add(phase)
 
 
+def is_exposed(path: str) -> bool:
+    return "/exposed/" in path
+
+
 def _paths_in(configuration: Json) -> set[str]:
     """A webhook is reached through a Service, or by URL when it runs outside the cluster."""
     clients = (webhook["clientConfig"] for webhook in configuration.get("webhooks", ()))
     return {urlsplit(each["url"]).path if "url" in each else each["service"].get("path", "") for each in clients}
 
 
-def _is_secret(configuration: Json) -> bool:
-    return all(map(_SECRET_PATH.fullmatch, _paths_in(configuration)))
+def _is_secret(configuration: Json, phase: Phase) -> bool:
+    """Whether each webhook has the path that it should, of one secret."""
+    secret = [path for path in _paths_in(configuration) if _SECRET_PATH.fullmatch(path) and not is_exposed(path)]
+    return any(_with_path(configuration, phase, path) == configuration for path in secret)
 
 
-def _with_path(configuration: Json, path: str) -> Json:
+def _with_path(configuration: Json, phase: Phase, path: str) -> Json:
+    # The chart derives it in the same way.
+    exposed = path if path == f"/{phase}" else f"/{phase}/exposed/{hashlib.sha256(path.encode()).hexdigest()[:32]}"
     configuration = copy.deepcopy(configuration)
     for webhook in configuration.get("webhooks", ()):
-        client = webhook["clientConfig"]
+        client, own = webhook["clientConfig"], exposed if webhook["name"].partition(".")[0] in _EXPOSED[phase] else path
         if "url" in client:
-            client["url"] = urlsplit(client["url"])._replace(path=path).geturl()
+            client["url"] = urlsplit(client["url"])._replace(path=own).geturl()
         else:
-            client["service"]["path"] = path
+            client["service"]["path"] = own
     return configuration

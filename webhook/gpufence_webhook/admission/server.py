@@ -22,7 +22,8 @@ from gpufence_webhook.admission.reviews import (
     encode_answer,
     parse_review,
 )
-from gpufence_webhook.admission.secret_paths import Phase, SecretPaths
+from gpufence_webhook.admission.secret_paths import Phase, SecretPaths, is_exposed
+from gpufence_webhook.admission.tickets import has_ticket, with_ticket
 from gpufence_webhook.metrics import Metrics
 
 # An object and its old version, each at the API server's limit of 3 MiB, with room to spare.
@@ -33,18 +34,21 @@ _BUG = "this is a bug in gpufence, not in your object. Its webhook's log has the
 log = structlog.get_logger()
 
 
-def admission_app(handlers: Handlers, paths: SecretPaths, metrics: Metrics) -> web.Application:
-    app, server = web.Application(), _Server(handlers, paths, metrics)
+def admission_app(
+    handlers: Handlers, paths: SecretPaths, metrics: Metrics, *, require_tickets: bool
+) -> web.Application:
+    app, server = web.Application(), _Server(handlers, paths, metrics, require_tickets=require_tickets)
     app.router.add_post("/mutate{secret:.*}", partial(server.serve, phase="mutate"))
     app.router.add_post("/validate{secret:.*}", partial(server.serve, phase="validate"))
     return app
 
 
 class _Server:
-    def __init__(self, handlers: Handlers, paths: SecretPaths, metrics: Metrics) -> None:
+    def __init__(self, handlers: Handlers, paths: SecretPaths, metrics: Metrics, *, require_tickets: bool) -> None:
         self._handlers = handlers
         self._paths = paths
         self._metrics = metrics
+        self._require_tickets = require_tickets
         self._budget = ByteBudget()
 
     async def serve(self, request: web.Request, *, phase: Phase) -> web.Response:
@@ -70,18 +74,21 @@ class _Server:
         began = time.perf_counter()
         # request.read() would keep the bytes for as long as the connection stays open.
         review = parse_review(await request.content.read())._replace(by_released_path=request.path == f"/{phase}")
-        answer = await self._answer(review, phase, deadline)
+        answer = await self._answer(review, phase, request.path, deadline)
+        if phase == "mutate" and not is_exposed(request.path):
+            answer = with_ticket(answer, review, path=request.path)
         kind = review.kind if review.kind in KINDS else "other"
         if phase == "validate" or answer.result not in ("admitted", "replied"):
             self._record(review, answer, kind=kind)
         self._metrics.latency.labels(phase, kind).observe(time.perf_counter() - began)
         return web.Response(body=encode_answer(review, answer), content_type="application/json")
 
-    async def _answer(self, review: Review, phase: Phase, deadline: float) -> Answer:
-        handle = self._handlers.mutate if phase == "mutate" else self._handlers.validate
+    async def _answer(self, review: Review, phase: Phase, path: str, deadline: float) -> Answer:
         try:
             async with asyncio.timeout_at(deadline):
-                return await handle(review)
+                is_proven = await self._is_from_the_api_server(review, phase, path)
+                handlers = self._handlers if is_proven else self._handlers.ticketless
+                return await (handlers.mutate if phase == "mutate" else handlers.validate)(review)
         except MalformedReviewError:
             raise
         except (TimeoutError, ApiError):
@@ -92,6 +99,11 @@ class _Server:
             report_bug("admission", error, kind=review.kind, namespace=review.namespace)
             failure = Failure("error", _BUG)
         return self._handlers.without_verdict(review, failure)
+
+    async def _is_from_the_api_server(self, review: Review, phase: Phase, path: str) -> bool:
+        if not is_exposed(path):
+            return True
+        return phase == "validate" and (not self._require_tickets or await has_ticket(review, self._paths))
 
     def _record(self, review: Review, answer: Answer, *, kind: str) -> None:
         reason = answer.verdict.refusals[0].reason if answer.verdict.refusals else ""

@@ -1,0 +1,156 @@
+"""When a call fails, the API server quotes its path to the user. That path is of no use to them."""
+
+import base64
+import json
+import re
+from contextlib import contextmanager
+
+import pytest
+
+from devtools.local.rest import path_of
+from devtools.waiting import wait_for
+from gpufence.admission.quota_view import query_pod
+from gpufence.api import names
+from tests.builders import container, project, workload
+from tests.claims import claim, whole
+from tests.ledgers import read_ledger
+from tests.reviews import CONFIGURATIONS, exposed_path, path_in_use, post, review, stored_pod_review
+
+DRA = True
+FORGERIES = 10
+UID = "00000000-0000-4000-8000-000000000000"
+
+
+def review_of(body, **request):
+    return review(body, kind={"kind": body["kind"], "group": body["apiVersion"].rpartition("/")[0]}, **request)
+
+
+def forgeries(team):
+    """A review of each sort that would reserve quota, or tell of the project, if the API server had sent it."""
+    stored = stored_pod_review(team, "forged")["request"]["object"]
+    too_large = team.pod(container(gpus=100))
+    # The ticket that a dry run has shown to another user.
+    too_large["metadata"]["selfLink"] = stored["metadata"].pop("selfLink")
+    by_use = {"uid": UID, "labels": {names.METERING_LABEL: "by-use"}}
+    unallocated = claim(whole(), namespace=team.namespace, metadata=by_use)
+    return [
+        review(query_pod(team.namespace), dryRun=True),
+        review(stored),
+        review(team.create(dry_run=True).checked(), userInfo={"username": "admin"}),
+        review(too_large, dryRun=True),
+        review(team.pod(container(gpus=100))),
+        review_of(claim(whole(), namespace=team.namespace, metadata={"uid": UID})),
+        review_of(claim(whole(count=30), namespace=team.namespace, template=True)),
+        review_of(unallocated, subResource="status", operation="UPDATE", oldObject=unallocated),
+        review_of(workload("Deployment", team.pod(container(gpus=100)))),
+        review_of(project("rival", team.namespaces)),
+    ]
+
+
+def assert_useless(installation, team, forged, path):
+    for body in forged:
+        response = post(installation, path(), body)
+        assert (response.status, team.name in response.data.decode()) == (200, False), response.data
+        assert "patch" not in response.json()["response"]
+    assert read_ledger(team)["reservations"] == []
+
+
+def test_a_path_that_an_outage_gave_away_tells_nothing_and_changes_nothing(installation, new_team):
+    team = new_team(quota={"gpus": 2, "exclusiveGpus": 2})
+    forged = forgeries(team)
+    installation.webhooks[0].process.kill()
+    (leaked,) = re.findall(r"https://[^/]+(/[^?]+)", team.create().message)
+    installation.webhooks[0].restart()
+    assert_useless(installation, team, forged, lambda: leaked)
+    assert team.create().ok
+
+
+@pytest.mark.parametrize("phase", CONFIGURATIONS)
+def test_nor_does_that_of_any_webhook_that_fails_closed(installation, new_team, rest, phase):
+    team = new_team(quota={"gpus": 2, "exclusiveGpus": 2})
+    assert_useless(installation, team, forgeries(team), lambda: exposed_path(rest, phase))
+
+
+def test_the_refusal_of_an_ephemeral_container_names_no_project(installation, new_team, rest):
+    team = new_team()
+    body = team.pod(ephemeralContainers=[container("debug", gpus=None, env={names.DEVICES_VARIABLE: "all"})])
+    forged = review(body, subResource="ephemeralcontainers", operation="UPDATE", oldObject=team.pod())
+    message = post(installation, exposed_path(rest, "validate"), forged).json()["response"]["status"]["message"]
+    assert message.startswith('container "debug" sets')
+
+
+def test_the_same_reviews_do_their_work_on_the_secret_paths(installation, new_team, rest):
+    """Or the tests above would prove nothing."""
+    for number in range(FORGERIES):
+        team = new_team(quota={"gpus": 2, "exclusiveGpus": 2})
+        body = forgeries(team)[number]
+        answers = [post(installation, path_in_use(rest, phase), body).json()["response"] for phase in CONFIGURATIONS]
+        said = [str(answer) + base64.b64decode(answer.get("patch", "")).decode() for answer in answers]
+        assert team.name in str(said) or read_ledger(team)["reservations"], body
+
+
+def test_a_ticket_is_never_stored(new_team, rest):
+    team = new_team(quota={"gpus": 5, "exclusiveGpus": 5})
+    claims = [claim(whole(), namespace=team.namespace, template=template) for template in (False, True)]
+    for write, body in [(rest.create, team.pod()), (rest.apply, team.pod()), *((rest.create, each) for each in claims)]:
+        answered = write(body).checked()
+        assert "selfLink" not in json.dumps([answered, rest.get(path_of(answered))])
+
+
+@contextmanager
+def calls_failing(rest, hook):
+    """The API server distrusts our certificate, for one mutating webhook alone."""
+    location = CONFIGURATIONS["mutate"]
+
+    def trust(bundle):
+        webhooks = [{"name": f"{hook}.gpufence.dev", "clientConfig": {"caBundle": bundle}}]
+        rest.request("PATCH", location, {"webhooks": webhooks}, kind="strategic-merge-patch+json").checked()
+
+    ours = rest.get(location)["webhooks"][0]["clientConfig"]["caBundle"]
+    trust(None)
+    try:
+        yield
+    finally:
+        trust(ours)
+
+
+def first_failure(attempt):
+    (response,) = wait_for(lambda: [each for each in [attempt()] if not each.ok])
+    return response
+
+
+@pytest.mark.parametrize("hook", ["pods", "claims"])
+def test_an_object_whose_mutation_alone_fails_is_to_be_tried_again(new_team, rest, hook):
+    team = new_team(quota={"gpus": 5, "exclusiveGpus": 5})
+    # Unless mutation adds its limit, the API server finds this pod invalid.
+    only_a_request = team.pod(container(gpus=None, resources={"requests": {"nvidia.com/gpu": "1"}}))
+    body = only_a_request if hook == "pods" else claim(whole(), namespace=team.namespace)
+    with calls_failing(rest, hook):
+        response = first_failure(lambda: rest.create(body, dry_run=True))
+        assert (response.status, "try again" in response.message) == (503, True)
+    wait_for(lambda: rest.create(body).ok)
+
+
+def test_a_pod_that_brings_our_label_and_a_ticket_does_not_get_past_a_failed_mutation(new_team, rest):
+    team = new_team()
+    copy = team.create(dry_run=True).checked()
+    for key in ("uid", "managedFields"):
+        del copy["metadata"][key]
+    with calls_failing(rest, "pods"):
+        first_failure(lambda: team.create(dry_run=True))
+        assert [rest.create(copy).status, rest.apply(copy).status] == [403, 403]
+    wait_for(lambda: rest.create(copy).ok)
+
+
+def test_a_claim_gets_no_device_unless_mutation_has_reserved_it(new_team, rest):
+    team = new_team(quota={"gpus": 1000}, whenFull="Wait")
+    result = {"request": "r0", "driver": "gpu.nvidia.com", "pool": "node", "device": "gpu-0"}
+
+    def allocate():
+        path = path_of(rest.create(claim(whole(), namespace=team.namespace)).checked())
+        return rest.patch(f"{path}/status", {"status": {"allocation": {"devices": {"results": [result]}}}})
+
+    with calls_failing(rest, "allocations"):
+        response = first_failure(allocate)
+        assert (response.status, "try again" in response.message) == (503, True)
+    wait_for(lambda: allocate().ok)
