@@ -127,9 +127,6 @@ webhook:
   replicas: 2
   # How long the API server waits for a verdict on a GPU pod.
   timeoutSeconds: 10
-  # Validation trusts only a pod or claim with a ticket from mutation. Switch this off only if your API server drops
-  # tickets (docs/platform-admins.md), and then set networkPolicy.apiServerCidrs.
-  requireTickets: true
   # GKE's private clusters let the control plane reach 10250 on pods without a firewall rule.
   port: 10250
   metricsPort: 9402

@@ -37,7 +37,6 @@ class Settings(BaseSettings):
     stale_after_seconds: int = 300
     trusted_creators: tuple[str, ...] = ()
     max_waiting_pods: int = 20_000
-    require_tickets: bool = True
     recovery: bool = False
     eviction_grace_seconds: int = 60
     evictions_per_minute: int = 3

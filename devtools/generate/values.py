@@ -66,7 +66,6 @@ class Pipelines(Server, Switch):
 class Webhook(Server):
     replicas: Annotated[int, Field(ge=0)]
     timeout_seconds: Annotated[int, Field(ge=2, le=30)]
-    require_tickets: bool
     host_network: bool
     network_policy: NetworkPolicy
 

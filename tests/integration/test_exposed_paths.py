@@ -1,9 +1,9 @@
 """When a call fails, the API server quotes its path to the user. That path is of no use to them."""
 
 import base64
-import json
 import re
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
@@ -12,9 +12,10 @@ from devtools.waiting import wait_for
 from gpufence.admission.quota_view import query_pod
 from gpufence.api import names
 from tests.builders import container, project, workload
-from tests.claims import claim, whole
+from tests.claims import claim, using, whole
 from tests.ledgers import read_ledger
 from tests.reviews import CONFIGURATIONS, exposed_path, path_in_use, post, review, stored_pod_review
+from tests.teams import bind
 
 DRA = True
 FORGERIES = 10
@@ -27,15 +28,14 @@ def review_of(body, **request):
 
 def forgeries(team):
     """A review of each sort that would reserve quota, or tell of the project, if the API server had sent it."""
-    stored = stored_pod_review(team, "forged")["request"]["object"]
     too_large = team.pod(container(gpus=100))
-    # The ticket that a dry run has shown to another user.
-    too_large["metadata"]["selfLink"] = stored["metadata"].pop("selfLink")
-    by_use = {"uid": UID, "labels": {names.METERING_LABEL: "by-use"}}
+    # With the ticket that a dry run has shown to another user.
+    too_large["metadata"]["annotations"] = team.create(dry_run=True).checked()["metadata"]["annotations"]
+    by_use = {"uid": UID, "labels": {names.METERING_LABEL: "in-use"}}
     unallocated = claim(whole(), namespace=team.namespace, metadata=by_use)
     return [
         review(query_pod(team.namespace), dryRun=True),
-        review(stored),
+        stored_pod_review(team, "forged"),
         review(team.create(dry_run=True).checked(), userInfo={"username": "admin"}),
         review(too_large, dryRun=True),
         review(team.pod(container(gpus=100))),
@@ -89,12 +89,30 @@ def test_the_same_reviews_do_their_work_on_the_secret_paths(installation, new_te
         assert team.name in str(said) or read_ledger(team)["reservations"], body
 
 
-def test_a_ticket_is_never_stored(new_team, rest):
-    team = new_team(quota={"gpus": 5, "exclusiveGpus": 5})
-    claims = [claim(whole(), namespace=team.namespace, template=template) for template in (False, True)]
-    for write, body in [(rest.create, team.pod()), (rest.apply, team.pod()), *((rest.create, each) for each in claims)]:
-        answered = write(body).checked()
-        assert "selfLink" not in json.dumps([answered, rest.get(path_of(answered))])
+def test_a_reader_cannot_use_a_stored_ticket_with_what_they_can_see_of_its_creator(installation, new_team, rest):
+    team = new_team()
+    name = f"system:serviceaccount:{team.namespace}:default"
+    bind(rest, name, "edit", team.namespace)
+    request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {}}
+    issued = rest.request("POST", f"/api/v1/namespaces/{team.namespace}/serviceaccounts/default/token", request)
+    creator = replace(rest, headers={"Authorization": f"Bearer {issued.checked()['status']['token']}"})
+    who = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
+    said = creator.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", who).checked()
+    user_info, stored = said["status"]["userInfo"], creator.create(team.pod()).checked()
+    stored["metadata"] |= {"name": "forged", "uid": UID}
+
+    def reserves(user_info):
+        post(installation, exposed_path(rest, "validate"), review(stored, userInfo=user_info))
+        return UID in str(read_ledger(team)["reservations"])
+
+    assert not reserves({key: user_info[key] for key in ("username", "uid", "groups")})
+    assert reserves(user_info)
+
+
+def test_a_pod_that_is_none_of_ours_gets_no_ticket(new_team, rest):
+    team = new_team()
+    nic = rest.create(claim({"deviceClassName": "nic.example.com"}, namespace=team.namespace)).checked()
+    assert "annotations" not in nic["metadata"] | team.create(**using(nic)).checked()["metadata"]
 
 
 @contextmanager

@@ -21,7 +21,7 @@ TRICKS = {
     "raise-cap": [{"op": "add", "path": f"{_ENV}/-", "value": {"name": MEMORY, "value": "0=80G"}}],
     "drop-label": [{"op": "remove", "path": "/metadata/labels/gpufence.dev~1project"}],
     "other-user": [{"op": "add", "path": "/metadata/annotations/gpufence.dev~1user", "value": "bob"}],
-    "drop-ticket": [{"op": "remove", "path": "/metadata/selfLink"}],
+    "drop-ticket": [{"op": "remove", "path": "/metadata/annotations/gpufence.dev~1ticket"}],
     "add-container": [{"op": "add", "path": "/spec/containers/-", "value": container("added")}],
 }
 
@@ -111,12 +111,3 @@ def test_it_is_admitted_where_pods_need_no_project(team, installation, rest):
     installation.install({"unassignedNamespaces": "Allow"})
     assert len(rest.create(late_gpu_pod(new_namespace(rest))).checked()["spec"]["containers"]) == 2
     assert rest.create(late_gpu_pod(team.namespace)).status == 403
-
-
-def test_where_tickets_get_lost_an_admin_can_do_without_them(team, installation):
-    labels = {"trick": "drop-ticket", "again": "IfNeeded"}
-    response = team.create(labels=labels)
-    assert (response.status, "Who may call the webhook" in response.message) == (403, True)
-    installation.install({"webhook": {"requireTickets": False}})
-    team.create(labels=labels).checked()
-    team.wait_for_use(gpus=1)

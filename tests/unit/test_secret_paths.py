@@ -58,12 +58,14 @@ def test_replicas_that_are_due_together_leave_each_path_in_place_for_some_second
 def ticketed(path):
     asked = parse_review(json.dumps(review()).encode())
     (operation,) = with_ticket(Answer(), asked, path=path).patch
-    asked.body["metadata"]["selfLink"] = operation["value"]
+    asked.body["metadata"]["annotations"] = operation["value"]
     return asked
 
 
 @pytest.mark.parametrize(
-    "change", [{"namespace": "other"}, {"username": "bob"}, {"dry_run": True}, {"kind": "Deployment"}], ids=str
+    "change",
+    [{"namespace": "other"}, {"user_info": {"username": "bob"}}, {"dry_run": True}, {"kind": "Deployment"}],
+    ids=str,
 )
 def test_a_ticket_is_for_one_users_creates_of_one_kind_in_one_namespace(clock, store, change):
     (_, paths), asked = start(clock, store), ticketed(f"/mutate/{'0' * 32}")

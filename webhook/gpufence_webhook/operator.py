@@ -84,9 +84,7 @@ class _Process:
             await informer.synced.wait()
         parts = Parts(replica.policies, replica.nodes, replica.resource_quotas, replica.writer)
         handlers = Handlers(self._api, parts, self._certificate, self._paths)
-        app = admission_app(
-            handlers, self._paths, replica.metrics, require_tickets=replica.policies.settings.require_tickets
-        )
+        app = admission_app(handlers, self._paths, replica.metrics)
         async with serve_https(app, self._options, self._certificate, draining=self._draining):
             self._listening = True
             self._tasks.create_task(self._until_draining(self._paths.keep_secret()))

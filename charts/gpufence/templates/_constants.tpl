@@ -60,6 +60,10 @@ gpufence.dev/model
 gpufence.dev/user
 {{- end -}}
 
+{{- define "gpufence.ticketAnnotation" -}}
+gpufence.dev/ticket
+{{- end -}}
+
 {{- define "gpufence.creatorAnnotation" -}}
 gpufence.dev/creator
 {{- end -}}

@@ -107,7 +107,6 @@ livenessProbe:
   "stale_after_seconds" .Values.agent.staleAfterSeconds
   "trusted_creators" .Values.trustedCreators
   "max_waiting_pods" .Values.maxWaitingPods
-  "require_tickets" .Values.webhook.requireTickets
   "recovery" .Values.recovery.enabled
   "eviction_grace_seconds" .Values.watchdog.graceSeconds
   "evictions_per_minute" .Values.watchdog.evictionsPerMinute

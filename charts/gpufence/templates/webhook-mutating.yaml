@@ -1,3 +1,4 @@
+{{- $noTicket := printf "!object.metadata.?annotations[?'%s'].hasValue()" (include "gpufence.ticketAnnotation" .) -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
@@ -18,7 +19,7 @@ webhooks:
     reinvocationPolicy: IfNeeded
   {{- if ne .Values.mode "Audit" }}
 
-  # Called only if the webhook above has failed, and so left no ticket. Validation stops a pod that brings the label.
+  # Called only if the webhook above has failed, and so left no ticket. Validation stops a copy of an admitted pod.
   - name: unmutated-pods.gpufence.dev
     {{- include "gpufence.exposedWebhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.podRules" . | nindent 4 }}
@@ -29,7 +30,7 @@ webhooks:
     matchConditions:
       - name: gpu-or-guarded-without-a-ticket
         expression: >-
-          !has(object.metadata.selfLink) && (
+          {{ $noTicket }} && (
           {{- include "gpufence.cel.concernsUs" (list . "object") | nindent 10 }})
   {{- end }}
 
@@ -101,7 +102,7 @@ webhooks:
   - name: unmutated-claims.gpufence.dev
     {{- include "gpufence.exposedWebhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.claimRules" . | nindent 4 }}
-      - {name: no-ticket, expression: "!has(object.metadata.selfLink)"}
+      - {name: no-ticket, expression: {{ quote $noTicket }}}
     failurePolicy: Fail
     sideEffects: None
   {{- end }}

@@ -24,7 +24,7 @@ _OUR_VARIABLES = (
     *HARD_LIMIT_VARIABLES,
 )
 _OUR_LABELS = (names.PROJECT_LABEL, names.LENDER_LABEL, names.MODEL_LABEL, names.CONVERTED_LABEL, names.METERING_LABEL)
-_OUR_ANNOTATIONS = (*names.RECORD_ANNOTATIONS, names.POD_UID_ANNOTATION)
+_OUR_ANNOTATIONS = (*names.RECORD_ANNOTATIONS, names.POD_UID_ANNOTATION, names.TICKET_ANNOTATION)
 
 
 def pod_operations(pod: Pod, old: Pod, settings: Settings, *, model_keys: Set[str]) -> Iterator[Json]:

@@ -60,6 +60,8 @@ RECORD_ANNOTATIONS = (
 CONVERTED_LABEL = f"{GROUP}/dra"
 """On the pods whose claims gpufence has made: "shares", which prefer each other's nodes, or "whole"."""
 QUERY_ANNOTATION = f"{GROUP}/query"
+TICKET_ANNOTATION = f"{GROUP}/ticket"
+"""From mutation to validation, on claims and their templates too. It means nothing once the object is stored."""
 
 # On workloads.
 CREATOR_ANNOTATION = f"{GROUP}/creator"

@@ -23,7 +23,7 @@ from gpufence.kube.budgets import budgets_path
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import lease_timestamp
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import Pod, annotations_of, controller_of, gates_of
+from gpufence.kube.objects import Pod, annotations_of, controller_of, gates_of, labels_of
 from gpufence.quota.headroom import InUse
 from gpufence.quota.ledger import Ledger, Reservation, in_use
 from gpufence.quota.line import is_full
@@ -104,7 +104,8 @@ class Handlers:
         # Replicas of 0.1.0 remove no gate, and after a rollback nobody else would.
         context = context._replace(creates_may_fail=not review.by_released_path and self._creates_may_fail(context))
         patch = build_patch(review.pod, grant, context, now=lease_timestamp() if context.waits else "")
-        return Answer(Verdict(warnings=verdict.warnings), context.project_name, patch=patch)
+        is_ours = grant.uses_gpus or verdict.refusals or patch or _carries_our_keys(review.pod)
+        return Answer(Verdict(warnings=verdict.warnings), context.project_name, patch=patch, is_not_ours=not is_ours)
 
     async def validate(self, review: Review) -> Answer:
         if self._is_exempt(review):
@@ -294,3 +295,7 @@ class Handlers:
             namespace=review.namespace,
         )
         return Answer(verdict, context.project_name)
+
+
+def _carries_our_keys(pod: Pod) -> bool:
+    return any(f"{names.GROUP}/" in key for key in (*labels_of(pod), *annotations_of(pod)))

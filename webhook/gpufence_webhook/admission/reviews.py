@@ -38,6 +38,7 @@ class Review(NamedTuple):
     dry_run: bool
     body: Json
     old_body: Json | None
+    user_info: Json | None
     by_released_path: bool = False
     """It came by a path of 0.1.0, whose replicas are therefore still there, or on their way back."""
 
@@ -76,6 +77,8 @@ class Answer(NamedTuple):
     """Whether a failure lets the object through."""
     reply: str = ""
     """The answer to a query. It goes as a refusal, which no later admission step can get in front of."""
+    is_not_ours: bool = False
+    """Of a pod that mutation only had a look at, and that validation will not see."""
 
     @property
     def result(self) -> str:
@@ -115,6 +118,7 @@ def parse_review(payload: bytes) -> Review:
             dry_run=bool(request.get("dryRun")),
             body=request["object"],
             old_body=request.get("oldObject"),
+            user_info=request.get("userInfo"),
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise MalformedReviewError(f"not an AdmissionReview request: {type(error).__name__}: {error}") from error

@@ -34,21 +34,18 @@ _BUG = "this is a bug in gpufence, not in your object. Its webhook's log has the
 log = structlog.get_logger()
 
 
-def admission_app(
-    handlers: Handlers, paths: SecretPaths, metrics: Metrics, *, require_tickets: bool
-) -> web.Application:
-    app, server = web.Application(), _Server(handlers, paths, metrics, require_tickets=require_tickets)
+def admission_app(handlers: Handlers, paths: SecretPaths, metrics: Metrics) -> web.Application:
+    app, server = web.Application(), _Server(handlers, paths, metrics)
     app.router.add_post("/mutate{secret:.*}", partial(server.serve, phase="mutate"))
     app.router.add_post("/validate{secret:.*}", partial(server.serve, phase="validate"))
     return app
 
 
 class _Server:
-    def __init__(self, handlers: Handlers, paths: SecretPaths, metrics: Metrics, *, require_tickets: bool) -> None:
+    def __init__(self, handlers: Handlers, paths: SecretPaths, metrics: Metrics) -> None:
         self._handlers = handlers
         self._paths = paths
         self._metrics = metrics
-        self._require_tickets = require_tickets
         self._budget = ByteBudget()
 
     async def serve(self, request: web.Request, *, phase: Phase) -> web.Response:
@@ -86,7 +83,7 @@ class _Server:
     async def _answer(self, review: Review, phase: Phase, path: str, deadline: float) -> Answer:
         try:
             async with asyncio.timeout_at(deadline):
-                is_proven = await self._is_from_the_api_server(review, phase, path)
+                is_proven = not is_exposed(path) or (phase == "validate" and await has_ticket(review, self._paths))
                 handlers = self._handlers if is_proven else self._handlers.ticketless
                 return await (handlers.mutate if phase == "mutate" else handlers.validate)(review)
         except MalformedReviewError:
@@ -99,11 +96,6 @@ class _Server:
             report_bug("admission", error, kind=review.kind, namespace=review.namespace)
             failure = Failure("error", _BUG)
         return self._handlers.without_verdict(review, failure)
-
-    async def _is_from_the_api_server(self, review: Review, phase: Phase, path: str) -> bool:
-        if not is_exposed(path):
-            return True
-        return phase == "validate" and (not self._require_tickets or await has_ticket(review, self._paths))
 
     def _record(self, review: Review, answer: Answer, *, kind: str) -> None:
         reason = answer.verdict.refusals[0].reason if answer.verdict.refusals else ""

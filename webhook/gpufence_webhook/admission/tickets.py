@@ -1,35 +1,44 @@
 """Proof that a review by an exposed path comes from the API server.
 
-Mutation is called on a path that no error quotes, and signs a ticket with it. The ticket travels to validation in
-metadata.selfLink. The API server clears that field before mutation and again before it stores an object, so no reader
-ever sees a ticket. A dry run shows its author theirs, which is good for nothing but the same dry runs.
+Mutation is called on a path that no error quotes, and signs a ticket with it, which validation finds in an annotation.
+Readers of the stored object see the ticket too. So it covers all that the API server says of the caller, which includes
+the ID of their token or certificate, and is stored nowhere.
+
+metadata.selfLink would hide a ticket, but some releases of Kubernetes clear it between mutation and validation.
 """
 
 import hmac
 
 import orjson
 
+from gpufence.admission.patch import annotation_operations
+from gpufence.api import names
+from gpufence.kube.objects import annotations_of
 from gpufence_webhook.admission.reviews import Answer, Review
 from gpufence_webhook.admission.secret_paths import SecretPaths
 
 _KINDS = ("Pod", "ResourceClaim", "ResourceClaimTemplate")
+_ANNOTATIONS = "/metadata/annotations"
 
 
 def with_ticket(answer: Answer, review: Review, *, path: str) -> Answer:
     """Add the ticket to mutation's answer, if the object is one whose validation fails closed."""
-    if review.kind not in _KINDS or review.operation != "CREATE" or not answer.is_allowed:
+    if review.kind not in _KINDS or review.operation != "CREATE" or not answer.is_allowed or answer.is_not_ours:
         return answer
-    ticket = {"op": "add", "path": "/metadata/selfLink", "value": _ticket(review, path)}
-    return answer._replace(patch=[*answer.patch, ticket])
+    # The patch so far may have made the map.
+    made = [each["value"] for each in answer.patch if each["path"] == _ANNOTATIONS]
+    patched = {"metadata": {"annotations": made[-1]}} if made else review.body
+    operations = annotation_operations(patched, {names.TICKET_ANNOTATION: _ticket(review, path)})
+    return answer._replace(patch=[*answer.patch, *operations])
 
 
 async def has_ticket(review: Review, paths: SecretPaths) -> bool:
-    shown = (review.body.get("metadata") or {}).get("selfLink")
+    shown = annotations_of(review.body).get(names.TICKET_ANNOTATION)
     if not isinstance(shown, str) or not shown.isascii():
         return False
     return await paths.any_secret("mutate", lambda path: hmac.compare_digest(shown, _ticket(review, path)))
 
 
 def _ticket(review: Review, path: str) -> str:
-    subject = (review.group, review.kind, review.operation, review.namespace, review.username, review.dry_run)
-    return "gpufence-" + hmac.digest(path.encode(), orjson.dumps(subject), "sha256")[:16].hex()
+    subject = (review.group, review.kind, review.operation, review.namespace, review.user_info, review.dry_run)
+    return hmac.digest(path.encode(), orjson.dumps(subject, option=orjson.OPT_SORT_KEYS), "sha256")[:16].hex()
