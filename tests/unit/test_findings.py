@@ -162,6 +162,8 @@ def test_a_shared_claim_counts_once_and_grants_beyond_what_a_gpu_can_give_are_re
         ),
         (snapshot(reading(client(1, 1)), pods=[changed(CAPPED[0], hard_cap_bytes=4 * GIB)]), "mps"),
         (snapshot(reading(client(1, 1)), pods=PLAIN), None),
+        (snapshot(reading(client(1, 1)), OTHER, pods=CAPPED, given={1: ["GPU-a::0", "GPU-a::1"]}), "mps"),
+        (snapshot(reading(client(1, 1)), OTHER, pods=CAPPED, given={1: ["GPU-a::0", "GPU-b::0"]}), "nothing"),
         (with_claims(reading(hard_limits=(("c1", 4 * GIB),)), shares={4: [1]}, hard_cap_bytes=4 * GIB), "driver"),
         (with_claims(reading(hard_limits=(("c1", 60 * GIB),)), shares={4: [1]}, hard_cap_bytes=60 * GIB), "nothing"),
     ],

@@ -122,9 +122,14 @@ def _enforcer(holder: Holder, device: GpuReading | MigReading, snapshot: Snapsho
         return "driver"
     if holder.container.hard_cap_bytes and not holder.container.is_running:
         return None
-    if _escapes_mps(holder, device, snapshot):
+    # MPS caps only a container's first GPU, and nothing here says which that is.
+    if _escapes_mps(holder, device, snapshot) or _devices_held(holder, snapshot) > 1:
         return "nothing"
     return "mps" if snapshot.inventory.sharing == "mps" or holder.processes else None
+
+
+def _devices_held(holder: Holder, snapshot: Snapshot) -> int:
+    return sum(bool(each.units) for holders in snapshot.holders.values() for each in holders if each.id == holder.id)
 
 
 def _has_its_hard_limit(holder: Holder, device: GpuReading | MigReading) -> bool:
