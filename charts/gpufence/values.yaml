@@ -178,7 +178,7 @@ agent:
   simulate: {}
   # Sized for 8 GPUs and 384 containers (docs/performance.md).
   resources:
-    requests: {cpu: 20m, memory: 128Mi}
+    requests: {cpu: 20m, memory: 144Mi}
     limits: {memory: 384Mi}
   priorityClassName: system-node-critical
   # If set, this replaces gpuNodeLabels as the way to find GPU nodes.
