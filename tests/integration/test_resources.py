@@ -21,6 +21,10 @@ from tests.teams import bind, new_namespace
         (project(quota={"gpus": 0}), "spec.quota.gpus"),
         (project(quota={"memory": "1Gi"}), "spec.quota.gpus: Required"),
         (project(holdAfterStop="1d"), "such as 90s, 1h30m or 24h"),
+        *(
+            (project(extraQuota=[{"gpus": 1, "until": text}]), "with its zone, such as 2027-03-01T00:00:00Z")
+            for text in ("2027-03-01", "2027-03-01T00:00:00", "2027-02-30T00:00:00Z")
+        ),
         (project(mode="audit"), "spec.mode"),
         (project("p" * 64), "63"),
     ],

@@ -342,10 +342,12 @@ spec:
                       type: integer
                     until:
                       description: When it ends, such as 2027-03-01T00:00:00Z. That stops no running pod.
-                      format: date-time
                       maxLength: 40
-                      pattern: ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}([.][0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])$
                       type: string
+                      x-kubernetes-validations:
+                      - message: write a date and time with its zone, such as 2027-03-01T00:00:00Z
+                        rule: self.matches('^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}([.][0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])$')
+                          && timestamp(self) > timestamp(0)
                   required:
                   - until
                   type: object

@@ -25,10 +25,10 @@ def _read_with(parse: Callable[[str], int]) -> BeforeValidator:
     return BeforeValidator(lambda value: parse(str(value)))
 
 
-def _checked(rule: str, message: str, *, integers: bool = True) -> WithJsonSchema:
+def _checked(rule: str, message: str, *, integers: bool = True, longest: int = 32) -> WithJsonSchema:
     """Where integers reach the rule too, `25%` and `2048` get our message and not a type error. Inside a list that
     will not do: Kubernetes 1.30 takes no length limit for such a field, and finds the rule too costly."""
-    kind = {"x-kubernetes-int-or-string": True} if integers else {"type": "string", "maxLength": 32}
+    kind = {"x-kubernetes-int-or-string": True} if integers else {"type": "string", "maxLength": longest}
     return WithJsonSchema({**kind, "x-kubernetes-validations": [{"rule": rule, "message": message}]})
 
 
@@ -89,7 +89,12 @@ def _moment(text: str) -> int:
 Moment = Annotated[
     int,
     _read_with(_moment),
-    WithJsonSchema({"type": "string", "format": "date-time", "maxLength": 40, "pattern": _MOMENT_PATTERN}),
+    _checked(
+        f"self.matches('{_MOMENT_PATTERN}') && timestamp(self) > timestamp(0)",
+        _MOMENT_ADVICE,
+        integers=False,
+        longest=40,
+    ),
 ]
 """In seconds since the epoch."""
 
