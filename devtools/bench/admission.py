@@ -84,8 +84,10 @@ def _add_replica(installation: Installation) -> None:
     each: list[list[Json]] = [installation.webhook_configurations(webhook.port) for webhook in installation.webhooks]
     for configurations in zip(*each, strict=True):
         webhooks = [
-            body["webhooks"][0] | {"name": f"r{n}.gpufence.dev", "objectSelector": {"matchLabels": {"replica": str(n)}}}
+            hook | {"name": f"r{n}.gpufence.dev", "objectSelector": {"matchLabels": {"replica": str(n)}}}
             for n, body in enumerate(configurations)
+            for hook in body["webhooks"]
+            if hook["name"] == "pods.gpufence.dev"
         ]
         installation.cluster.rest.apply(configurations[0] | {"webhooks": webhooks}).checked()
     probe, calls = gpu_pod("fenced", labels={"replica": "1"}), "gpufence_admission_duration_seconds_count"

@@ -1,6 +1,7 @@
 """When a call fails, the API server quotes its path to the user. That path is of no use to them."""
 
 import base64
+import json
 import re
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,6 +25,10 @@ UID = "00000000-0000-4000-8000-000000000000"
 
 def review_of(body, **request):
     return review(body, kind={"kind": body["kind"], "group": body["apiVersion"].rpartition("/")[0]}, **request)
+
+
+def user_info_of(rest):
+    return rest.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {}).checked()["status"]["userInfo"]
 
 
 def forgeries(team):
@@ -51,7 +56,8 @@ def assert_useless(installation, team, forged, path):
     for body in forged:
         response = post(installation, path(), body)
         assert (response.status, team.name in response.data.decode()) == (200, False), response.data
-        assert "patch" not in response.json()["response"]
+        patch = json.loads(base64.b64decode(response.json()["response"].get("patch", "W10=")))
+        assert [each for each in patch if each["op"] != "remove"] == []
     assert read_ledger(team)["reservations"] == []
 
 
@@ -96,9 +102,7 @@ def test_a_reader_cannot_use_a_stored_ticket_with_what_they_can_see_of_its_creat
     request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {}}
     issued = rest.request("POST", f"/api/v1/namespaces/{team.namespace}/serviceaccounts/default/token", request)
     creator = replace(rest, headers={"Authorization": f"Bearer {issued.checked()['status']['token']}"})
-    who = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
-    said = creator.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", who).checked()
-    user_info, stored = said["status"]["userInfo"], creator.create(team.pod()).checked()
+    user_info, stored = user_info_of(creator), creator.create(team.pod()).checked()
     stored["metadata"] |= {"name": "forged", "uid": UID}
 
     def reserves(user_info):
@@ -113,6 +117,12 @@ def test_a_pod_that_is_none_of_ours_gets_no_ticket(new_team, rest):
     team = new_team()
     nic = rest.create(claim({"deviceClassName": "nic.example.com"}, namespace=team.namespace)).checked()
     assert "annotations" not in nic["metadata"] | team.create(**using(nic)).checked()["metadata"]
+
+
+def test_nor_is_one_stopped_that_only_looks_like_ours_to_the_api_server(new_team):
+    overridden = container(gpus=None)
+    overridden["env"] = [{"name": names.DEVICES_VARIABLE, "value": value} for value in ("all", "void")]
+    assert "annotations" not in new_team().create(overridden).checked()["metadata"]
 
 
 @contextmanager
@@ -149,15 +159,50 @@ def test_an_object_whose_mutation_alone_fails_is_to_be_tried_again(new_team, res
     wait_for(lambda: rest.create(body).ok)
 
 
-def test_a_pod_that_brings_our_label_and_a_ticket_does_not_get_past_a_failed_mutation(new_team, rest):
-    team = new_team()
-    copy = team.create(dry_run=True).checked()
-    for key in ("uid", "managedFields"):
-        del copy["metadata"][key]
-    with calls_failing(rest, "pods"):
-        first_failure(lambda: team.create(dry_run=True))
-        assert [rest.create(copy).status, rest.apply(copy).status] == [403, 403]
+def copy_of(stored):
+    metadata = {key: stored["metadata"].get(key) for key in ("namespace", "labels", "annotations")}
+    return {key: stored[key] for key in ("apiVersion", "kind", "spec")} | {"metadata": metadata | {"name": "copy"}}
+
+
+@pytest.mark.parametrize("hook", ["pods", "claims"])
+@pytest.mark.parametrize("mode", ["Enforce", "Audit"])
+def test_a_copy_with_its_authors_own_ticket_does_not_get_past_a_failed_mutation(new_team, rest, hook, mode):
+    team = new_team(quota={"gpus": 5, "exclusiveGpus": 5}, mode=mode)
+    body = team.pod() if hook == "pods" else claim(whole(), namespace=team.namespace)
+    copy = copy_of(rest.create(body).checked())
+    assert names.TICKET_ANNOTATION in copy["metadata"]["annotations"]
+    # An author can make the call fail: escaped, this is too large to review. It is cleared before validation.
+    padding = {"message": "<" * 1_500_000} if hook == "pods" else {"reservedFor": [{"name": "<" * 1_500_000}]}
+    assert rest.create(copy | {"status": padding}).status >= 500
+    with calls_failing(rest, hook):
+        first_failure(lambda: rest.create(copy, dry_run=True))
+        assert [rest.create(copy).status, rest.apply(copy).status] == [503, 503]
     wait_for(lambda: rest.create(copy).ok)
+
+
+def test_with_their_own_ticket_nobody_reserves_in_a_colleagues_name(installation, new_team, rest):
+    team = new_team(quota={"gpus": 5, "exclusiveGpus": 5})
+    body = rest.create(claim(whole(), namespace=team.namespace)).checked()
+    body["metadata"] |= {"name": "forged", "uid": UID}
+    body["metadata"]["annotations"][names.USER_ANNOTATION] = "bob"
+    post(installation, exposed_path(rest, "validate"), review_of(body, userInfo=user_info_of(rest)))
+    assert [each[4] for each in read_ledger(team)["reservations"] if each[0] == UID] == ["admin"]
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_no_answer_depends_on_the_quota(installation, new_team, rest, dry_run):
+    team = new_team(quota={"gpus": 7, "exclusiveGpus": 7})
+
+    def answers(count):
+        unallocated = claim(whole(count=count), namespace=team.namespace, metadata={"uid": UID})
+        for body in (
+            review(team.pod(container(gpus=count)), dryRun=dry_run),
+            review_of(unallocated, dryRun=dry_run),
+            review_of(unallocated, subResource="status", operation="UPDATE", dryRun=dry_run),
+        ):
+            yield from (post(installation, exposed_path(rest, phase), body).json() for phase in CONFIGURATIONS)
+
+    assert list(answers(7)) == list(answers(8))
 
 
 def test_a_claim_gets_no_device_unless_mutation_has_reserved_it(new_team, rest):

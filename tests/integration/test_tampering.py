@@ -22,6 +22,7 @@ TRICKS = {
     "drop-label": [{"op": "remove", "path": "/metadata/labels/gpufence.dev~1project"}],
     "other-user": [{"op": "add", "path": "/metadata/annotations/gpufence.dev~1user", "value": "bob"}],
     "drop-ticket": [{"op": "remove", "path": "/metadata/annotations/gpufence.dev~1ticket"}],
+    "add-key": [{"op": "add", "path": "/metadata/annotations", "value": {names.PREEMPTIBLE_ANNOTATION: "true"}}],
     "add-container": [{"op": "add", "path": "/spec/containers/-", "value": container("added")}],
 }
 
@@ -71,7 +72,9 @@ def team(cluster, new_team, rest):
     server.shutdown()
 
 
-@pytest.mark.parametrize("trick", [trick for trick in TRICKS if trick not in ("add-container", "drop-ticket")])
+@pytest.mark.parametrize(
+    "trick", [trick for trick in TRICKS if trick not in ("add-container", "add-key", "drop-ticket")]
+)
 def test_a_webhook_with_the_last_word_gets_the_pod_refused(team, installation, trick):
     decisions = "gpufence_admission_decisions_total"
     before = installation.webhooks[0].metric(decisions, reason="NotMutated")
@@ -81,7 +84,7 @@ def test_a_webhook_with_the_last_word_gets_the_pod_refused(team, installation, t
     assert read_ledger(team)["reservations"] == []
 
 
-@pytest.mark.parametrize("trick", TRICKS)
+@pytest.mark.parametrize("trick", [trick for trick in TRICKS if trick != "add-key"])
 def test_what_a_webhook_does_once_is_put_right(team, trick):
     stored = team.create(memory="2Gi", labels={"trick": trick, "again": "Never"}, dry_run=True).checked()
     for each in stored["spec"]["containers"]:
@@ -103,11 +106,18 @@ def test_a_gpu_that_a_later_webhook_adds_is_refused_or_in_audit_counted(team, ne
         response = rest.create(late_gpu_pod(namespace))
         assert (response.status, "another mutating webhook added a GPU" in response.message) == (403, True)
     audited = new_team(mode="Audit")
-    rest.create(late_gpu_pod(audited.namespace)).checked()
+    assert "Enforce would refuse this: gpufence has granted" in str(
+        rest.create(late_gpu_pod(audited.namespace)).warnings
+    )
     audited.wait_for_use(gpus=1)
 
 
-def test_it_is_admitted_where_pods_need_no_project(team, installation, rest):
+def test_a_cpu_pod_to_which_a_later_webhook_adds_an_annotation_of_ours_is_admitted(team):
+    stored = team.create(container(gpus=None), labels={"trick": "add-key", "again": "Never"}).checked()
+    assert stored["metadata"]["annotations"] == {names.PREEMPTIBLE_ANNOTATION: "true"}
+
+
+def test_a_late_gpu_is_admitted_where_pods_need_no_project(team, installation, rest):
     installation.install({"unassignedNamespaces": "Allow"})
     assert len(rest.create(late_gpu_pod(new_namespace(rest))).checked()["spec"]["containers"]) == 2
     assert rest.create(late_gpu_pod(team.namespace)).status == 403

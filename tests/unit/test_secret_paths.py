@@ -83,7 +83,7 @@ def test_a_ticket_outlives_its_path_by_some_seconds_and_can_come_before_the_news
     assert not clock.finish(has_ticket(old, paths))
 
 
-def test_a_ticket_cannot_be_signed_with_an_exposed_or_a_released_path(clock, store):
+def test_a_ticket_cannot_be_signed_with_an_exposed_path_or_one_that_is_not_served(clock, store):
     body, exposed = store.find(KIND, "gpufence"), f"/mutate/exposed/{'e' * 32}"
     hook = {"name": "unmutated-pods.gpufence.dev", "clientConfig": {"service": {"path": exposed}}}
     store.save(KIND, body | {"webhooks": [*body["webhooks"], hook]})

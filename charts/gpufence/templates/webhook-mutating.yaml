@@ -1,4 +1,4 @@
-{{- $noTicket := printf "!object.metadata.?annotations[?'%s'].hasValue()" (include "gpufence.ticketAnnotation" .) -}}
+{{- $hasTicket := printf "object.metadata.?annotations[?'%s'].hasValue()" (include "gpufence.ticketAnnotation" .) -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
@@ -8,6 +8,21 @@ metadata:
   annotations:
     {{- include "gpufence.webhookAnnotations" . | nindent 4 }}
 webhooks:
+  {{- if ne .Values.mode "Audit" }}
+  # Removes a ticket that an object brings, so that one which has a ticket later has been through mutation.
+  - name: copies.gpufence.dev
+    {{- include "gpufence.exposedWebhook" (list . "mutate") | nindent 4 }}
+    {{- include "gpufence.podRules" . | nindent 4 }}
+      - apiGroups: [resource.k8s.io]
+        apiVersions: ["*"]
+        resources: [resourceclaims, resourceclaimtemplates]
+        operations: [CREATE]
+    failurePolicy: Fail
+    sideEffects: None
+    matchConditions:
+      - {name: has-a-ticket, expression: "{{ $hasTicket }}"}
+  {{- end }}
+
   # Fails open only so that no error quotes its path. unmutated-pods then refuses the pod.
   - name: pods.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
@@ -19,7 +34,7 @@ webhooks:
     reinvocationPolicy: IfNeeded
   {{- if ne .Values.mode "Audit" }}
 
-  # Called only if the webhook above has failed, and so left no ticket. Validation stops a copy of an admitted pod.
+  # Called only if the webhook above has failed, and so left no ticket. Validation stops one that has the label.
   - name: unmutated-pods.gpufence.dev
     {{- include "gpufence.exposedWebhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.podRules" . | nindent 4 }}
@@ -30,7 +45,7 @@ webhooks:
     matchConditions:
       - name: gpu-or-guarded-without-a-ticket
         expression: >-
-          {{ $noTicket }} && (
+          !{{ $hasTicket }} && (
           {{- include "gpufence.cel.concernsUs" (list . "object") | nindent 10 }})
   {{- end }}
 
@@ -102,7 +117,7 @@ webhooks:
   - name: unmutated-claims.gpufence.dev
     {{- include "gpufence.exposedWebhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.claimRules" . | nindent 4 }}
-      - {name: no-ticket, expression: {{ quote $noTicket }}}
+      - {name: no-ticket, expression: "!{{ $hasTicket }}"}
     failurePolicy: Fail
     sideEffects: None
   {{- end }}

@@ -259,9 +259,8 @@ def _gang_without_name(refusal: refusals.GangWithoutName) -> str:
 def _not_mutated(refusal: refusals.NotMutated) -> str:
     if not refusal.paths and not refusal.variables:
         return (
-            "gpufence has granted this nothing: it seems that another mutating webhook added a GPU, a device variable "
-            "or a gpufence.dev key after gpufence had passed it over.\nTry again. If it recurs, have a platform admin "
-            "rename that webhook's configuration, so that it sorts before gpufence."
+            "gpufence has granted this pod nothing: another mutating webhook added a GPU after gpufence had passed it "
+            "over.\nHave a platform admin rename that webhook's configuration, so that it sorts before gpufence."
         )
     variables = (f"{name} in container {quoted(container)}" for name, container in refusal.variables)
     return (

@@ -14,6 +14,7 @@ from gpufence.admission import claims
 from gpufence.admission.decision import Context
 from gpufence.admission.restores import lenient_verdict
 from gpufence.admission.updates import metadata_operations
+from gpufence.admission.users import user_of_pod
 from gpufence.admission.verdict import Verdict
 from gpufence.api import names
 from gpufence.kube.client import Api
@@ -71,6 +72,9 @@ class ClaimHandlers:
         claim, user = review.body, annotations_of(review.body).get(names.USER_ANNOTATION)
         if review.subresource == "status" and await self._is_paid_for(review):
             return Answer()
+        if not review.subresource and review.username not in claims.MAKERS:
+            # As mutation did. Whoever has a ticket of their own could send us any annotation.
+            user = user_of_pod(review.pod, requester=review.username, workload=None, settings=self._policies.settings)
         # Without a user, a template is not held to anyone's own limits.
         user = user if review.kind == "ResourceClaim" else None
         is_paid_later = review.kind != "ResourceClaim" or (
@@ -108,8 +112,7 @@ class ClaimHandlers:
         if stored and stored.ledger and any(each.uid == uid for each in stored.ledger.reservations):
             return True
         request, verdict = claims.decide_claim(review.body, context)
-        is_free = not verdict.refusals and (request is None or review.dry_run)
-        return is_free or await self._is_paid_for(review)
+        return (request is None and not verdict.refusals) or await self._is_paid_for(review)
 
     async def _for_an_unpinned_pod(self, review: Review, context: Context) -> Verdict | None:
         """Its template was swapped after the pod was admitted, or that was while we were down."""

@@ -23,7 +23,7 @@ from gpufence.kube.budgets import budgets_path
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import lease_timestamp
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import Pod, annotations_of, controller_of, gates_of, labels_of
+from gpufence.kube.objects import Pod, annotations_of, controller_of, gates_of
 from gpufence.quota.headroom import InUse
 from gpufence.quota.ledger import Ledger, Reservation, in_use
 from gpufence.quota.line import is_full
@@ -40,7 +40,7 @@ from gpufence_webhook.admission.new_nodes import pending_mark
 from gpufence_webhook.admission.reserving import Reservations
 from gpufence_webhook.admission.reviews import Answer, Failure, Review, answer_with
 from gpufence_webhook.admission.secret_paths import SecretPaths
-from gpufence_webhook.admission.ticketless import TicketlessHandlers
+from gpufence_webhook.admission.ticketless import TicketlessHandlers, needs_no_ticket
 from gpufence_webhook.cache.nodes import NodeCache
 from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.cache.resource_quotas import ResourceQuotaCache
@@ -74,7 +74,7 @@ class Handlers:
         self._creators = Creators(api, self._policies.settings)
         self._reservations = Reservations(self._policies, writer)
         self._claims = ClaimHandlers(api, self._policies, self._reservations)
-        self.ticketless = TicketlessHandlers(self._reservations, self._claims)
+        self.ticketless = TicketlessHandlers(self._policies.settings, self._reservations, self._claims)
         self._budgets = SharedRead(api.items)
         self._lines = LineReader(api, self._policies, self._nodes.find_models)
 
@@ -104,8 +104,8 @@ class Handlers:
         # Replicas of 0.1.0 remove no gate, and after a rollback nobody else would.
         context = context._replace(creates_may_fail=not review.by_released_path and self._creates_may_fail(context))
         patch = build_patch(review.pod, grant, context, now=lease_timestamp() if context.waits else "")
-        is_ours = grant.uses_gpus or verdict.refusals or patch or _carries_our_keys(review.pod)
-        return Answer(Verdict(warnings=verdict.warnings), context.project_name, patch=patch, is_not_ours=not is_ours)
+        ticketed = bool(patch) or not needs_no_ticket(review.pod, context.settings)
+        return Answer(Verdict(warnings=verdict.warnings), context.project_name, patch=patch, needs_ticket=ticketed)
 
     async def validate(self, review: Review) -> Answer:
         if self._is_exempt(review):
@@ -295,7 +295,3 @@ class Handlers:
             namespace=review.namespace,
         )
         return Answer(verdict, context.project_name)
-
-
-def _carries_our_keys(pod: Pod) -> bool:
-    return any(f"{names.GROUP}/" in key for key in (*labels_of(pod), *annotations_of(pod)))

@@ -77,8 +77,8 @@ class Answer(NamedTuple):
     """Whether a failure lets the object through."""
     reply: str = ""
     """The answer to a query. It goes as a refusal, which no later admission step can get in front of."""
-    is_not_ours: bool = False
-    """Of a pod that mutation only had a look at, and that validation will not see."""
+    needs_ticket: bool = True
+    """False for a pod that mutation only had a look at."""
 
     @property
     def result(self) -> str:

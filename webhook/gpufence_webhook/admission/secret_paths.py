@@ -44,7 +44,7 @@ _FIELD_MANAGER = "gpufence-paths"
 _SECRET_PATH = re.compile(r"/(mutate|validate)/(exposed/)?[0-9a-f]{32}")
 # The chart's webhooks that fail closed. By name, so that one whose failurePolicy an admin changes keeps working.
 _EXPOSED: dict[Phase, set[str]] = {
-    "mutate": {"unmutated-pods", "unmutated-claims"},
+    "mutate": {"copies", "unmutated-pods", "unmutated-claims"},
     "validate": {"pods", "unlabelled-pods", "ephemeral-containers", "claims", "allocations"},
 }
 _REPLICAS = {"labelSelector": "app.kubernetes.io/name=gpufence,app.kubernetes.io/component=webhook", **LIVE_PODS}

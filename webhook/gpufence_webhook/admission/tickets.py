@@ -2,7 +2,8 @@
 
 Mutation is called on a path that no error quotes, and signs a ticket with it, which validation finds in an annotation.
 Readers of the stored object see the ticket too. So it covers all that the API server says of the caller, which includes
-the ID of their token or certificate, and is stored nowhere.
+the ID of their token or certificate, and is stored nowhere. Nor can they use it again themselves, to get past a
+mutation that has failed: an earlier webhook, which fails closed, removes any ticket that an object brings.
 
 metadata.selfLink would hide a ticket, but some releases of Kubernetes clear it between mutation and validation.
 """
@@ -23,7 +24,7 @@ _ANNOTATIONS = "/metadata/annotations"
 
 def with_ticket(answer: Answer, review: Review, *, path: str) -> Answer:
     """Add the ticket to mutation's answer, if the object is one whose validation fails closed."""
-    if review.kind not in _KINDS or review.operation != "CREATE" or not answer.is_allowed or answer.is_not_ours:
+    if review.kind not in _KINDS or review.operation != "CREATE" or not (answer.is_allowed and answer.needs_ticket):
         return answer
     # The patch so far may have made the map.
     made = [each["value"] for each in answer.patch if each["path"] == _ANNOTATIONS]
