@@ -10,15 +10,16 @@ borrower's ledger alone. So where the borrower has perUser, a loan takes three w
 Making firm and dropping are writes to the same ledger, so no loan that may be released is ever taken back.
 """
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import Consumer
+from gpufence.quota.gangs import muster
 from gpufence.quota.headroom import InUse, excesses, headroom
 from gpufence.quota.ledger import Batch, Ledger, Reservation
 from gpufence.quota.policy import Project
-from gpufence.quota.units import units_of
+from gpufence.quota.units import Unit, units_of
 from gpufence.quota.usage import NOTHING, Usage
 
 
@@ -43,7 +44,7 @@ def with_open_loans(
     taken = {pod: loan for pod, loan in found.items() if pod.uid not in new_offers}
     counted = replace(counted, users=_added(counted.users, taken, project))
     if offered := [pod for pod in found if pod not in taken]:
-        accepted = _within_per_user(offered, counted, project)
+        accepted = _within_per_user(_of_whole_gangs(offered, found, counted, consumers), counted, project)
         counted = replace(counted, users=_added(counted.users, accepted, project))
         taken |= {pod: found[pod] for pod in accepted}
     borrowed = dict(counted.borrowed)
@@ -57,7 +58,17 @@ def with_open_loans(
     )
 
 
-def _within_per_user(pods: Iterable[Consumer], counted: Ledger, project: Project) -> list[Consumer]:
+def _of_whole_gangs(
+    offered: Iterable[Consumer], on_loan: Iterable[Consumer], counted: Ledger, consumers: ConsumerIndex
+) -> Iterator[Unit]:
+    """Leave out a gang that has lost a member since the offer was made."""
+    granted = counted.granted.union(pod.uid for pod in on_loan)
+    for unit in units_of(offered):
+        if unit.gang is None or not muster(consumers.waiting.members_of(*unit.gang), granted=granted).lacking:
+            yield unit
+
+
+def _within_per_user(units: Iterable[Unit], counted: Ledger, project: Project) -> list[Consumer]:
     """Return those that their users have room for, each beside those before it. A gang is taken whole or not at all."""
     batch, accepted, on_loan = Batch(counted, project), list[Consumer](), dict[str, Usage]()
 
@@ -65,7 +76,7 @@ def _within_per_user(pods: Iterable[Consumer], counted: Ledger, project: Project
         rooms = headroom(project, user, InUse(user=batch.held_by(user).plus(on_loan.get(user, NOTHING))))
         return not excesses((room for room in rooms if room.user), asked)
 
-    for unit in units_of(pods):
+    for unit in units:
         if all(fits(user, asked) for user, asked in _added({}, unit.pods, project).items()):
             accepted += unit.pods
             on_loan = _added(on_loan, unit.pods, project)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, reduce
@@ -12,6 +12,7 @@ from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import Consumer, Gang, Shape
 from gpufence.quota.gangs import Muster, muster
 from gpufence.quota.headroom import Excess
+from gpufence.quota.ledger import Ledger
 from gpufence.quota.model_choice import ModelChooser
 from gpufence.quota.models import GpuModel
 from gpufence.quota.policy import Project
@@ -100,28 +101,18 @@ class Lane:
 
 
 class LaneSorter:
-    """Makes one project's lanes.
+    """Makes one project's lanes."""
 
-    `granted` has the UIDs of the pods that are still gated, but have left the line. `just_admitted` has those that
-    Refuse has admitted one by one, each on a model with room for it, whatever its gang got.
-    """
-
-    def __init__(
-        self,
-        consumers: ConsumerIndex,
-        project: Project,
-        models: ModelChooser,
-        *,
-        granted: Set[str],
-        just_admitted: Container[str],
-    ) -> None:
-        self._just_admitted = just_admitted
+    def __init__(self, consumers: ConsumerIndex, project: Project, models: ModelChooser, ledger: Ledger) -> None:
+        self._granted = ledger.granted
+        self._revocable = ledger.revocable & self._granted
+        self._just_admitted = ledger.admitted_on
+        """Refuse has admitted these one by one, each on a model with room for it, whatever its gang got."""
         self._models = models
         self._index = consumers.waiting
         self._claims = consumers.claims
         self._charged_claims = cache(consumers.claims.charged_in)
         self._project = project
-        self._granted = granted
         self._charge_of = cache(lambda shape: shape.basis.charge(project))
 
     def lanes(self, namespaces: Collection[str], *, now: float) -> Iterator[Lane]:
@@ -130,6 +121,9 @@ class LaneSorter:
                 if pods := [pod for pod in alike if pod.uid not in self._granted] if self._granted else alike:
                     yield self._with_models(self._one_by_one(pods))
             for members in self._index.gangs_waiting_in(namespace):
+                if self._revocable and any(pod.uid in self._revocable for pod in members):
+                    # A member beyond the gang's size would run alone, if the others' quota came to nothing.
+                    continue
                 gang = muster(members, granted=self._granted)
                 if alone := [pod for pod in gang.waiting if pod.uid in self._just_admitted]:
                     yield from map(self._with_models, self._singly(alone))

@@ -117,6 +117,8 @@ class Ledger:
     """The UIDs of the project's gated pods whose loan it has accepted. They are part of `borrowed` and `users`."""
     borrowing_pins: Mapping[str, GpuModel] = field(default_factory=dict, compare=False)
     """Their models. This is not stored."""
+    revocable: frozenset[str] = field(default=frozenset(), compare=False)
+    """The UIDs of the grants and loans that may yet come to nothing. Nor is this."""
 
     @property
     def all_reservations(self) -> tuple[Reservation, ...]:

@@ -68,7 +68,7 @@ class Line:
         self._rooms: dict[str, list[Headroom]] = {}
         self._empty_rooms: dict[str, list[Headroom]] = {}
         self.models = ModelChooser(project, consumers.find_models, ledger.pins)
-        sorter = LaneSorter(consumers, project, self.models, granted=ledger.granted, just_admitted=ledger.admitted_on)
+        sorter = LaneSorter(consumers, project, self.models, ledger)
         self._lanes = list(sorter.lanes(ledger.namespaces, now=now))
         for lane in self._lanes:
             if lane.obstacle is None:

@@ -30,6 +30,8 @@ class Neighbours(NamedTuple):
     """Their open loans, each with its lender."""
     offered: frozenset[str] = frozenset()
     """The UIDs of those that are not firm yet."""
+    being_written: frozenset[str] = frozenset()
+    """The UIDs of the loans, and of the borrowers' own grants, that are not stored yet."""
 
 
 NO_NEIGHBOURS = Neighbours()
@@ -141,6 +143,7 @@ def _count(
         lent=tally.lent,
         loans=tuple(loan for loan in loans if not consumers.has_seen(loan) and loan.uid not in view.expired),
         borrowed=tally.borrowed,
+        revocable=neighbours.offered | neighbours.being_written,
     )
     if ledger is not None:
         counted = _with_creates_in_doubt(counted, ledger, view, project)

@@ -144,11 +144,11 @@ class PolicyCache:
                 yield stored.ledger
         yield from (ledger for until, _, ledger in self._orphans if time.monotonic() < until)
 
-    def orphaned_loans(self, project: str) -> Iterator[Reservation]:
-        """Those of a project of this name that was deleted lately."""
+    def orphaned_loans(self) -> Iterator[tuple[str, Reservation]]:
+        """The firm loans of projects deleted lately, each with its lender. One that is made again takes them up."""
         for until, name, ledger in self._orphans:
-            if name == project and time.monotonic() < until:
-                yield from ledger.firm_loans
+            if time.monotonic() < until and not (name in self.projects and self.projects[name].ledger):
+                yield from ((name, loan) for loan in ledger.firm_loans)
 
     def offer(self, body: Json) -> None:
         """Take a project from a read or write. One that was re-created must come through the watch, in order."""

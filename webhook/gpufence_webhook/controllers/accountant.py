@@ -173,6 +173,8 @@ class Accountant:
             await self._writer.flush(project)
         except ApiError as error:
             if error.status != 409:
+                # The others took the loans of that write into account.
+                self._schedule_its_neighbours(project, policy_changed=False)
                 raise
             # The writer has read the winner's version, and a refusal may be waiting for this.
             self.schedule(project, urgent=is_urgent)

@@ -155,7 +155,8 @@ class Releaser:
             for loan in stored.ledger.firm_loans if stored.ledger else ():
                 if loan.uid == pod.uid:
                     return _Grant(owner, name, loan.pin)
-        return None
+        orphaned = self._policies.orphaned_loans() if pod.is_waiting else ()
+        return next((_Grant(owner, name, loan.pin) for name, loan in orphaned if loan.uid == pod.uid), None)
 
     def _is_switched_off(self) -> bool:
         return self._webhooks.synced.is_set() and not self._webhooks.records

@@ -3,18 +3,27 @@
 import time
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from gpufence.kube.clock import ServerClock
 from gpufence.kube.lease import Election, Epoch
 from gpufence.kube.work_queue import WorkQueue
 from gpufence.quota.allotment import Member, preempt
-from gpufence.quota.expiry import Expiry
+from gpufence.quota.expiry import RESERVATION_SECONDS, Expiry
 from gpufence.quota.ledger import Ledger, Reservation, Stamp
 from gpufence.quota.pace import Pace
 from gpufence.quota.preemption import Preemptions
 from gpufence.quota.recount import BehindError, Neighbours, View, recount
 from gpufence_webhook.cache.pods import PodCache
 from gpufence_webhook.cache.policies import PolicyCache, StoredProject
+
+
+class _Withdrawal(NamedTuple):
+    """Acceptances of offers that a write takes back. It can land after its request has failed."""
+
+    uids: frozenset[str]
+    from_version: str
+    lands_by: float
 
 
 class Recounter:
@@ -30,6 +39,7 @@ class Recounter:
         self._epoch = epoch
         self._resettable: set[Stamp] | None = None
         self._being_written: dict[str, Ledger] = {}
+        self._withdrawals: dict[str, _Withdrawal] = {}
         self.blocked: dict[str, str] = {}
         """By project: why its pods cannot get the room that preemption would give them."""
         self.expiry = Expiry(pace)
@@ -51,6 +61,9 @@ class Recounter:
         if (view := self._view()) is None or (ledger := self._recount(stored, view)) is None:
             return None
         self._being_written[name] = ledger
+        if stored.ledger and (uids := stored.ledger.borrowing - ledger.borrowing):
+            lands_by = time.monotonic() + RESERVATION_SECONDS
+            self._withdrawals[name] = _Withdrawal(uids | self._withdrawn(stored), _version_of(stored), lands_by)
         self.counted_at[name] = time.monotonic()
         self.seconds_to_count[name] = time.thread_time() - began
         return ledger
@@ -98,8 +111,7 @@ class Recounter:
             return Neighbours(self._policies.projects)
         others = [each for each in self._members() if each.project.name != project.name]
         loans = [(lender.name, loan) for lender, ledger in others for loan in ledger.loans]
-        if stored.ledger is None:
-            loans += ((project.name, loan) for loan in self._policies.orphaned_loans(project.name))
+        loans += self._policies.orphaned_loans()
         borrowers = [
             each
             for each in others
@@ -109,7 +121,7 @@ class Recounter:
             and each.ledger.namespaces == self._policies.assignments.namespaces_of(each.project.name)
         ]
         offered = frozenset(uid for each in others for uid in each.ledger.offered)
-        return Neighbours(self._policies.projects, borrowers, loans, offered)
+        return Neighbours(self._policies.projects, borrowers, loans, offered, frozenset(self._not_stored_yet()))
 
     def _members(self) -> Iterator[Member]:
         for name, stored in self._policies.projects.items():
@@ -117,15 +129,37 @@ class Recounter:
                 continue
             ledger = stored.ledger
             if (planned := self._being_written.get(name)) and planned is not ledger:
-                # What must be counted is in either. What may be relied on is in both.
+                # What must be counted is in either.
                 ledger = replace(
                     ledger,
                     reservations=_merged(ledger.reservations, planned.reservations),
                     loans=_merged(ledger.loans, planned.loans),
                     offered=ledger.offered | planned.offered,
-                    borrowing=ledger.borrowing & planned.borrowing,
                 )
+            if ledger.borrowing:
+                ledger = replace(ledger, borrowing=ledger.borrowing - self._withdrawn(stored))
             yield Member(stored.project, ledger)
+
+    def _withdrawn(self, stored: StoredProject) -> frozenset[str]:
+        """The acceptances in a stored ledger that no lender may rely on."""
+        if stored.ledger and stored.ledger.stamp[:2] != tuple(self._epoch):
+            # A write of the last leader's may still be on its way.
+            return stored.ledger.borrowing
+        last = self._withdrawals.get(stored.project.name)
+        if last and last.from_version == _version_of(stored) and time.monotonic() < last.lands_by:
+            return last.uids
+        return frozenset()
+
+    def _not_stored_yet(self) -> Iterator[str]:
+        """The UIDs of the grants and loans whose write may still fail."""
+        for name, planned in self._being_written.items():
+            stored = self._policies.projects.get(name)
+            known = {each.uid for each in stored.ledger.all_reservations} if stored and stored.ledger else set()
+            yield from (each.uid for each in planned.all_reservations if each.uid not in known)
+
+
+def _version_of(stored: StoredProject) -> str:
+    return str(stored.body["metadata"]["resourceVersion"])
 
 
 def _merged(stored: Iterable[Reservation], planned: Iterable[Reservation]) -> tuple[Reservation, ...]:

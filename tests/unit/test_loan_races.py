@@ -1,10 +1,11 @@
-"""A loan is written to its lender's ledger, while any replica admits the same user's ungated pods from their own."""
+"""A loan is written to its lender's ledger, while other writes, pods and failures come in between."""
 
 import asyncio
 
 import pytest
 
 from gpufence.api import names
+from gpufence.kube.errors import ApiError
 from gpufence.quota.dimensions import GPUS
 from tests.pools import PREEMPTIBLE, member
 from tests.virtual import Cluster, virtual_time
@@ -167,3 +168,118 @@ def test_an_acceptance_that_is_being_withdrawn_releases_nobody(clock, race):
     next_write.set()
     clock.advance(20)
     assert race.released() == ["bobs", "direct"]
+
+
+def test_an_acceptance_is_not_relied_on_while_its_withdrawal_may_yet_land(clock, race):
+    lenders_write = race.hold_writes("lender")
+    race.borrow()
+    clock.advance(0.3)
+    race.add_waiting_pod("carols", namespace="home", gpus=2, user="carol")
+    clock.advance(0.2)
+    assert race.ledger("home").borrowing
+    late, request = [], race.leader.api.request
+
+    async def time_out_once(method, path, *more, **options):
+        if method == "PUT" and path.endswith("home/status") and not late:
+            late.append((method, path, *more))
+            raise ApiError(504, "timeout")
+        return await request(method, path, *more, **options)
+
+    race.leader.api.request = time_out_once
+    race.leader.api.failing["PUT", f"{names.PROJECTS_PATH}/lender/status"] = 500
+    race.leader.api.patches_go_through.clear()
+    lenders_write.set()
+    clock.seconds_until(lambda: late, step=0.001)
+    race.leader.api.failing.clear()
+    clock.advance(10)
+    clock.finish(race.follower.api.request(*late[0]))
+    next_write = race.hold_writes("home")
+    clock.advance(0.02)
+    race.create_with_node_name(race.follower)
+    next_write.set()
+    race.leader.api.patches_go_through.set()
+    clock.advance(20)
+    assert race.released() == ["bobs", "direct"]
+
+
+@pytest.mark.parametrize("made_again", [False, True])
+@pytest.mark.parametrize("as_a_gang", [False, True], ids=["a pod", "a gang"])
+def test_a_firm_loan_outlasts_its_lender(clock, race, as_a_gang, made_again):
+    last = "g1" if as_a_gang else "loan"
+    race.leader.api.failing["PATCH", f"/api/v1/namespaces/home/pods/{last}"] = 500
+    race.borrow(as_a_gang=as_a_gang)
+    clock.advance(1)
+    race.add_waiting_pod("second", namespace="home")
+    race.store.delete("gpuprojects", "lender")
+    clock.advance(2)
+    race.leader.api.failing.clear()
+    clock.advance(30)
+    if made_again:
+        race.add_project("lender", ["lender"], **member(2))
+    clock.advance(150)
+    assert race.released() == (["bobs", "g0", "g1"] if as_a_gang else ["bobs", "loan"])
+
+
+def test_the_offer_for_a_gang_that_has_lost_a_member_is_not_accepted(clock, race):
+    held = race.hold_writes("lender")
+    race.borrow(as_a_gang=True)
+    clock.advance(0.15)
+    race.store.delete("pods", "g1", "home")
+    clock.advance(0.2)
+    held.set()
+    clock.advance(60)
+    assert (race.released(), race.on_the_lenders_quota()) == (["bobs"], 0)
+
+
+def add_a_gang_with_an_extra_member(race):
+    """Two must go together, on a loan. The third would fit the project's own free GPU."""
+    for name in ("g0", "g1", "g2"):
+        race.add_waiting_pod(name, namespace="home", annotations=GANG)
+    race.clock.advance(0.05)
+
+
+def test_a_gangs_extra_member_does_not_go_on_the_strength_of_an_offer(clock, race):
+    race.edit_project("home", perUser={"gpus": 4})
+    clock.advance(2)
+    add_a_gang_with_an_extra_member(race)
+    acceptance = race.hold_writes("home")
+    clock.seconds_until(lambda: race.ledger("lender").loans, step=0.001)
+    clock.advance(0.005)
+    race.add_waiting_pod("own", namespace="lender", gpus=2, user="bob")
+    clock.advance(0.15)
+    acceptance.set()
+    clock.advance(60)
+    assert race.released() == ["bobs", "own"]
+
+
+def test_nor_of_a_loan_whose_write_fails(clock, race):
+    race.edit_project("home", perUser={})
+    clock.advance(2)
+    loan = race.hold_writes("lender")
+    add_a_gang_with_an_extra_member(race)
+    clock.advance(0.2)
+    # Its news has the borrower count, while the loan is being written.
+    race.add_waiting_pod("carols", namespace="home", gpus=2, user="carol")
+    clock.advance(0.2)
+    race.edit_project("lender", holdAfterStop="1s")
+    race.add_waiting_pod("own", namespace="lender", gpus=2, user="bob")
+    loan.set()
+    clock.advance(60)
+    assert race.released() == ["bobs", "own"]
+
+
+def test_it_goes_once_the_loan_is_firm(clock, race):
+    race.edit_project("home", perUser={"gpus": 4})
+    add_a_gang_with_an_extra_member(race)
+    clock.advance(5)
+    assert race.released() == ["bobs", "g0", "g1", "g2"]
+
+
+@pytest.mark.parametrize("unwritable", ["lender", "second"])
+def test_a_lender_that_cannot_be_written_does_not_keep_another_from_lending(clock, race, unwritable):
+    race.add_project("second", ["second"], **member(2))
+    clock.advance(5)
+    race.leader.api.failing["PUT", f"{names.PROJECTS_PATH}/{unwritable}/status"] = 500
+    race.borrow()
+    clock.advance(10)
+    assert race.released() == ["bobs", "loan"]
