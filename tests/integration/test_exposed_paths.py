@@ -20,6 +20,8 @@ from tests.teams import bind
 
 DRA = True
 FORGERIES = 10
+_RESULT = {"request": "r0", "driver": "gpu.nvidia.com", "pool": "node", "device": "gpu-0"}
+ALLOCATED = {"status": {"allocation": {"devices": {"results": [_RESULT]}}}}
 UID = "00000000-0000-4000-8000-000000000000"
 
 
@@ -180,13 +182,17 @@ def test_a_copy_with_its_authors_own_ticket_does_not_get_past_a_failed_mutation(
     wait_for(lambda: rest.create(copy).ok)
 
 
-def test_with_their_own_ticket_nobody_reserves_in_a_colleagues_name(installation, new_team, rest):
+@pytest.mark.parametrize(("subresource", "reserved_for"), [("", ["admin"]), ("other", [])])
+def test_with_their_own_ticket_nobody_reserves_in_a_colleagues_name(
+    installation, new_team, rest, subresource, reserved_for
+):
     team = new_team(quota={"gpus": 5, "exclusiveGpus": 5})
     body = rest.create(claim(whole(), namespace=team.namespace)).checked()
     body["metadata"] |= {"name": "forged", "uid": UID}
     body["metadata"]["annotations"][names.USER_ANNOTATION] = "bob"
-    post(installation, exposed_path(rest, "validate"), review_of(body, userInfo=user_info_of(rest)))
-    assert [each[4] for each in read_ledger(team)["reservations"] if each[0] == UID] == ["admin"]
+    forged = review_of(body, userInfo=user_info_of(rest), subResource=subresource)
+    post(installation, exposed_path(rest, "validate"), forged)
+    assert [each[4] for each in read_ledger(team)["reservations"] if each[0] == UID] == reserved_for
 
 
 @pytest.mark.parametrize("dry_run", [False, True])
@@ -207,13 +213,32 @@ def test_no_answer_depends_on_the_quota(installation, new_team, rest, dry_run):
 
 def test_a_claim_gets_no_device_unless_mutation_has_reserved_it(new_team, rest):
     team = new_team(quota={"gpus": 1000}, whenFull="Wait")
-    result = {"request": "r0", "driver": "gpu.nvidia.com", "pool": "node", "device": "gpu-0"}
 
     def allocate():
         path = path_of(rest.create(claim(whole(), namespace=team.namespace)).checked())
-        return rest.patch(f"{path}/status", {"status": {"allocation": {"devices": {"results": [result]}}}})
+        return rest.patch(f"{path}/status", ALLOCATED)
 
     with calls_failing(rest, "allocations"):
         response = first_failure(allocate)
         assert (response.status, "try again" in response.message) == (503, True)
     wait_for(lambda: allocate().ok)
+
+
+def test_an_allocation_is_judged_by_the_stored_claim_and_one_that_conflicts_takes_no_quota(new_team, rest):
+    team = new_team(quota={"gpus": 4}, whenFull="Wait")
+    first, second = (rest.create(claim(whole(count=3), namespace=team.namespace)).checked() for _ in range(2))
+    rest.patch(path_of(first), {"metadata": {"labels": {"a": "b"}}}).checked()
+    assert rest.request("PUT", f"{path_of(first)}/status", first | ALLOCATED).status == 409
+    assert read_ledger(team)["reservations"] == []
+    rest.patch(f"{path_of(first)}/status", ALLOCATED).checked()
+    # The API server ignores a spec in a write to the status, but only after mutation.
+    smaller = {"spec": claim(whole(count=1))["spec"]}
+    assert "in use 3 of 4" in rest.patch(f"{path_of(second)}/status", ALLOCATED | smaller).message
+
+
+def test_a_forged_model_label_does_not_get_past_a_failed_mutation(new_team, rest):
+    team = new_team()
+    with calls_failing(rest, "pods"):
+        first_failure(lambda: team.create(dry_run=True))
+        assert team.create(container(gpus=None), labels={names.MODEL_LABEL: "h100"}).status == 503
+    wait_for(lambda: team.create().ok)

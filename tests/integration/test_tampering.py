@@ -96,6 +96,11 @@ def test_what_a_webhook_does_once_is_put_right(team, trick):
     )
 
 
+def test_one_that_removes_the_ticket_is_named_as_a_cause(team):
+    response = team.create(labels={"trick": "drop-ticket", "again": "IfNeeded"})
+    assert (response.status, "another webhook removed" in response.message) == (503, True)
+
+
 def late_gpu_pod(namespace):
     """It has no GPU when the API server decides whether to call us."""
     return pod(container(gpus=None), namespace=namespace, labels={"trick": "add-container", "again": "Never"})

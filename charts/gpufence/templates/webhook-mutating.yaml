@@ -23,7 +23,8 @@ webhooks:
       - {name: has-a-ticket, expression: "{{ $hasTicket }}"}
   {{- end }}
 
-  # Fails open only so that no error quotes its path. unmutated-pods then refuses the pod.
+  # Fails open only so that no error quotes its path. unmutated-pods then refuses the pod. If only a second call
+  # fails, validation judges what later webhooks have done, as it does where they have the last word.
   - name: pods.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.podRules" . | nindent 4 }}

@@ -56,7 +56,7 @@ class ClaimHandlers:
 
     async def mutate(self, review: Review) -> Answer:
         if review.subresource == "status":
-            return await self.judge(review)
+            return await self._allocation(review)
         if review.old_body is not None:
             return Answer(patch=list(metadata_operations(review.body, review.old_body)))
         if not self._policies.dra.support.has_api:
@@ -113,6 +113,13 @@ class ClaimHandlers:
             return True
         request, verdict = claims.decide_claim(review.body, context)
         return (request is None and not verdict.refusals) or await self._is_paid_for(review)
+
+    async def _allocation(self, review: Review) -> Answer:
+        """Only after mutation does the API server look for a conflict, and keep the write to the status."""
+        stored = review.old_body or review.body
+        if review.body["metadata"].get("resourceVersion") not in (None, stored["metadata"].get("resourceVersion")):
+            return Answer()
+        return await self.judge(review._replace(body=stored | {"status": review.body.get("status")}))
 
     async def _for_an_unpinned_pod(self, review: Review, context: Context) -> Verdict | None:
         """Its template was swapped after the pod was admitted, or that was while we were down."""

@@ -15,9 +15,11 @@ from gpufence_webhook.admission.claim_handlers import ClaimHandlers
 from gpufence_webhook.admission.reserving import Reservations
 from gpufence_webhook.admission.reviews import Answer, Failure, Review, answer_with
 
-_MUTATION_FAILED = Failure("unavailable", "the API server's call to gpufence failed.")
+_MUTATION_FAILED = Failure(
+    "unavailable", f"the API server's call to gpufence failed, or another webhook removed {names.TICKET_ANNOTATION}."
+)
 _RECORDS = {
-    *(names.PROJECT_LABEL, names.LENDER_LABEL, names.CONVERTED_LABEL),
+    *(names.PROJECT_LABEL, names.LENDER_LABEL, names.MODEL_LABEL, names.CONVERTED_LABEL),
     *(names.TICKET_ANNOTATION, *names.RECORD_ANNOTATIONS),
 }
 

@@ -41,5 +41,6 @@ async def has_ticket(review: Review, paths: SecretPaths) -> bool:
 
 
 def _ticket(review: Review, path: str) -> str:
-    subject = (review.group, review.kind, review.operation, review.namespace, review.user_info, review.dry_run)
+    request = (review.group, review.kind, review.subresource, review.operation, review.dry_run)
+    subject = (request, review.namespace, review.user_info)
     return hmac.digest(path.encode(), orjson.dumps(subject, option=orjson.OPT_SORT_KEYS), "sha256")[:16].hex()
