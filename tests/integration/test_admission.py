@@ -1,3 +1,5 @@
+from unittest.mock import ANY
+
 import pytest
 import yaml
 
@@ -90,7 +92,7 @@ def test_forged_keys_are_overwritten_or_stripped(team, rest):
     metadata = alice.create(team.pod(**forged)).checked()["metadata"]
     assert (metadata["labels"], metadata["annotations"]) == (
         {names.PROJECT_LABEL: team.name},
-        {names.USER_ANNOTATION: "alice"},
+        {names.USER_ANNOTATION: "alice", names.TICKET_ANNOTATION: ANY},
     )
     metadata = alice.create(team.pod(container(gpus=None), **forged)).checked()["metadata"]
     assert not metadata.get("labels")

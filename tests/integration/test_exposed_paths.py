@@ -127,6 +127,14 @@ def test_nor_is_one_stopped_that_only_looks_like_ours_to_the_api_server(new_team
     assert "annotations" not in new_team().create(overridden).checked()["metadata"]
 
 
+def test_nor_a_cpu_pod_with_the_records_of_a_gpu_pod(new_team):
+    team = new_team()
+    labels = dict.fromkeys([names.PROJECT_LABEL, names.LENDER_LABEL, names.MODEL_LABEL, names.CONVERTED_LABEL], "x")
+    annotations = dict.fromkeys([*names.RECORD_ANNOTATIONS, names.TICKET_ANNOTATION], "x")
+    stored = team.create(container(gpus=None), labels=labels, annotations=annotations).checked()
+    assert names.TICKET_ANNOTATION not in stored["metadata"]["annotations"]
+
+
 @contextmanager
 def calls_failing(rest, hook):
     """The API server distrusts our certificate, for one mutating webhook alone."""

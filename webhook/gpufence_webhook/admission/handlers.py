@@ -40,7 +40,7 @@ from gpufence_webhook.admission.new_nodes import pending_mark
 from gpufence_webhook.admission.reserving import Reservations
 from gpufence_webhook.admission.reviews import Answer, Failure, Review, answer_with
 from gpufence_webhook.admission.secret_paths import SecretPaths
-from gpufence_webhook.admission.ticketless import TicketlessHandlers, needs_no_ticket
+from gpufence_webhook.admission.ticketless import TicketlessHandlers
 from gpufence_webhook.cache.nodes import NodeCache
 from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.cache.resource_quotas import ResourceQuotaCache
@@ -104,7 +104,7 @@ class Handlers:
         # Replicas of 0.1.0 remove no gate, and after a rollback nobody else would.
         context = context._replace(creates_may_fail=not review.by_released_path and self._creates_may_fail(context))
         patch = build_patch(review.pod, grant, context, now=lease_timestamp() if context.waits else "")
-        ticketed = bool(patch) or not needs_no_ticket(review.pod, context.settings)
+        ticketed = bool(grant.uses_gpus or grant.claims or verdict.refusals)
         return Answer(Verdict(warnings=verdict.warnings), context.project_name, patch=patch, needs_ticket=ticketed)
 
     async def validate(self, review: Review) -> Answer:

@@ -78,7 +78,7 @@ class Answer(NamedTuple):
     reply: str = ""
     """The answer to a query. It goes as a refusal, which no later admission step can get in front of."""
     needs_ticket: bool = True
-    """False for a pod that mutation only had a look at."""
+    """False for a pod that turns out to have nothing to do with GPUs."""
 
     @property
     def result(self) -> str:

@@ -18,13 +18,14 @@ from gpufence_webhook.admission.reviews import Answer, Failure, Review, answer_w
 _MUTATION_FAILED = Failure(
     "unavailable", f"the API server's call to gpufence failed, or another webhook removed {names.TICKET_ANNOTATION}."
 )
+# Those that mutation takes from a pod without GPUs or claims.
 _RECORDS = {
-    *(names.PROJECT_LABEL, names.LENDER_LABEL, names.MODEL_LABEL, names.CONVERTED_LABEL),
-    *(names.TICKET_ANNOTATION, *names.RECORD_ANNOTATIONS),
+    *(names.PROJECT_LABEL, names.LENDER_LABEL, names.MODEL_LABEL, names.USER_ANNOTATION, names.CLAIMS_ANNOTATION),
+    *(names.RELEASED_AT_ANNOTATION, names.PREEMPTED_AT_ANNOTATION, names.TICKET_ANNOTATION),
 }
 
 
-def needs_no_ticket(pod: Pod, settings: Settings) -> bool:
+def _needs_no_ticket(pod: Pod, settings: Settings) -> bool:
     """Whether nothing about a pod depends on its project, or on what mutation did."""
     if _has_records(pod):
         return False
@@ -44,12 +45,12 @@ class TicketlessHandlers:
         """Called before mutation for an object that brings a ticket, and after it for one that has got none."""
         if removal := list(annotation_operations(review.body, {names.TICKET_ANNOTATION: None})):
             return Answer(patch=removal)
-        if review.kind == "Pod" and needs_no_ticket(review.pod, self._settings):
+        if review.kind == "Pod" and _needs_no_ticket(review.pod, self._settings):
             return Answer()
         return self._try_again(await self._reservations.live_context(review))
 
     async def validate(self, review: Review) -> Answer:
-        if review.kind == "Pod" and not review.subresource and needs_no_ticket(review.pod, self._settings):
+        if review.kind == "Pod" and not review.subresource and _needs_no_ticket(review.pod, self._settings):
             return Answer()
         context = await self._reservations.live_context(review)
         if review.subresource == "ephemeralcontainers":
