@@ -236,6 +236,8 @@ def test_an_allocation_is_judged_by_the_stored_claim_and_one_that_conflicts_take
     team = new_team(quota={"gpus": 4}, whenFull="Wait")
     first, second = (rest.create(claim(whole(count=3), namespace=team.namespace)).checked() for _ in range(2))
     rest.patch(path_of(first), {"metadata": {"labels": {"a": "b"}}}).checked()
+    # The API server tries a write against its cache first.
+    wait_for(lambda: "a" in rest.get(f"{path_of(first)}?resourceVersion=0")["metadata"]["labels"])
     assert rest.request("PUT", f"{path_of(first)}/status", first | ALLOCATED).status == 409
     assert read_ledger(team)["reservations"] == []
     rest.patch(f"{path_of(first)}/status", ALLOCATED).checked()

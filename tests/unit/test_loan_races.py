@@ -58,6 +58,17 @@ class Race(Cluster):
         assert "direct" in self.released()
         return held
 
+    def accept_an_offer_that_is_not_stored(self):
+        """Returns the hold on the lender's write."""
+        held = self.hold_writes("lender")
+        self.borrow()
+        self.clock.advance(0.3)
+        # Its news has the borrower count the offer.
+        self.add_waiting_pod("carols", namespace="home", gpus=2, user="carol")
+        self.clock.advance(0.2)
+        assert self.ledger("home").borrowing
+        return held
+
     def move_the_namespace(self):
         self.edit_project("home", namespaces=[])
         self.edit_project("other", namespaces=["home"])
@@ -149,12 +160,7 @@ def test_a_gang_that_is_half_released_is_finished_when_its_namespace_moves(clock
 
 
 def test_an_acceptance_that_is_being_withdrawn_releases_nobody(clock, race):
-    lenders_write = race.hold_writes("lender")
-    race.borrow()
-    clock.advance(0.3)
-    # Its news has the borrower count the loan, whose own write then fails.
-    race.add_waiting_pod("carols", namespace="home", gpus=2, user="carol")
-    clock.advance(0.2)
+    lenders_write = race.accept_an_offer_that_is_not_stored()
     withdrawal = race.hold_writes("home")
     race.leader.api.failing["PUT", f"{names.PROJECTS_PATH}/lender/status"] = 500
     lenders_write.set()
@@ -171,12 +177,7 @@ def test_an_acceptance_that_is_being_withdrawn_releases_nobody(clock, race):
 
 
 def test_an_acceptance_is_not_relied_on_while_its_withdrawal_may_yet_land(clock, race):
-    lenders_write = race.hold_writes("lender")
-    race.borrow()
-    clock.advance(0.3)
-    race.add_waiting_pod("carols", namespace="home", gpus=2, user="carol")
-    clock.advance(0.2)
-    assert race.ledger("home").borrowing
+    lenders_write = race.accept_an_offer_that_is_not_stored()
     late, request = [], race.leader.api.request
 
     async def time_out_once(method, path, *more, **options):
