@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -115,5 +115,15 @@ def add_node(cluster: ControlPlane, name: str = "node", *, gpus: int = 1000) -> 
 async def pod_changes(api: Api, namespace: str, params: dict[str, str]) -> AsyncIterator[AsyncIterator[Json]]:
     path = f"/api/v1/namespaces/{namespace}/pods"
     version = version_of(await api.get(path, {"limit": "1"}))
-    async with aclosing(api.watch(path, params, since=version)) as events:
-        yield events
+
+    async def resumed(since: int) -> AsyncGenerator[Json, None]:
+        # The API server ends a watch that falls behind.
+        while True:
+            async with aclosing(api.watch(path, params, since=since)) as events:
+                async for event in events:
+                    since = version_of(event["object"])
+                    if event["type"] != "BOOKMARK":
+                        yield event
+
+    async with aclosing(resumed(version)) as changes:
+        yield changes
