@@ -51,7 +51,7 @@ def template() -> str:
         "lenderLabel": names.LENDER_LABEL,
         "modelLabel": names.MODEL_LABEL,
         "userAnnotation": names.USER_ANNOTATION,
-        "ticketAnnotation": names.TICKET_ANNOTATION,
+        "ticketLabel": names.TICKET_LABEL,
         "creatorAnnotation": names.CREATOR_ANNOTATION,
         "prepareAnnotation": REQUEST_ANNOTATION,
         "immutableAnnotations": _immutable_annotations(),

@@ -91,7 +91,7 @@ def test_forged_keys_are_overwritten_or_stripped(team, rest):
     forged = {"labels": {names.PROJECT_LABEL: "other"}, "annotations": {names.USER_ANNOTATION: "bob"}}
     metadata = alice.create(team.pod(**forged)).checked()["metadata"]
     assert (metadata["labels"], metadata["annotations"]) == (
-        {names.PROJECT_LABEL: team.name},
+        {names.PROJECT_LABEL: team.name, names.TICKET_LABEL: "true"},
         {names.USER_ANNOTATION: "alice", names.TICKET_ANNOTATION: ANY},
     )
     metadata = alice.create(team.pod(container(gpus=None), **forged)).checked()["metadata"]
@@ -229,7 +229,7 @@ def test_audit_admits_unchanged_counts_and_reports(new_team, installation):
     team = new_team(mode="Audit", quota={"gpus": 1}, perContainer={"memory": "2Gi"})
     first, second = team.create(), team.create(memory="4Gi")
     assert variables(first.checked()) == variables(second.checked()) == {}
-    assert second.body["metadata"]["labels"] == {names.PROJECT_LABEL: team.name}
+    assert second.body["metadata"]["labels"] == {names.PROJECT_LABEL: team.name, names.TICKET_LABEL: "true"}
     assert warned(second, "Audit: Enforce would refuse this")
     team.wait_for_use(gpus=2, memory="6Gi")
     assert team.status()["uncappedPods"] == 2

@@ -131,6 +131,8 @@ def test_nor_a_cpu_pod_with_the_records_of_a_gpu_pod(new_team):
     team = new_team()
     labels = dict.fromkeys([names.PROJECT_LABEL, names.LENDER_LABEL, names.MODEL_LABEL, names.CONVERTED_LABEL], "x")
     annotations = dict.fromkeys([*names.RECORD_ANNOTATIONS, names.TICKET_ANNOTATION], "x")
+    team.create(container(gpus=None), labels=labels, annotations=annotations).checked()
+    labels[names.TICKET_LABEL] = "true"
     stored = team.create(container(gpus=None), labels=labels, annotations=annotations).checked()
     assert names.TICKET_ANNOTATION not in stored["metadata"]["annotations"]
 
@@ -187,6 +189,8 @@ def test_a_copy_with_its_authors_own_ticket_does_not_get_past_a_failed_mutation(
     with calls_failing(rest, hook):
         first_failure(lambda: rest.create(copy, dry_run=True))
         assert [rest.create(copy).status, rest.apply(copy).status] == [503, 503]
+        del copy["metadata"]["labels"][names.TICKET_LABEL]
+        assert rest.create(copy).status == 503
     wait_for(lambda: rest.create(copy).ok)
 
 

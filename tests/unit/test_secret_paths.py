@@ -57,7 +57,7 @@ def test_replicas_that_are_due_together_leave_each_path_in_place_for_some_second
 
 def ticketed(path):
     asked = parse_review(json.dumps(review()).encode())
-    (operation,) = with_ticket(Answer(), asked, path=path).patch
+    _, operation = with_ticket(Answer(), asked, path=path).patch
     asked.body["metadata"]["annotations"] = operation["value"]
     return asked
 

@@ -60,7 +60,7 @@ gpufence.dev/model
 gpufence.dev/user
 {{- end -}}
 
-{{- define "gpufence.ticketAnnotation" -}}
+{{- define "gpufence.ticketLabel" -}}
 gpufence.dev/ticket
 {{- end -}}
 

@@ -1,4 +1,4 @@
-{{- $hasTicket := printf "object.metadata.?annotations[?'%s'].hasValue()" (include "gpufence.ticketAnnotation" .) -}}
+{{- $ticket := include "gpufence.ticketLabel" . -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
@@ -19,8 +19,8 @@ webhooks:
         operations: [CREATE]
     failurePolicy: Fail
     sideEffects: None
-    matchConditions:
-      - {name: has-a-ticket, expression: "{{ $hasTicket }}"}
+    objectSelector:
+      matchExpressions: [{key: {{ $ticket }}, operator: Exists}]
   {{- end }}
 
   # Fails open only so that no error quotes its path. unmutated-pods then refuses the pod. If only a second call
@@ -35,19 +35,15 @@ webhooks:
     reinvocationPolicy: IfNeeded
   {{- if ne .Values.mode "Audit" }}
 
-  # Called only if the webhook above has failed, and so left no ticket. Validation stops one that has the label.
+  # Called only if the webhook above has failed, and so left no ticket.
   - name: unmutated-pods.gpufence.dev
     {{- include "gpufence.exposedWebhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.podRules" . | nindent 4 }}
     failurePolicy: Fail
     sideEffects: None
     objectSelector:
-      matchExpressions: [{key: {{ include "gpufence.projectLabel" $ }}, operator: DoesNotExist}]
-    matchConditions:
-      - name: gpu-or-guarded-without-a-ticket
-        expression: >-
-          !{{ $hasTicket }} && (
-          {{- include "gpufence.cel.concernsUs" (list . "object") | nindent 10 }})
+      matchExpressions: [{key: {{ $ticket }}, operator: DoesNotExist}]
+    {{- include "gpufence.podConditions" . | nindent 4 }}
   {{- end }}
 
   # A pod's claims may be for GPUs. Fails open, since most are not, and an unrecorded claim is charged by itself.
@@ -118,7 +114,8 @@ webhooks:
   - name: unmutated-claims.gpufence.dev
     {{- include "gpufence.exposedWebhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.claimRules" . | nindent 4 }}
-      - {name: no-ticket, expression: "!{{ $hasTicket }}"}
+    objectSelector:
+      matchExpressions: [{key: {{ $ticket }}, operator: DoesNotExist}]
     failurePolicy: Fail
     sideEffects: None
   {{- end }}

@@ -62,6 +62,8 @@ CONVERTED_LABEL = f"{GROUP}/dra"
 QUERY_ANNOTATION = f"{GROUP}/query"
 TICKET_ANNOTATION = f"{GROUP}/ticket"
 """From mutation to validation, on claims and their templates too. It means nothing once the object is stored."""
+TICKET_LABEL = TICKET_ANNOTATION
+"""Set to "true" beside it, since the API server tests a label far more cheaply than an annotation."""
 
 # On workloads.
 CREATOR_ANNOTATION = f"{GROUP}/creator"

@@ -4,7 +4,7 @@ The caller may be anyone. So these answers reserve nothing, and depend on no pro
 """
 
 from gpufence.admission.decision import Context
-from gpufence.admission.patch import annotation_operations
+from gpufence.admission.patch import annotation_operations, key_operations
 from gpufence.admission.verdict import Verdict
 from gpufence.api import names
 from gpufence.kube.objects import Pod, annotations_of, labels_of
@@ -21,7 +21,7 @@ _MUTATION_FAILED = Failure(
 # Those that mutation takes from a pod without GPUs or claims.
 _RECORDS = {
     *(names.PROJECT_LABEL, names.LENDER_LABEL, names.MODEL_LABEL, names.USER_ANNOTATION, names.CLAIMS_ANNOTATION),
-    *(names.RELEASED_AT_ANNOTATION, names.PREEMPTED_AT_ANNOTATION, names.TICKET_ANNOTATION),
+    *(names.RELEASED_AT_ANNOTATION, names.PREEMPTED_AT_ANNOTATION),
 }
 
 
@@ -43,8 +43,8 @@ class TicketlessHandlers:
 
     async def mutate(self, review: Review) -> Answer:
         """Called before mutation for an object that brings a ticket, and after it for one that has got none."""
-        if removal := list(annotation_operations(review.body, {names.TICKET_ANNOTATION: None})):
-            return Answer(patch=removal)
+        if removal := list(key_operations("/metadata/labels", labels_of(review.body), names.TICKET_LABEL, None)):
+            return Answer(patch=[*removal, *annotation_operations(review.body, {names.TICKET_ANNOTATION: None})])
         if review.kind == "Pod" and _needs_no_ticket(review.pod, self._settings):
             return Answer()
         return self._try_again(await self._reservations.live_context(review))

@@ -3,34 +3,33 @@
 Mutation is called on a path that no error quotes, and signs a ticket with it, which validation finds in an annotation.
 Readers of the stored object see the ticket too. So it covers all that the API server says of the caller, which includes
 the ID of their token or certificate, and is stored nowhere. Nor can they use it again themselves, to get past a
-mutation that has failed: an earlier webhook, which fails closed, removes any ticket that an object brings.
+mutation that has failed: an earlier webhook removes the ticket's label, and a later one refuses an object without it.
 
 metadata.selfLink would hide a ticket, but some releases of Kubernetes clear it between mutation and validation.
 """
 
 import hmac
+from collections.abc import Iterator, Mapping, Sequence
 
 import orjson
 
-from gpufence.admission.patch import annotation_operations
+from gpufence.admission.patch import map_operations
 from gpufence.api import names
-from gpufence.kube.objects import annotations_of
+from gpufence.kube.objects import Json, annotations_of, labels_of
 from gpufence_webhook.admission.reviews import Answer, Review
 from gpufence_webhook.admission.secret_paths import SecretPaths
 
 _KINDS = ("Pod", "ResourceClaim", "ResourceClaimTemplate")
-_ANNOTATIONS = "/metadata/annotations"
 
 
 def with_ticket(answer: Answer, review: Review, *, path: str) -> Answer:
     """Add the ticket to mutation's answer, if the object is one whose validation fails closed."""
     if review.kind not in _KINDS or review.operation != "CREATE" or not (answer.is_allowed and answer.needs_ticket):
         return answer
-    # The patch so far may have made the map.
-    made = [each["value"] for each in answer.patch if each["path"] == _ANNOTATIONS]
-    patched = {"metadata": {"annotations": made[-1]}} if made else review.body
-    operations = annotation_operations(patched, {names.TICKET_ANNOTATION: _ticket(review, path)})
-    return answer._replace(patch=[*answer.patch, *operations])
+    label = _after(answer.patch, "/metadata/labels", labels_of(review.body), {names.TICKET_LABEL: "true"})
+    ticket = {names.TICKET_ANNOTATION: _ticket(review, path)}
+    annotation = _after(answer.patch, "/metadata/annotations", annotations_of(review.body), ticket)
+    return answer._replace(patch=[*answer.patch, *label, *annotation])
 
 
 async def has_ticket(review: Review, paths: SecretPaths) -> bool:
@@ -38,6 +37,12 @@ async def has_ticket(review: Review, paths: SecretPaths) -> bool:
     if not isinstance(shown, str) or not shown.isascii():
         return False
     return await paths.any_secret("mutate", lambda path: hmac.compare_digest(shown, _ticket(review, path)))
+
+
+def _after(patch: Sequence[Json], path: str, sent: Mapping[str, str], wanted: Mapping[str, str]) -> Iterator[Json]:
+    """The patch so far may have made the map."""
+    made = [each["value"] for each in patch if each["path"] == path]
+    return map_operations(path, made[-1] if made else sent, wanted)
 
 
 def _ticket(review: Review, path: str) -> str:
