@@ -58,7 +58,7 @@ class TicketlessHandlers:
         if review.subresource == "status":
             is_paid = review.dry_run or context.audit or await self._claims.is_reserved(review, context)
             return answer_with(Verdict(), context) if is_paid else self._try_again(context)
-        # A copy whose mutation failed, or an object whose ticket has expired on the way.
+        # Its ticket has expired on the way, or a later webhook has removed it.
         if review.kind != "Pod" or _has_records(review.pod):
             return self._try_again(context)
         return answer_with(self._late_verdict(review.pod, context), context)

@@ -2,8 +2,10 @@
 
 Mutation is called on a path that no error quotes, and signs a ticket with it, which validation finds in an annotation.
 Readers of the stored object see the ticket too. So it covers all that the API server says of the caller, which includes
-the ID of their token or certificate, and is stored nowhere. Nor can they use it again themselves, to get past a
-mutation that has failed: an earlier webhook removes the ticket's label, and a later one refuses an object without it.
+the ID of their token or certificate, and is stored nowhere.
+
+An author can make mutation fail, and must not get past that with an old ticket. So the chart has a webhook before it
+that removes the ticket's label, and one after it that refuses an object without the label.
 
 metadata.selfLink would hide a ticket, but some releases of Kubernetes clear it between mutation and validation.
 """
