@@ -146,7 +146,8 @@ def test_a_claim_that_is_larger_than_its_pod_recorded_is_charged_by_itself(new_t
     owner = team.create(**using(template), nodeSelector={"pool": "none"}).checked()["metadata"]
     reference = {"apiVersion": "v1", "kind": "Pod", "name": owner["name"], "uid": owner["uid"]}
     metadata = {"ownerReferences": [reference], "annotations": {"resource.kubernetes.io/pod-claim-name": "gpu"}}
-    assert "labels" not in add(maker, team, share("60Gi"), metadata=metadata).checked()["metadata"]
+    made = add(maker, team, share("60Gi"), metadata=metadata).checked()
+    assert made["metadata"]["labels"] == {names.TICKET_LABEL: "true"}
     team.wait_for_use(memory="64Gi")
 
 
