@@ -33,7 +33,7 @@ class QuantityError(ValueError):
     """A value that cannot be read. The message follows the name of its field."""
 
 
-def _quantity(text: str) -> Fraction | None:
+def read_quantity(text: str) -> Fraction | None:
     match = _QUANTITY.fullmatch(text)
     if match is None:
         return None
@@ -44,7 +44,7 @@ def _quantity(text: str) -> Fraction | None:
 
 @lru_cache(maxsize=256)
 def parse_count(text: str) -> int:
-    amount = _quantity(text)
+    amount = read_quantity(text)
     if amount is None or amount < 0 or amount.denominator != 1:
         raise QuantityError(f"{quoted(text)} is not a GPU count: write a whole number, such as 1")
     return int(amount)
@@ -53,7 +53,7 @@ def parse_count(text: str) -> int:
 @lru_cache(maxsize=256)
 def parse_memory_mib(text: str) -> int:
     """Whole MiB, rounded down. Only a literal zero gives 0."""
-    amount = _quantity(text) if re.fullmatch(MEMORY_PATTERN, text) else None
+    amount = read_quantity(text) if re.fullmatch(MEMORY_PATTERN, text) else None
     if amount is not None and (amount == 0 or amount >= MIB):
         return int(amount // MIB)
     spelling = "a quantity such as 2Gi or 2048Mi"
@@ -66,7 +66,7 @@ def parse_memory_mib(text: str) -> int:
 
 def capacity_mib(text: str) -> int:
     """Any Kubernetes quantity of bytes, in whole MiB, rounded up."""
-    if (amount := _quantity(text)) is None or amount < 0:
+    if (amount := read_quantity(text)) is None or amount < 0:
         raise QuantityError(f"{quoted(text)} is not a memory amount: write a quantity such as 2Gi or 2048Mi")
     return min(math.ceil(amount / MIB), MAX_CONTAINER_MIB)
 

@@ -3,7 +3,7 @@
 import json
 import re
 
-from gpufence.admission import unmetered
+from gpufence.admission import edits, unmetered
 from gpufence.admission.workloads import TEMPLATE_PATHS, resource_of
 from gpufence.api import names
 from gpufence.requests.pods import NO_DEVICES
@@ -14,8 +14,9 @@ def _cel_list(items: tuple[str, ...]) -> str:
     return "[" + ", ".join(f"'{item}'" for item in items) + "]"
 
 
-def _immutable_annotations() -> str:
-    whole = [f"{key}$" for key in (*names.RECORD_ANNOTATIONS, *names.REQUEST_ANNOTATIONS, *names.LINE_ANNOTATIONS)]
+def _amounts_or(*others: str) -> str:
+    """A pattern for the annotations that state an amount, and these others."""
+    whole = [f"{key}$" for key in (*names.REQUEST_ANNOTATIONS, *others)]
     # A backslash would need escaping again in CEL.
     return re.sub("[.]", "[.]", f"^({'|'.join([*whole, *names.CONTAINER_PREFIXES])})")
 
@@ -54,7 +55,10 @@ def template() -> str:
         "ticketLabel": names.TICKET_LABEL,
         "creatorAnnotation": names.CREATOR_ANNOTATION,
         "prepareAnnotation": REQUEST_ANNOTATION,
-        "immutableAnnotations": _immutable_annotations(),
+        "immutableAnnotations": _amounts_or(*names.RECORD_ANNOTATIONS, *names.LINE_ANNOTATIONS),
+        "amountAnnotations": _amounts_or(),
+        "restartAnnotation": edits.RESTART_ANNOTATION,
+        "placementFields": _cel_list(edits.PLACEMENT),
         "healthCondition": names.HEALTH_CONDITION,
         "devicesVariable": names.DEVICES_VARIABLE,
         "noDevices": _cel_list(NO_DEVICES),

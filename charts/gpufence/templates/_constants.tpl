@@ -73,7 +73,19 @@ gpufence.dev/prepare
 {{- end -}}
 
 {{- define "gpufence.immutableAnnotations" -}}
-^(gpufence[.]dev/user$|gpufence[.]dev/claims$|gpufence[.]dev/queued-at$|gpufence[.]dev/released-at$|gpufence[.]dev/preempted-at$|gpufence[.]dev/memory$|gpufence[.]dev/thread-percentage$|gpufence[.]dev/exclusive$|gpufence[.]dev/gang-size$|gpufence[.]dev/gang$|gpufence[.]dev/preemptible$|gpufence[.]dev/model$|memory[.]gpufence[.]dev/|thread-percentage[.]gpufence[.]dev/)
+^(gpufence[.]dev/memory$|gpufence[.]dev/thread-percentage$|gpufence[.]dev/exclusive$|gpufence[.]dev/user$|gpufence[.]dev/claims$|gpufence[.]dev/queued-at$|gpufence[.]dev/released-at$|gpufence[.]dev/preempted-at$|gpufence[.]dev/gang-size$|gpufence[.]dev/gang$|gpufence[.]dev/preemptible$|gpufence[.]dev/model$|memory[.]gpufence[.]dev/|thread-percentage[.]gpufence[.]dev/)
+{{- end -}}
+
+{{- define "gpufence.amountAnnotations" -}}
+^(gpufence[.]dev/memory$|gpufence[.]dev/thread-percentage$|gpufence[.]dev/exclusive$|memory[.]gpufence[.]dev/|thread-percentage[.]gpufence[.]dev/)
+{{- end -}}
+
+{{- define "gpufence.restartAnnotation" -}}
+kubectl.kubernetes.io/restartedAt
+{{- end -}}
+
+{{- define "gpufence.placementFields" -}}
+['nodeSelector', 'affinity', 'tolerations', 'topologySpreadConstraints', 'schedulingGates']
 {{- end -}}
 
 {{- define "gpufence.healthCondition" -}}

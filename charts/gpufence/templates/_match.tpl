@@ -1,11 +1,15 @@
 {{/* CEL that keeps the API server from calling the webhook for anything that does not concern it. */}}
 
+{{/* Of the resource named k. */}}
+{{- define "gpufence.cel.isGpu" -}}
+(k in {{ toJson .Values.shareableResources }}
+{{- range .Values.sizedResources }} || k.matches({{ printf "^(?:%s)$" . | toJson }}){{ end -}}
+)
+{{- end -}}
+
 {{/* Whether the map `amounts` has any GPU. A quantity of zero always arrives as "0". */}}
 {{- define "gpufence.cel.hasGpu" -}}
-amounts.exists(k,
-  (k in {{ toJson .Values.shareableResources }}
-  {{- range .Values.sizedResources }} || k.matches({{ printf "^(?:%s)$" . | toJson }}){{ end -}}
-  ) && string(amounts[k]) != '0')
+amounts.exists(k, {{ include "gpufence.cel.isGpu" . }} && string(amounts[k]) != '0')
 {{- end -}}
 
 {{/* Of container c. */}}

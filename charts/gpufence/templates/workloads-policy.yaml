@@ -34,12 +34,69 @@ spec:
           [w, w.?spec.?template.orValue({}), w.?spec.?jobTemplate.orValue({}),
             w.?spec.?jobTemplate.?spec.?template.orValue({})]
           .map(part, part.?metadata.?annotations[?'{{ include "gpufence.userAnnotation" $ }}'].orValue('')))
+    # Each of these is a pair: before the edit, and after. The rules are those of gpufence.admission.edits.
+    - name: specs
+      expression: "[variables.before, variables.after].map(w, w.?spec.orValue({}))"
+    - name: jobs
+      expression: variables.specs.map(spec, spec.?jobTemplate.?spec.orValue(spec))
+    - name: pods
+      expression: variables.jobs.map(job, job.?template.?spec.orValue({}))
+    - name: annotations
+      expression: variables.jobs.map(job, job.?template.?metadata.?annotations.orValue({}))
+    - name: containers
+      expression: variables.pods.map(pod, pod.?initContainers.orValue([]) + pod.?containers.orValue([]))
     - name: work
       expression: >-
-        [variables.before, variables.after].map(w, w.?spec.?jobTemplate.orValue(w).?spec.?template.?spec.orValue({}))
-        .map(pod, [dyn(pod.?volumes.orValue([])), dyn((pod.?initContainers.orValue([]) + pod.?containers.orValue([])).map(c,
-          ['image', 'command', 'args', 'workingDir', 'env', 'envFrom', 'volumeMounts', 'lifecycle', 'startupProbe',
-            'readinessProbe', 'livenessProbe'].map(k, c[?k].orValue(''))))])
+        variables.containers.map(containers, containers.map(c,
+          ['name', 'image', 'command', 'args', 'workingDir', 'env', 'envFrom', 'volumeMounts', 'volumeDevices',
+            'securityContext', 'restartPolicy', 'lifecycle', 'startupProbe', 'readinessProbe', 'livenessProbe']
+          .map(k, c[?k].orValue(''))))
+    - name: gpus
+      expression: >-
+        variables.containers.map(containers, containers.map(c,
+          [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].map(amounts,
+            amounts.map(k, {{ include "gpufence.cel.isGpu" . }}, [string(c.name), string(k), string(amounts[k])])))
+          .map(both, both[0] + both[1]).filter(asks, size(asks) > 0))
+    - name: podCounts
+      expression: >-
+        variables.jobs.map(job, [job.?replicas.orValue(job.?parallelism.orValue(1))].map(count,
+          job.?completions.orValue(0) > 0 && job.completions < count ? job.completions : count)[0])
+    - name: surges
+      expression: >-
+        variables.specs.map(spec, spec.?strategy.orValue(spec.?updateStrategy.orValue({})))
+        .map(strategy, strategy.?type.orValue('') != 'RollingUpdate' ? 0
+          : int(string(strategy.?rollingUpdate.?maxSurge.orValue(0)).replace('%', '')))
+    - name: changesTheWork
+      expression: >-
+        variables.work[0] != variables.work[1] || variables.pods.exists(pod, pod.exists(k,
+          !(k in {{ include "gpufence.placementFields" $ }} + ['initContainers', 'containers'])
+          && variables.pods[0][?k] != variables.pods[1][?k]))
+    - name: raisesACount
+      expression: >-
+        variables.gpus[1].exists(asks, !(asks in variables.gpus[0]) && asks.exists(ask, ask[2] != '0'
+          && !variables.gpus[0].exists(asked, asked.exists(had,
+            had[0] == ask[0] && had[1] == ask[1] && !quantity(ask[2]).isGreaterThan(quantity(had[2]))))))
+    - name: changedAnnotations
+      expression: >-
+        variables.annotations[0].filter(k, variables.annotations[0][?k] != variables.annotations[1][?k])
+        + variables.annotations[1].filter(k, !(k in variables.annotations[0]))
+    - name: raisesAnAnnotation
+      expression: >-
+        variables.changedAnnotations.exists(k, k.matches('{{ include "gpufence.amountAnnotations" $ }}')
+          && [variables.annotations.map(each, string(each[?k].orValue('')))].exists(both,
+            !isQuantity(both[0]) || !isQuantity(both[1]) || quantity(both[1]).isGreaterThan(quantity(both[0]))))
+    - name: addsPods
+      expression: >-
+        variables.podCounts[1] > variables.podCounts[0] || variables.surges[1] > variables.surges[0]
+        || variables.jobs[1].?completions.orValue(0) > variables.jobs[0].?completions.orValue(0)
+        || (variables.podCounts[1] > 0 && variables.specs.map(spec, spec.?suspend.orValue(false)) == [true, false])
+        || ['schedule', 'concurrencyPolicy'].exists(k, variables.specs[0][?k] != variables.specs[1][?k])
+        || (request.kind.kind == 'DaemonSet'
+          && {{ include "gpufence.placementFields" $ }}.exists(k, variables.pods[0][?k] != variables.pods[1][?k]))
+    - name: changesAnnotations
+      expression: >-
+        variables.changedAnnotations.exists(k,
+          k != '{{ include "gpufence.restartAnnotation" $ }}' && !k.contains('{{ include "gpufence.keyPrefix" $ | trimSuffix "/" }}'))
   validations:
     - expression: >-
         variables.creator.orValue(request.userInfo.username) == request.userInfo.username
@@ -49,9 +106,9 @@ spec:
       reason: Forbidden
     - expression: >-
         variables.creator.orValue(request.userInfo.username) == request.userInfo.username
-        || (variables.work[0] == variables.work[1] && (
-          variables.after.spec.?replicas.orValue(0) <= variables.before.?spec.?replicas.orValue(0)
-          || !({{ include "gpufence.cel.isNoAutoscaler" . | indent 12 | trim }})))
+        || !(variables.changesTheWork || variables.raisesACount || variables.raisesAnAnnotation || (
+          (variables.addsPods || variables.changesAnnotations)
+          && ({{ include "gpufence.cel.isNoAutoscaler" . | indent 12 | trim }})))
       messageExpression: >-
         'whoever scales up a GPU workload, or changes what it runs, answers for it. gpufence cannot record that just '
         + 'now: try again, or also set the annotation {{ $creator }} to ' + request.userInfo.username
