@@ -99,6 +99,19 @@ def test_at_rest_only_the_lease_is_touched(clock, cluster, leader):
     assert {path.rpartition("/")[2] for _, path in leader.api.calls} == {"gpufence-accountant"}
 
 
+@pytest.mark.parametrize("status", [400, 403, 500])
+def test_a_reservation_that_cannot_be_looked_up_lets_the_others_expire(clock, cluster, leader, status):
+    cluster.edit_project("vision", quota={"gpus": 3})
+    clock.advance(1)
+    leader.api.failing["GET", "/api/v1/namespaces/dev/pods/odd"] = status
+    for name in ("before", "odd", "after"):
+        assert clock.finish(leader.reserve(cluster.new_pod(name))) == []
+    clock.advance(70)
+    assert [each.name for each in cluster.ledger().reservations] == ["odd"]
+    leader.api.failing.clear()
+    assert clock.seconds_until(lambda: not cluster.ledger().reservations, step=0.5) < 10
+
+
 def test_a_reservation_expires_after_a_minute_unless_its_pod_exists_unseen(clock, cluster, leader):
     leader.api.lag("pods")
     never, unseen = cluster.new_pod("never"), cluster.new_pod("unseen")

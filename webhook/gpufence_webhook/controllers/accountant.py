@@ -162,8 +162,7 @@ class Accountant:
             return wait
         self._urgent.discard(project)
         if (stored := self._policies.projects.get(project)) is None:
-            self.recounter.counted_at.pop(project, None)
-            self.recounter.seconds_to_count.pop(project, None)
+            self.recounter.forget(project)
             return None
         if stored.ledger is None or stored.ledger.namespaces != self._policies.assignments.namespaces_of(project):
             # Another ledger may have to let go of a namespace first, which will show as a change of its project.

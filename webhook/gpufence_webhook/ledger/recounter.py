@@ -55,6 +55,11 @@ class Recounter:
         """`stamps` must have been read before the list began."""
         self._resettable, self.needs_relist = stamps, False
 
+    def forget(self, project: str) -> None:
+        """It has been deleted."""
+        for by_project in (self.counted_at, self.seconds_to_count, self._withdrawals):
+            by_project.pop(project, None)
+
     def recount(self, stored: StoredProject) -> Ledger | None:
         """For a write, which must end with `note_written`. Return None when this replica is in no position to say."""
         name, began = stored.project.name, time.thread_time()
