@@ -11,7 +11,7 @@ from gpufence.api import names
 from gpufence.kube.objects import Json
 
 ROUNDS = 5
-_LEASE = f"/apis/coordination.k8s.io/v1/namespaces/{names.DEFAULT_NAMESPACE}/leases/gpufence-accountant"
+_LEASE = f"/apis/coordination.k8s.io/v1/namespaces/{names.DEFAULT_NAMESPACE}/leases/{names.LEASE_NAME}"
 
 
 def measure() -> Iterator[Row]:

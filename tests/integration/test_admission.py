@@ -1,5 +1,3 @@
-from unittest.mock import ANY
-
 import pytest
 import yaml
 
@@ -92,7 +90,7 @@ def test_forged_keys_are_overwritten_or_stripped(team, rest):
     metadata = alice.create(team.pod(**forged)).checked()["metadata"]
     assert (metadata["labels"], metadata["annotations"]) == (
         {names.PROJECT_LABEL: team.name, names.TICKET_LABEL: "true"},
-        {names.USER_ANNOTATION: "alice", names.TICKET_ANNOTATION: ANY},
+        {names.USER_ANNOTATION: "alice"},
     )
     metadata = alice.create(team.pod(container(gpus=None), **forged)).checked()["metadata"]
     assert not metadata.get("labels")

@@ -30,6 +30,46 @@ OTHER_WORK = [
     {"template": {"spec": {"volumes": [{"name": "code", "configMap": {"name": "mine"}}]}}},
     {"template": {"spec": {"initContainers": [container("mine", gpus=None)]}}},
 ]
+# Who edits one of alice's workloads, and who answers for it afterwards.
+EDITS = [
+    *(("bob", "Deployment", change, "bob") for change in OTHER_WORK),
+    ("bob", "Deployment", {"replicas": 3}, "bob"),
+    ("bob", "Deployment", containers(gpus=2), "bob"),
+    ("bob", "Deployment", annotations({names.MEMORY_ANNOTATION: "8Gi"}), "bob"),
+    ("bob", "Deployment", annotations({names.MEMORY_ANNOTATION: None}), "bob"),
+    ("bob", "Deployment", annotations({f"{names.CONTAINER_MEMORY_PREFIX}main": "8Gi"}), "bob"),
+    ("bob", "Deployment", annotations({names.THREADS_ANNOTATION: "100"}), "bob"),
+    ("bob", "Deployment", annotations({names.EXCLUSIVE_ANNOTATION: "true"}), "bob"),
+    ("bob", "Deployment", containers(resource="nvidia.com/gpu.shared"), "bob"),
+    ("bob", "Deployment", containers(securityContext={"runAsUser": 1001}), "bob"),
+    ("bob", "Deployment", {"template": {"spec": {"serviceAccountName": "mine"}}}, "bob"),
+    ("bob", "CronJob", {"concurrencyPolicy": "Replace"}, "bob"),
+    ("bob", "Job", {"parallelism": 3}, "bob"),
+    ("bob", "CronJob", {"schedule": "0 0 2 1 *"}, "bob"),
+    ("bob", "CronJob", {"jobTemplate": {"spec": containers(image="mine")}}, "bob"),
+    ("bob", "DaemonSet", {"template": {"spec": {"tolerations": [{"operator": "Exists"}]}}}, "bob"),
+    ("bob", "Deployment", annotations({"sidecar.example.com/image": "mine"}), "bob"),
+    ("bob", "Deployment", {"strategy": {"rollingUpdate": {"maxSurge": "100%"}}}, "bob"),
+    ("bob", "Job", {"suspend": True, "parallelism": 50}, "bob"),
+    ("bob", "CronJob", {"jobTemplate": {"spec": {"completions": 1000}}}, "bob"),
+    ("autoscaler", "Deployment", annotations({"reloader.example.com/checksum": "2"}), "alice"),
+    ("restorer", "Deployment", containers(image="from-the-backup"), "alice"),
+    ("restorer", "Deployment", containers(image="new") | {"replicas": 3}, "alice"),
+    ("local", "Deployment", {"replicas": 3}, "default"),
+    ("autoscaler", "Deployment", containers(image="mine"), "keda-operator"),
+    ("bob", "Deployment", RESTART, "alice"),
+    ("bob", "Deployment", {"replicas": 1}, "alice"),
+    ("bob", "Deployment", annotations({names.MEMORY_ANNOTATION: "1Gi"}), "alice"),
+    ("bob", "Deployment", {"template": {"spec": {"nodeSelector": {"pool": "b"}}}}, "alice"),
+    ("bob", "Job", {"suspend": True}, "alice"),
+    ("bob", "Job", {"parallelism": 1}, "alice"),
+    ("bob", "Deployment", {"strategy": {"type": "Recreate", "rollingUpdate": None}}, "alice"),
+    ("bob", "Deployment", {"strategy": {"rollingUpdate": {"maxSurge": 1}}}, "alice"),
+    ("bob", "Deployment", {"template": {"metadata": {"labels": {"a": "b"}}}}, "alice"),
+    ("bob", "Deployment", containers(resources={"limits": {"nvidia.com/gpu": "1", "cpu": "4"}}), "alice"),
+    ("autoscaler", "Deployment", {"replicas": 3}, "alice"),
+    ("restorer", "Deployment", {"replicas": 3}, "alice"),
+]
 
 
 @pytest.fixture
@@ -57,45 +97,30 @@ def creator(rest, path):
     return rest.get(path)["metadata"].get("annotations", {}).get(CREATOR, "-").rpartition(":")[2]
 
 
+def one_of_alices(team, accounts, kind, **spec):
+    two = {"Deployment": {"replicas": 2}, "Job": {"parallelism": 2}}.get(kind, {})
+    return path_of(accounts["alice"].create(workload(kind, team.pod(memory="4Gi"), **two | spec)).checked())
+
+
 def users(team):
     return sorted(pod["metadata"].get("annotations", {}).get(names.USER_ANNOTATION, "-") for pod in team.live_pods())
 
 
-@pytest.mark.parametrize(
-    ("who", "kind", "change", "answers"),
-    [
-        *(("bob", "Deployment", change, "bob") for change in OTHER_WORK),
-        ("bob", "Deployment", {"replicas": 3}, "bob"),
-        ("bob", "Deployment", containers(gpus=2), "bob"),
-        ("bob", "Deployment", annotations({names.MEMORY_ANNOTATION: "8Gi"}), "bob"),
-        ("bob", "Deployment", annotations({names.MEMORY_ANNOTATION: None}), "bob"),
-        ("bob", "Job", {"parallelism": 3}, "bob"),
-        ("bob", "CronJob", {"schedule": "0 0 2 1 *"}, "bob"),
-        ("bob", "CronJob", {"jobTemplate": {"spec": containers(image="mine")}}, "bob"),
-        ("bob", "DaemonSet", {"template": {"spec": {"tolerations": [{"operator": "Exists"}]}}}, "bob"),
-        ("bob", "Deployment", annotations({"sidecar.example.com/image": "mine"}), "bob"),
-        ("bob", "Deployment", {"strategy": {"rollingUpdate": {"maxSurge": "100%"}}}, "bob"),
-        ("bob", "Job", {"suspend": True, "parallelism": 50}, "bob"),
-        ("bob", "CronJob", {"jobTemplate": {"spec": {"completions": 1000}}}, "bob"),
-        ("autoscaler", "Deployment", annotations({"reloader.example.com/checksum": "2"}), "alice"),
-        ("restorer", "Deployment", containers(image="from-the-backup"), "alice"),
-        ("restorer", "Deployment", containers(image="new") | {"replicas": 3}, "alice"),
-        ("local", "Deployment", {"replicas": 3}, "default"),
-        ("autoscaler", "Deployment", containers(image="mine"), "keda-operator"),
-        ("bob", "Deployment", RESTART, "alice"),
-        ("bob", "Deployment", {"replicas": 1}, "alice"),
-        ("bob", "Deployment", annotations({names.MEMORY_ANNOTATION: "1Gi"}), "alice"),
-        ("bob", "Deployment", {"template": {"spec": {"nodeSelector": {"pool": "b"}}}}, "alice"),
-        ("bob", "Job", {"suspend": True}, "alice"),
-        ("autoscaler", "Deployment", {"replicas": 3}, "alice"),
-        ("restorer", "Deployment", {"replicas": 3}, "alice"),
-    ],
-)
+@pytest.mark.parametrize(("who", "kind", "change", "answers"), EDITS)
 def test_whoever_raises_its_use_or_changes_what_it_runs_answers_for_it(team, accounts, who, kind, change, answers):
-    two = {"Deployment": {"replicas": 2}, "Job": {"parallelism": 2}}.get(kind, {})
-    path = path_of(accounts["alice"].create(workload(kind, team.pod(memory="4Gi"), **two)).checked())
+    path = one_of_alices(team, accounts, kind)
     accounts[who].patch(path, {"spec": change}).checked()
     assert creator(team.rest, path) == answers
+
+
+def test_a_workload_that_is_too_large_to_review_gets_no_way_around_its_record(team, accounts):
+    # Escaped, it is over the limit. The API server then drops it.
+    padding = {"status": {"conditions": [{"type": "Padding", "message": "<" * 1_500_000}]}}
+    body = workload("Deployment", team.pod(), replicas=0)
+    assert accounts["bob"].create(body | padding).status == 403
+    path = path_of(accounts["bob"].create(body).checked())
+    assert accounts["bob"].patch(path, padding | {"metadata": {"annotations": {CREATOR: None}}}).status == 403
+    assert creator(team.rest, path) == "bob"
 
 
 def test_a_trusted_deployer_that_names_a_user_takes_its_workload_back(team, accounts):
@@ -126,6 +151,18 @@ def test_the_scale_subresource_counts_like_an_edit(team, accounts, kind):
         accounts[who].patch(f"{path}/scale{query}", {"spec": {"replicas": replicas}}).checked()
         assert creator(team.rest, path) == answers
     assert team.rest.get(path)["spec"]["replicas"] == 3
+
+
+def test_a_scale_whose_record_cannot_be_written_is_refused(team, accounts):
+    body = workload("Deployment", team.pod(), replicas=0)
+    path = path_of(accounts["alice"].create(body).checked())
+    wait_for(lambda: len(team.rest.get(path)["metadata"]["annotations"]) == 2)
+    # No room is left for a longer name.
+    taken = sum(len(key + value) for key, value in team.rest.get(path)["metadata"]["annotations"].items())
+    accounts["local"].patch(path, {"metadata": {"annotations": {"a": "x" * (256 * 2**10 - taken - 1)}}}).checked()
+    response = accounts["local"].patch(f"{path}/scale", {"spec": {"replicas": 1}})
+    assert (response.status, "could not record" in response.message) == (503, True)
+    team.rest.delete(path).checked()
 
 
 def test_scaling_a_workload_without_gpus_records_nothing(team, accounts):
@@ -199,5 +236,29 @@ def test_while_the_webhook_is_down_other_work_needs_its_editors_name(team, accou
             accounts[who].patch(path, {"spec": change}).checked()
         accounts["alice"].patch(path, {"spec": OTHER_WORK[0]}).checked()
         accounts["bob"].patch(path, {"metadata": {"annotations": {CREATOR: "bob"}}, "spec": OTHER_WORK[1]}).checked()
+    finally:
+        installation.webhooks[0].restart()
+
+
+def test_while_the_webhook_is_down_exactly_the_edits_that_would_change_the_creator_are_refused(
+    team, accounts, installation
+):
+    edits = [
+        *EDITS,
+        ("bob", "suspended", {"suspend": False}, "bob"),
+        ("autoscaler", "suspended", {"suspend": False}, "alice"),
+    ]
+    paths = {kind: one_of_alices(team, accounts, kind) for kind in ("Deployment", "Job", "CronJob", "DaemonSet")}
+    paths["suspended"] = one_of_alices(team, accounts, "Job", suspend=True)
+    installation.webhooks[0].process.kill()
+    try:
+        wrong = []
+        for who, kind, change, answers in edits:
+            response = accounts[who].patch(f"{paths[kind]}?dryRun=All", {"spec": change})
+            if (response.status, f"set the annotation {CREATOR}" in str(response.body)) != (
+                (200, False) if answers == "alice" else (403, True)
+            ):
+                wrong.append((who, kind, change, response.status))
+        assert wrong == []
     finally:
         installation.webhooks[0].restart()

@@ -33,6 +33,14 @@ def user_info_of(rest):
     return rest.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {}).checked()["status"]["userInfo"]
 
 
+def account_in(team, rest):
+    """A login with a credential ID. The others here are static tokens, which have none."""
+    bind(rest, f"system:serviceaccount:{team.namespace}:default", "edit", team.namespace)
+    request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {}}
+    issued = rest.request("POST", f"/api/v1/namespaces/{team.namespace}/serviceaccounts/default/token", request)
+    return replace(rest, headers={"Authorization": f"Bearer {issued.checked()['status']['token']}"})
+
+
 def forgeries(team):
     """A review of each sort that would reserve quota, or tell of the project, if the API server had sent it."""
     too_large = team.pod(container(gpus=100))
@@ -79,6 +87,15 @@ def test_nor_does_that_of_any_webhook_that_fails_closed(installation, new_team, 
     assert_useless(installation, team, forgeries(team), lambda: exposed_path(rest, phase))
 
 
+def test_the_log_tells_a_review_that_anyone_could_have_sent(installation, new_team, rest):
+    team = new_team(quota={"gpus": 1})
+    post(installation, exposed_path(rest, "validate"), stored_pod_review(team, "claimed"))
+    assert team.create(container(gpus=2), name="proven").status == 403
+    lines = [json.loads(line) for line in installation.webhooks[0].process.log.read_text().splitlines()]
+    marks = {line["name"]: line["verified"] for line in lines if line.get("namespace") == team.namespace}
+    assert marks == {"claimed": False, "proven": True}
+
+
 def test_the_refusal_of_an_ephemeral_container_names_no_project(installation, new_team, rest):
     team = new_team()
     body = team.pod(ephemeralContainers=[container("debug", gpus=None, env={names.DEVICES_VARIABLE: "all"})])
@@ -99,11 +116,7 @@ def test_the_same_reviews_do_their_work_on_the_secret_paths(installation, new_te
 
 def test_a_reader_cannot_use_a_stored_ticket_with_what_they_can_see_of_its_creator(installation, new_team, rest):
     team = new_team()
-    name = f"system:serviceaccount:{team.namespace}:default"
-    bind(rest, name, "edit", team.namespace)
-    request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {}}
-    issued = rest.request("POST", f"/api/v1/namespaces/{team.namespace}/serviceaccounts/default/token", request)
-    creator = replace(rest, headers={"Authorization": f"Bearer {issued.checked()['status']['token']}"})
+    creator = account_in(team, rest)
     user_info, stored = user_info_of(creator), creator.create(team.pod()).checked()
     stored["metadata"] |= {"name": "forged", "uid": UID}
 
@@ -113,6 +126,40 @@ def test_a_reader_cannot_use_a_stored_ticket_with_what_they_can_see_of_its_creat
 
     assert not reserves({key: user_info[key] for key in ("username", "uid", "groups")})
     assert reserves(user_info)
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+@pytest.mark.parametrize("verb", ["create", "apply"])
+@pytest.mark.parametrize("when_full", ["Refuse", "Wait"])
+@pytest.mark.parametrize("kind", ["Pod", "ResourceClaim"])
+def test_nor_with_all_that_is_known_of_a_creator_whose_login_has_no_id(
+    installation, new_team, rest, kind, when_full, verb, is_deleted
+):
+    team = new_team(quota={"gpus": 5, "exclusiveGpus": 5}, whenFull=when_full)
+    user_info = user_info_of(rest)
+    assert "extra" not in user_info
+    body = team.pod() if kind == "Pod" else claim(whole(), namespace=team.namespace)
+    stored = getattr(rest, verb)(body).checked()
+    assert "selfLink" not in stored["metadata"]
+    if is_deleted:
+        rest.delete(path_of(stored)).checked()
+    # What would have it wait, and so reserve nothing.
+    stored["spec"].pop("schedulingGates", None)
+    stored["metadata"]["labels"].pop(names.METERING_LABEL, None)
+    stored["metadata"] |= {"name": "forged", "uid": UID}
+    response = post(installation, exposed_path(rest, "validate"), review_of(stored, userInfo=user_info))
+    assert (response.json()["response"]["allowed"], team.name in response.data.decode()) == (False, False)
+    assert UID not in str(read_ledger(team)["reservations"])
+
+
+def test_only_a_ticket_that_readers_could_use_costs_a_write(new_team, rest):
+    team, events = new_team(), f"/api/v1/namespaces/{names.DEFAULT_NAMESPACE}/events?fieldSelector=reason=TicketSpent"
+    before = len(rest.items(events))
+    team.create().checked()
+    account_in(team, rest).apply(team.pod()).checked()
+    assert len(rest.items(events)) == before
+    rest.apply(team.pod()).checked()
+    assert len(rest.items(events)) == before + 1
 
 
 def test_a_pod_that_is_none_of_ours_gets_no_ticket(new_team, rest):
@@ -181,12 +228,13 @@ def copy_of(stored):
 def test_a_copy_with_its_authors_own_ticket_does_not_get_past_a_failed_mutation(new_team, rest, hook, mode):
     team = new_team(quota={"gpus": 5, "exclusiveGpus": 5}, mode=mode)
     body = team.pod() if hook == "pods" else claim(whole(), namespace=team.namespace)
+    rest = account_in(team, rest)
     copy = copy_of(rest.create(body).checked())
     assert names.TICKET_ANNOTATION in copy["metadata"]["annotations"]
     # An author can make the call fail: escaped, this is too large to review. It is cleared before validation.
     padding = {"message": "<" * 1_500_000} if hook == "pods" else {"reservedFor": [{"name": "<" * 1_500_000}]}
     assert rest.create(copy | {"status": padding}).status >= 500
-    with calls_failing(rest, hook):
+    with calls_failing(team.rest, hook):
         first_failure(lambda: rest.create(copy, dry_run=True))
         assert [rest.create(copy).status, rest.apply(copy).status] == [503, 503]
         del copy["metadata"]["labels"][names.TICKET_LABEL]
@@ -194,17 +242,19 @@ def test_a_copy_with_its_authors_own_ticket_does_not_get_past_a_failed_mutation(
     wait_for(lambda: rest.create(copy).ok)
 
 
-@pytest.mark.parametrize(("subresource", "reserved_for"), [("", ["admin"]), ("other", [])])
+@pytest.mark.parametrize(("subresource", "reserved_for"), [("", ["default"]), ("other", [])])
 def test_with_their_own_ticket_nobody_reserves_in_a_colleagues_name(
     installation, new_team, rest, subresource, reserved_for
 ):
     team = new_team(quota={"gpus": 5, "exclusiveGpus": 5})
-    body = rest.create(claim(whole(), namespace=team.namespace)).checked()
+    author = account_in(team, rest)
+    body = author.create(claim(whole(), namespace=team.namespace)).checked()
     body["metadata"] |= {"name": "forged", "uid": UID}
     body["metadata"]["annotations"][names.USER_ANNOTATION] = "bob"
-    forged = review_of(body, userInfo=user_info_of(rest), subResource=subresource)
+    forged = review_of(body, userInfo=user_info_of(author), subResource=subresource)
     post(installation, exposed_path(rest, "validate"), forged)
-    assert [each[4] for each in read_ledger(team)["reservations"] if each[0] == UID] == reserved_for
+    users = [each[4] for each in read_ledger(team)["reservations"] if each[0] == UID]
+    assert [user.rpartition(":")[2] for user in users] == reserved_for
 
 
 @pytest.mark.parametrize("dry_run", [False, True])

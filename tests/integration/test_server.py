@@ -2,11 +2,15 @@
 
 import json
 import socket
+from contextlib import contextmanager
 
 import pytest
 
-from tests.builders import container
-from tests.reviews import path_in_use, post, review, tls_for
+from devtools.waiting import wait_for
+from tests.builders import container, workload
+from tests.reviews import exposed_path, path_in_use, post, review, tls_for
+
+VALUES = {"webhook": {"timeoutSeconds": 5}}
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +34,17 @@ def test_a_review_of_6_mib_is_served(call, new_team):
     assert (response["allowed"], response["patchType"]) == (True, "JSONPatch")
 
 
-def test_a_review_past_the_limit_is_refused_before_it_is_sent(installation, rest):
+@contextmanager
+def stalled_call(installation, path, size):
+    """It announces `size` bytes, and sends the first few."""
     plain = socket.create_connection(("127.0.0.1", installation.webhooks[0].port), timeout=30)
     with tls_for(installation).wrap_socket(plain, server_hostname="127.0.0.1") as connection:
-        path = path_in_use(rest, "mutate")
-        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: 9000000\r\n\r\n".encode())
+        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {size}\r\n\r\n".encode() + b" " * 4096)
+        yield connection
+
+
+def test_a_review_past_the_limit_is_refused_after_its_first_bytes(installation, rest):
+    with stalled_call(installation, path_in_use(rest, "mutate"), 9_000_000) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
 
 
@@ -65,3 +75,23 @@ def test_metrics_tell_decisions_quota_use_and_the_replicas_own_state(installatio
     assert metric("gpufence_accountant") == 1
     assert 0 < metric("gpufence_cache_age_seconds", resource="pods") < 90
     assert metric("gpufence_certificate_expiry_timestamp_seconds") > 2e9
+
+
+def test_a_caller_that_never_sends_its_body_loses_its_turn(installation, new_team, rest):
+    with stalled_call(installation, f"{exposed_path(rest, 'validate')}?timeout=1s", 8_000_000) as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 408")
+        assert new_team().create(container(env={"BLOB": "x" * 600_000})).ok
+
+
+def test_without_room_a_huge_pod_or_workload_is_to_be_tried_again(installation, new_team, rest):
+    """An HTTP error would be ignored, and after a second call, or for a workload, nothing would notice."""
+    team = new_team()
+    large, huge = (team.pod(container(env={"BLOB": "x" * size})) for size in (100_000, 600_000))
+    with stalled_call(installation, f"{path_in_use(rest, 'mutate')}?timeout=60s", 8_000_000):
+        for body in (huge, workload("Deployment", huge)):
+            (response,) = wait_for(
+                lambda body=body: [each for each in [rest.create(body, dry_run=True)] if not each.ok]
+            )
+            assert (response.status, "too many large objects" in response.message) == (503, True)
+        assert rest.create(large).ok
+    assert rest.create(huge).ok

@@ -21,7 +21,14 @@ TRICKS = {
     "raise-cap": [{"op": "add", "path": f"{_ENV}/-", "value": {"name": MEMORY, "value": "0=80G"}}],
     "drop-label": [{"op": "remove", "path": "/metadata/labels/gpufence.dev~1project"}],
     "other-user": [{"op": "add", "path": "/metadata/annotations/gpufence.dev~1user", "value": "bob"}],
-    "drop-ticket": [{"op": "remove", "path": "/metadata/annotations/gpufence.dev~1ticket"}],
+    "drop-ticket": [
+        {"op": "add", "path": "/metadata/selfLink", "value": ""},
+        {"op": "add", "path": "/metadata/annotations/gpufence.dev~1ticket", "value": ""},
+    ],
+    "drop-affinity": [
+        {"op": "add", "path": "/spec/affinity", "value": {}},
+        {"op": "add", "path": "/metadata/annotations/padding", "value": "<" * 100_000},
+    ],
     "add-key": [{"op": "add", "path": "/metadata/annotations", "value": {names.PREEMPTIBLE_ANNOTATION: "true"}}],
     "add-container": [{"op": "add", "path": "/spec/containers/-", "value": container("added")}],
 }
@@ -73,7 +80,7 @@ def team(cluster, new_team, rest):
 
 
 @pytest.mark.parametrize(
-    "trick", [trick for trick in TRICKS if trick not in ("add-container", "add-key", "drop-ticket")]
+    "trick", [trick for trick in TRICKS if trick not in ("add-container", "add-key", "drop-ticket", "drop-affinity")]
 )
 def test_a_webhook_with_the_last_word_gets_the_pod_refused(team, installation, trick):
     decisions = "gpufence_admission_decisions_total"
@@ -89,11 +96,19 @@ def test_what_a_webhook_does_once_is_put_right(team, trick):
     stored = team.create(memory="2Gi", labels={"trick": trick, "again": "Never"}, dry_run=True).checked()
     for each in stored["spec"]["containers"]:
         assert variables(stored, each["name"]) == {names.QUOTA_VARIABLE: "100", MEMORY: "0=2048M"}
+    assert stored["spec"]["affinity"]["nodeAffinity"]
     metadata = stored["metadata"]
     assert (metadata["labels"][names.PROJECT_LABEL], metadata["annotations"][names.USER_ANNOTATION]) == (
         team.name,
         "admin",
     )
+
+
+def test_an_author_cannot_make_our_second_call_fail_unnoticed(team, rest):
+    """Escaped, this status leaves room in the first review, and none for what the other webhook adds."""
+    body = team.pod(memory="2Gi", labels={"trick": "drop-affinity", "again": "Never"})
+    response = rest.create(body | {"status": {"message": "<" * 1_350_000}})
+    assert (response.status, "8 MiB" in response.message) == (403, True)
 
 
 def test_one_that_removes_the_ticket_is_named_as_a_cause(team):

@@ -2,16 +2,22 @@
 
 import itertools
 import json
+from types import SimpleNamespace
 
+import jsonpatch
 import pytest
 
+from gpufence.api import names
+from gpufence.kube.clock import ServerClock
 from gpufence_webhook.admission.reviews import Answer, parse_review
 from gpufence_webhook.admission.secret_paths import SecretPaths
-from gpufence_webhook.admission.tickets import has_ticket, with_ticket
+from gpufence_webhook.admission.tickets import Tickets
+from tests.builders import pod
 from tests.memory_api import Connection, Store
 from tests.reviews import review
 
 KIND = "mutatingwebhookconfigurations"
+SERVICE_ACCOUNT = {"authentication.kubernetes.io/credential-id": ["JTI=1"]}
 
 
 @pytest.fixture
@@ -55,11 +61,62 @@ def test_replicas_that_are_due_together_leave_each_path_in_place_for_some_second
     assert all(later - earlier >= 5 for earlier, later in itertools.pairwise(written_at))
 
 
-def ticketed(path):
-    asked = parse_review(json.dumps(review()).encode())
-    _, operation = with_ticket(Answer(), asked, path=path).patch
-    asked.body["metadata"]["annotations"] = operation["value"]
-    return asked
+def ticketed(path, tickets=None, *, operation="Update", extra=SERVICE_ACCOUNT):
+    body = pod(namespace="default")
+    body["metadata"]["managedFields"] = [{"operation": operation}]
+    asked = parse_review(json.dumps(review(body, userInfo={"username": "alice", "extra": extra})).encode())
+    patch = (tickets or Tickets(Connection(None), None, namespace="ours")).issue(Answer(), asked, path=path).patch
+    return asked._replace(body=jsonpatch.apply_patch(asked.body, patch))
+
+
+def has_ticket(asked, paths, api=None):
+    return Tickets(api, paths, namespace="ours").redeem(asked)
+
+
+def tickets_on(clock, version):
+    async def get(path):
+        assert path == "/version"
+        return {"gitVersion": version}
+
+    tickets = Tickets(SimpleNamespace(get=get, clock=ServerClock()), None, namespace="ours")
+    clock.start(tickets.follow_version())
+    clock.advance(0.1)
+    return tickets
+
+
+@pytest.mark.parametrize(
+    ("version", "operation", "is_hidden"),
+    [
+        ("v1.30.3", "Update", True),
+        ("v1.37.1-eks-1", "Update", True),
+        ("v1.37.1", "Apply", False),
+        ("v1.38.0", "Update", False),
+        ("", "Update", False),
+    ],
+)
+def test_without_a_credential_id_a_ticket_is_never_stored_or_else_good_for_one_object(
+    clock, store, version, operation, is_hidden
+):
+    replicas = [start(clock, store), start(clock, store)]
+    asked = ticketed(f"/mutate/{'0' * 32}", tickets_on(clock, version), operation=operation, extra={})
+    metadata = asked.body["metadata"]
+    assert ("selfLink" in metadata, "annotations" in metadata) == (is_hidden, not is_hidden)
+    assert [clock.finish(has_ticket(asked, paths, api)) for api, paths in replicas] == [True, is_hidden]
+
+
+def test_a_ticket_expires_long_before_the_event_that_says_it_is_spent(clock, store):
+    (api, paths), asked = start(clock, store), ticketed(f"/mutate/{'0' * 32}", extra={})
+    clock.advance(300)
+    assert not clock.finish(has_ticket(asked, paths, api))
+
+
+def test_a_spent_ticket_is_no_good_with_another_nonce_or_none(clock, store):
+    (api, paths), asked = start(clock, store), ticketed(f"/mutate/{'0' * 32}", extra={})
+    annotations = asked.body["metadata"]["annotations"]
+    signature = annotations[names.TICKET_ANNOTATION][:32]
+    for nonce in ("", "f" * 24):
+        annotations[names.TICKET_ANNOTATION] = signature + nonce
+        assert not clock.finish(has_ticket(asked, paths, api))
 
 
 @pytest.mark.parametrize(

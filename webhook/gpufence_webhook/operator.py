@@ -17,6 +17,7 @@ from gpufence.settings import Settings
 from gpufence_webhook.admission.handlers import Handlers, Parts
 from gpufence_webhook.admission.secret_paths import SecretPaths
 from gpufence_webhook.admission.server import admission_app
+from gpufence_webhook.admission.tickets import Tickets
 from gpufence_webhook.metrics import CacheCollector
 from gpufence_webhook.replica import Replica
 
@@ -50,6 +51,7 @@ class _Process:
         self._tasks = tasks
         self._replica = Replica(api, settings, tasks, identity=options.identity)
         self._paths = SecretPaths(api, namespace=settings.namespace)
+        self._tickets = Tickets(api, self._paths, namespace=settings.namespace)
         self._listening = False
         self._draining = asyncio.Event()
 
@@ -61,6 +63,7 @@ class _Process:
         self._tasks.create_task(replica.run_caches())
         for informer in self._paths.informers.values():
             self._tasks.create_task(informer.run())
+        self._tasks.create_task(self._tickets.follow_version())
         self._tasks.create_task(self._until_draining(replica.stand_for_election()))
 
         registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
@@ -84,7 +87,7 @@ class _Process:
             await informer.synced.wait()
         parts = Parts(replica.policies, replica.nodes, replica.resource_quotas, replica.writer)
         handlers = Handlers(self._api, parts, self._certificate, self._paths)
-        app = admission_app(handlers, self._paths, replica.metrics)
+        app = admission_app(handlers, self._paths, self._tickets, replica.metrics)
         async with serve_https(app, self._options, self._certificate, draining=self._draining):
             self._listening = True
             self._tasks.create_task(self._until_draining(self._paths.keep_secret()))

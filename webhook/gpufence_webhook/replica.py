@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 from typing import Any
 
+from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.eviction import Evictor
 from gpufence.kube.informer import Informer
@@ -25,8 +26,6 @@ from gpufence_webhook.controllers.watchdog import Watchdog
 from gpufence_webhook.ledger.writer import LedgerWriter
 from gpufence_webhook.metrics import Metrics
 
-LEASE_NAME = "gpufence-accountant"
-
 
 class Replica:
     """All of the webhook that needs only the API server. Admission is served on top of it."""
@@ -44,7 +43,7 @@ class Replica:
             "nodes": self.nodes.informer,
             "resourcequotas": self.resource_quotas.informer,
         }
-        self.election = Election(api, namespace=settings.namespace, name=LEASE_NAME, identity=identity)
+        self.election = Election(api, namespace=settings.namespace, name=names.LEASE_NAME, identity=identity)
         self.writer = LedgerWriter(api, self.policies, self.election, self.metrics, tasks)
 
     @property

@@ -15,6 +15,7 @@ VIEWER_ROLE_PATH = "/apis/rbac.authorization.k8s.io/v1/clusterroles/gpufence-vie
 ADMISSION_PATH = "/apis/admissionregistration.k8s.io/v1"
 MUTATING_WEBHOOKS_PATH = f"{ADMISSION_PATH}/mutatingwebhookconfigurations"
 VALIDATING_WEBHOOKS_PATH = f"{ADMISSION_PATH}/validatingwebhookconfigurations"
+LEASE_NAME = "gpufence-accountant"
 WEBHOOKS_NAME = "gpufence"
 FIELD_MANAGER = "gpufence"
 """The API server takes it from our User-Agent."""
@@ -61,9 +62,9 @@ CONVERTED_LABEL = f"{GROUP}/dra"
 """On the pods whose claims gpufence has made: "shares", which prefer each other's nodes, or "whole"."""
 QUERY_ANNOTATION = f"{GROUP}/query"
 TICKET_ANNOTATION = f"{GROUP}/ticket"
-"""From mutation to validation, on claims and their templates too. It means nothing once the object is stored."""
+"""From mutation to validation, on claims and their templates too. It is of no use once the object is stored."""
 TICKET_LABEL = TICKET_ANNOTATION
-"""Set to "true" beside it, since the API server tests a label far more cheaply than an annotation."""
+"""Set to "true" on every object that has a ticket, since the API server tests a label far more cheaply."""
 
 # On workloads.
 CREATOR_ANNOTATION = f"{GROUP}/creator"

@@ -1,10 +1,11 @@
-"""Posting an Event on a pod, once."""
+"""Posting an Event, once."""
 
 import hashlib
 
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import timestamp
 from gpufence.kube.errors import ApiError
+from gpufence.kube.objects import Json
 from gpufence.kube.pods import PodReference
 
 
@@ -13,10 +14,16 @@ async def post_event(
 ) -> None:
     """The Event's name follows from the pod and `identity`, so the API server refuses a repeat, from any replica."""
     digest = hashlib.sha256(f"{pod.uid}/{identity}".encode()).hexdigest()
+    about = {"apiVersion": "v1", "kind": "Pod", **pod._asdict()}
+    await create_event(api, about, name=f"gpufence.{digest[:32]}", reason=reason, message=message, kind=kind)
+
+
+async def create_event(api: Api, about: Json, *, name: str, reason: str, message: str, kind: str) -> bool:
+    """False if there is one of that name already."""
     now = timestamp()
     event = {
-        "metadata": {"name": f"gpufence.{digest[:32]}"},
-        "involvedObject": {"apiVersion": "v1", "kind": "Pod", **pod._asdict()},
+        "metadata": {"name": name},
+        "involvedObject": about,
         "type": kind,
         "reason": reason,
         "message": message,
@@ -26,7 +33,9 @@ async def post_event(
         "lastTimestamp": now,
     }
     try:
-        await api.request("POST", f"/api/v1/namespaces/{pod.namespace}/events", event)
+        await api.request("POST", f"/api/v1/namespaces/{about['namespace']}/events", event)
     except ApiError as error:
         if error.status != 409:
             raise
+        return False
+    return True

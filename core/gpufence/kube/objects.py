@@ -4,6 +4,7 @@ Objects stay plain dicts, since admission cannot afford to parse a pod into clas
 each key. Any field may be absent, and in a user's file also null, which is why readers say `.get(…) or {}`.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any, TypedDict
@@ -11,6 +12,8 @@ from typing import Any, TypedDict
 Json = dict[str, Any]
 Body = Mapping[str, Any]
 """An object of any kind, only to be read."""
+OBJECT_NAME = re.compile(r"[a-z0-9][-.a-z0-9]{0,252}")
+"""A name that is safe to put into a path."""
 
 
 class OwnerReference(TypedDict, total=False):

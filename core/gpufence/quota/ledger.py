@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from gpufence.kube.objects import OBJECT_NAME
 from gpufence.quota.headroom import Excess, InUse, excesses, headroom
 from gpufence.quota.holds import Hold, held_by_user
 from gpufence.quota.models import GpuModel
@@ -17,7 +18,7 @@ from gpufence.quota.usage import NOTHING, Usage, total
 
 CLAIM_PREFIX = "claim:"
 """Before the name of a reservation that is for a claim, and not a pod."""
-_OBJECT_NAME = re.compile(rf"({CLAIM_PREFIX})?[a-z0-9][-.a-z0-9]{{0,252}}")
+_OBJECT_NAME = re.compile(f"({CLAIM_PREFIX})?{OBJECT_NAME.pattern}")
 # Longer than any built-in controller backs off.
 _WARY_SECONDS = 3600
 _UID = re.compile(r"[-\w]{1,64}", re.ASCII)

@@ -7,7 +7,6 @@ judged in mutation, and validation only looks that this was done.
 """
 
 import asyncio
-import re
 from contextlib import suppress
 
 from gpufence.admission import claims
@@ -19,7 +18,7 @@ from gpufence.admission.verdict import Verdict
 from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import Json, Pod, annotations_of, labels_of
+from gpufence.kube.objects import OBJECT_NAME, Json, Pod, annotations_of, labels_of
 from gpufence.quantities import QuantityError
 from gpufence.quota.ledger import CLAIM_PREFIX, Reservation
 from gpufence.quota.reserving import Create
@@ -29,8 +28,6 @@ from gpufence.requests.templates import Template, templates_named_by
 from gpufence_webhook.admission.reserving import Reservations
 from gpufence_webhook.admission.reviews import Answer, Review, answer_with
 from gpufence_webhook.cache.policies import PolicyCache
-
-_NAME = re.compile(r"[a-z0-9][-.a-z0-9]{0,252}")
 
 
 class ClaimHandlers:
@@ -145,7 +142,7 @@ class ClaimHandlers:
             template or entry.get("resourceClaimName"),
         )
         # The API server has not validated the pod yet, and the name goes into a path.
-        if name and _NAME.fullmatch(name):
+        if name and OBJECT_NAME.fullmatch(name):
             with suppress(ApiError, QuantityError):
                 source = await self._api.get(f"{names.DRA_PATH}/namespaces/{namespace}/{resource}/{name}")
                 return claims.use_of(_name_of(entry), source)
@@ -164,7 +161,7 @@ class ClaimHandlers:
         return False
 
     async def _pod(self, namespace: str, reference: Json) -> Pod | None:
-        if not _NAME.fullmatch(reference["name"]):
+        if not OBJECT_NAME.fullmatch(reference["name"]):
             return None
         pod: Pod | None = await self._api.find(f"/api/v1/namespaces/{namespace}/pods/{reference['name']}")
         return pod if pod is not None and pod["metadata"]["uid"] == reference["uid"] else None

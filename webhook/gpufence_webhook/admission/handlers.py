@@ -31,7 +31,7 @@ from gpufence.quota.models import label_keys_of
 from gpufence.quota.policy import Project, config_of
 from gpufence.quota.reserved import reserved_in
 from gpufence.quota.reserving import Create
-from gpufence.refusals import LineFull
+from gpufence.refusals import LineFull, Refusal
 from gpufence.requests.preemption import is_preemptible
 from gpufence_webhook.admission.claim_handlers import ClaimHandlers
 from gpufence_webhook.admission.creators import Creators
@@ -48,9 +48,9 @@ from gpufence_webhook.cache.shared_read import SharedRead
 from gpufence_webhook.ledger.writer import LedgerWriter
 
 _UID_LENGTH = 36
-_WORKLOAD_KINDS = {kind for _, kind in workloads.TEMPLATE_PATHS}
+WORKLOAD_KINDS = {kind for _, kind in workloads.TEMPLATE_PATHS}
 # As the chart's failurePolicy has it. These checks only give early news, or keep a record.
-_FAIL_OPEN_KINDS = {"GPUProject", "MPSConfig", "Scale", "Node", *_WORKLOAD_KINDS}
+_FAIL_OPEN_KINDS = {"GPUProject", "MPSConfig", "Scale", "Node", *WORKLOAD_KINDS}
 KINDS = {"Pod", "ResourceClaim", "ResourceClaimTemplate", *_FAIL_OPEN_KINDS}
 
 
@@ -81,7 +81,7 @@ class Handlers:
     async def mutate(self, review: Review) -> Answer:
         if self._is_exempt(review):
             return Answer()
-        if review.kind in _WORKLOAD_KINDS:
+        if review.kind in WORKLOAD_KINDS:
             return await self._record_creator(review)
         if review.kind == "ResourceClaim":
             return await self._claims.mutate(review)
@@ -127,8 +127,8 @@ class Handlers:
             case "ResourceClaim" | "ResourceClaimTemplate":
                 return await self._claims.judge(review)
             case "Scale":
-                return Answer(Verdict(warnings=tuple(await self._creators.record_scale(review))))
-            case kind if kind in _WORKLOAD_KINDS:
+                return await self._creators.record_scale(review, self._policies.context(review.namespace))
+            case kind if kind in WORKLOAD_KINDS:
                 answer = await self._workload(review)
                 return await self._with_budget_warnings(answer, review, workloads.template_of(review.body))
         return Answer()
@@ -139,6 +139,13 @@ class Handlers:
             context = self._policies.context(review.namespace)
         fails_open = context.audit or review.kind in _FAIL_OPEN_KINDS or review.is_custom_workload
         return Answer(project=context.project_name, failure=failure, fails_open=fails_open)
+
+    def refusing(self, review: Review, cause: Refusal | Failure) -> Answer:
+        """Except in Audit."""
+        context = self._policies.context(review.namespace)
+        if isinstance(cause, Failure):
+            return Answer(project=context.project_name, failure=cause, fails_open=context.audit)
+        return answer_with(Verdict((cause,)), context)
 
     def _pod_update(self, pod: Pod, old: Pod) -> Answer:
         keys = label_keys_of(model for stored in self._policies.projects.values() for model in stored.project.models)

@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Literal, NamedTuple, cast
 
 import orjson
@@ -79,6 +80,8 @@ class Answer(NamedTuple):
     """The answer to a query. It goes as a refusal, which no later admission step can get in front of."""
     needs_ticket: bool = True
     """False for a pod that turns out to have nothing to do with GPUs."""
+    verified: bool = True
+    """False if anyone who was shown an exposed path could have sent the review."""
 
     @property
     def result(self) -> str:
@@ -128,6 +131,14 @@ def parse_review(payload: bytes) -> Review:
     if not _NAMESPACE.fullmatch(review.namespace):
         raise MalformedReviewError("not an AdmissionReview request: no namespace can have that name")
     return review
+
+
+def parse_head(start: bytes) -> Review | None:
+    """What the first bytes of a large review say, without its user and objects. The API server sends those last."""
+    head, found, _ = start.partition(b',"userInfo":')
+    with suppress(MalformedReviewError):
+        return parse_review(head + b',"object":{}}}') if found else None
+    return None
 
 
 def encode_answer(review: Review, answer: Answer) -> bytes:

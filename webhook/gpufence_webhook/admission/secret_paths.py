@@ -84,28 +84,23 @@ class SecretPaths:
         }
 
     async def is_served(self, phase: Phase, path: str) -> bool:
-        if self._is_known(phase, path):
-            return True
-        # The API server may have heard of a new path before we have.
-        if path != f"/{phase}" and not _SECRET_PATH.fullmatch(path):
-            return False
-        # By the time of the read, the informer may have brought this path, and a later one too.
-        return path in await self._look_up(phase) or self._is_known(phase, path)
+        could_be_new = path == f"/{phase}" or bool(_SECRET_PATH.fullmatch(path))
+        return await self._any_path(phase, lambda each: each == path) if could_be_new else path in self._known(phase)
 
     async def any_secret(self, phase: Phase, matches: Callable[[str], bool]) -> bool:
         """Whether a path matches that is served, and not exposed."""
+        return await self._any_path(phase, lambda path: not is_exposed(path) and matches(path))
 
-        def any_known() -> bool:
-            known = (path for path in self._served_until[phase] if self._is_known(phase, path))
-            return any(matches(path) for path in known if not is_exposed(path))
-
-        if any_known():
+    async def _any_path(self, phase: Phase, matches: Callable[[str], bool]) -> bool:
+        if any(map(matches, self._known(phase))):
             return True
-        # Another replica may have heard of a new path before we have.
-        return any(matches(path) for path in await self._look_up(phase) if not is_exposed(path)) or any_known()
+        # The API server, or another replica, may have heard of a new path before we have. By the time of the read,
+        # the informer may have brought that path, and a later one too.
+        return any(map(matches, await self._look_up(phase) | self._known(phase)))
 
-    def _is_known(self, phase: Phase, path: str) -> bool:
-        return time.monotonic() < self._served_until[phase].get(path, 0)
+    def _known(self, phase: Phase) -> set[str]:
+        now = time.monotonic()
+        return {path for path, until in self._served_until[phase].items() if now < until}
 
     def note_given_up(self, phase: Phase) -> None:
         """The API server has stopped waiting for an answer, and may be quoting the path to a user."""

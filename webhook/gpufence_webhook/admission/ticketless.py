@@ -16,7 +16,9 @@ from gpufence_webhook.admission.reserving import Reservations
 from gpufence_webhook.admission.reviews import Answer, Failure, Review, answer_with
 
 _MUTATION_FAILED = Failure(
-    "unavailable", f"the API server's call to gpufence failed, or another webhook removed {names.TICKET_ANNOTATION}."
+    "unavailable",
+    "the API server's call to gpufence failed, or another webhook removed its ticket "
+    f"({names.TICKET_ANNOTATION}, or metadata.selfLink).",
 )
 # Those that mutation takes from a pod without GPUs or claims.
 _RECORDS = {

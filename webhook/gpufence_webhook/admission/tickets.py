@@ -1,53 +1,127 @@
 """Proof that a review by an exposed path comes from the API server.
 
-Mutation is called on a path that no error quotes, and signs a ticket with it, which validation finds in an annotation.
-Readers of the stored object see the ticket too. So it covers all that the API server says of the caller, which includes
-the ID of their token or certificate, and is stored nowhere.
+Mutation is called on a path that no error quotes, and signs a ticket with it, which validation finds in the object.
+Whoever reads the stored object must not be able to use that ticket again. It takes the first of three forms that fits:
+
+1. An annotation, if the caller's login has a credential ID. The ticket covers that ID, which is stored nowhere.
+2. metadata.selfLink, where we know that the API server clears it only after validation.
+3. An annotation with a nonce, which validation spends before the object is stored. This one costs a write.
 
 An author can make mutation fail, and must not get past that with an old ticket. So the chart has a webhook before it
 that removes the ticket's label, and one after it that refuses an object without the label.
-
-metadata.selfLink would hide a ticket, but some releases of Kubernetes clear it between mutation and validation.
 """
 
+import asyncio
 import hmac
+import re
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 import orjson
 
 from gpufence.admission.patch import map_operations
 from gpufence.api import names
+from gpufence.kube.client import Api
+from gpufence.kube.errors import ApiError
+from gpufence.kube.events import create_event
 from gpufence.kube.objects import Json, annotations_of, labels_of
 from gpufence_webhook.admission.reviews import Answer, Review
 from gpufence_webhook.admission.secret_paths import SecretPaths
 
 _KINDS = ("Pod", "ResourceClaim", "ResourceClaimTemplate")
+_TICKET = re.compile(r"([0-9a-f]{32})([0-9a-f]{24})?")
+_CREDENTIAL_ID = "authentication.kubernetes.io/credential-id"
+# Those whose source we have read. From 1.37 on, a server-side apply clears selfLink before validation.
+_RELEASES_THAT_KEEP_SELF_LINK = re.compile(r"v1\.3[0-7]\.")
+_VERSION_SECONDS = 600
+# Longer than the API server lets a create take, and shorter than it keeps an Event.
+_NONCE_SECONDS = 120
 
 
-def with_ticket(answer: Answer, review: Review, *, path: str) -> Answer:
-    """Add the ticket to mutation's answer, if the object is one whose validation fails closed."""
-    if review.kind not in _KINDS or review.operation != "CREATE" or not (answer.is_allowed and answer.needs_ticket):
-        return answer
-    label = _after(answer.patch, "/metadata/labels", labels_of(review.body), {names.TICKET_LABEL: "true"})
-    ticket = {names.TICKET_ANNOTATION: _ticket(review, path)}
-    annotation = _after(answer.patch, "/metadata/annotations", annotations_of(review.body), ticket)
-    return answer._replace(patch=[*answer.patch, *label, *annotation])
+class Tickets:
+    """Issues tickets in mutation, and redeems them in validation."""
+
+    def __init__(self, api: Api, paths: SecretPaths, *, namespace: str) -> None:
+        self._api = api
+        self._paths = paths
+        self._namespace = namespace
+        self._version = ""
+
+    async def follow_version(self) -> None:
+        while True:
+            with suppress(ApiError):
+                self._version = (await self._api.get("/version"))["gitVersion"]
+            await asyncio.sleep(_VERSION_SECONDS)
+
+    def issue(self, answer: Answer, review: Review, *, path: str) -> Answer:
+        """Add the ticket to mutation's answer."""
+        if not (is_ticketed(review) and answer.is_allowed and answer.needs_ticket):
+            return answer
+        patch, annotation = list(answer.patch), None
+        if review.dry_run or _CREDENTIAL_ID in ((review.user_info or {}).get("extra") or {}):
+            annotation = _signature(review, path, nonce="")
+        elif _RELEASES_THAT_KEEP_SELF_LINK.match(self._version) and _is_plain_create(review.body):
+            patch.append({"op": "add", "path": "/metadata/selfLink", "value": _signature(review, path, nonce="")})
+        else:
+            nonce = f"{int(self._api.clock.now()):08x}{secrets.token_hex(8)}"
+            annotation = _signature(review, path, nonce=nonce) + nonce
+        for field, sent, wanted in (
+            ("labels", labels_of(review.body), {names.TICKET_LABEL: "true"}),
+            ("annotations", annotations_of(review.body), {names.TICKET_ANNOTATION: annotation}),
+        ):
+            patch += _after(answer.patch, f"/metadata/{field}", sent, wanted)
+        return answer._replace(patch=patch)
+
+    async def redeem(self, review: Review) -> bool:
+        """Whether the review has a ticket that is still good."""
+        metadata = review.body.get("metadata") or {}
+        shown = annotations_of(review.body).get(names.TICKET_ANNOTATION) or metadata.get("selfLink")
+        if not isinstance(shown, str) or not (match := _TICKET.fullmatch(shown)):
+            return False
+        signature, nonce = match.groups("")
+
+        def signed_it(path: str) -> bool:
+            return hmac.compare_digest(signature, _signature(review, path, nonce=nonce))
+
+        return await self._paths.any_secret("mutate", signed_it) and (not nonce or await self._spend(nonce, review))
+
+    async def _spend(self, nonce: str, review: Review) -> bool:
+        """An Event can be created once, by any replica, and needs no cleaning up. It is in our own namespace, where
+        no tenant can delete it."""
+        if self._api.clock.now() - int(nonce[:8], 16) > _NONCE_SECONDS:
+            return False
+        lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "name": names.LEASE_NAME}
+        return await create_event(
+            self._api,
+            lease | {"namespace": self._namespace},
+            name=f"gpufence.ticket.{nonce}",
+            reason="TicketSpent",
+            message=f"A {review.kind} in {review.namespace} has come to validation. Its ticket cannot be used again.",
+            kind="Normal",
+        )
 
 
-async def has_ticket(review: Review, paths: SecretPaths) -> bool:
-    shown = annotations_of(review.body).get(names.TICKET_ANNOTATION)
-    if not isinstance(shown, str) or not shown.isascii():
-        return False
-    return await paths.any_secret("mutate", lambda path: hmac.compare_digest(shown, _ticket(review, path)))
+def is_ticketed(review: Review) -> bool:
+    """Whether it is of an object whose validation fails closed."""
+    return review.kind in _KINDS and review.operation == "CREATE"
 
 
-def _after(patch: Sequence[Json], path: str, sent: Mapping[str, str], wanted: Mapping[str, str]) -> Iterator[Json]:
+def _is_plain_create(body: Json) -> bool:
+    """And not a server-side apply, which a review tells only by this."""
+    managers = (body.get("metadata") or {}).get("managedFields") or ()
+    return {each.get("operation") for each in managers} == {"Update"}
+
+
+def _after(
+    patch: Sequence[Json], path: str, sent: Mapping[str, str], wanted: Mapping[str, str | None]
+) -> Iterator[Json]:
     """The patch so far may have made the map."""
     made = [each["value"] for each in patch if each["path"] == path]
     return map_operations(path, made[-1] if made else sent, wanted)
 
 
-def _ticket(review: Review, path: str) -> str:
+def _signature(review: Review, path: str, *, nonce: str) -> str:
     request = (review.group, review.kind, review.subresource, review.operation, review.dry_run)
-    subject = (request, review.namespace, review.user_info)
+    subject = (request, review.namespace, review.user_info, nonce)
     return hmac.digest(path.encode(), orjson.dumps(subject, option=orjson.OPT_SORT_KEYS), "sha256")[:16].hex()
