@@ -41,6 +41,8 @@ EDITS = [
     ("bob", "Deployment", annotations({names.THREADS_ANNOTATION: "100"}), "bob"),
     ("bob", "Deployment", annotations({names.EXCLUSIVE_ANNOTATION: "true"}), "bob"),
     ("bob", "Deployment", containers(resource="nvidia.com/gpu.shared"), "bob"),
+    ("bob", "Deployment", containers(ports=[{"containerPort": 80}]), "bob"),
+    ("bob", "Deployment", containers(stdin=True), "bob"),
     ("bob", "Deployment", containers(securityContext={"runAsUser": 1001}), "bob"),
     ("bob", "Deployment", {"template": {"spec": {"serviceAccountName": "mine"}}}, "bob"),
     ("bob", "CronJob", {"concurrencyPolicy": "Replace"}, "bob"),
@@ -123,6 +125,14 @@ def test_a_workload_that_is_too_large_to_review_gets_no_way_around_its_record(te
     assert creator(team.rest, path) == "bob"
 
 
+def test_nor_does_one_that_is_too_costly_for_the_api_server_to_match(team, accounts):
+    """The API server skips a webhook that fails open if its condition runs over CEL's budget."""
+    limits = {f"{'.'.join(['a' * 57] * 4)}/{'b' * 57}{n:05}": "0" for n in range(3200)}
+    padded = team.pod(container("padding", gpus=None, resources={"limits": limits}), container())
+    response = accounts["bob"].create(workload("ReplicaSet", padded, replicas=0))
+    assert (response.ok, "cost limit" in response.message) == (False, True)
+
+
 def test_a_trusted_deployer_that_names_a_user_takes_its_workload_back(team, accounts):
     body = workload("Deployment", team.pod(), annotations={names.USER_ANNOTATION: "carol"}, replicas=0)
     path = path_of(accounts["restorer"].create(body).checked())
@@ -162,6 +172,7 @@ def test_a_scale_whose_record_cannot_be_written_is_refused(team, accounts):
     accounts["local"].patch(path, {"metadata": {"annotations": {"a": "x" * (256 * 2**10 - taken - 1)}}}).checked()
     response = accounts["local"].patch(f"{path}/scale", {"spec": {"replicas": 1}})
     assert (response.status, "could not record" in response.message) == (503, True)
+    assert response.message.endswith("Nothing was changed: try again.")
     team.rest.delete(path).checked()
 
 
@@ -232,6 +243,8 @@ def test_while_the_webhook_is_down_other_work_needs_its_editors_name(team, accou
     try:
         for change in (*OTHER_WORK, {"replicas": 3}):
             assert f"set the annotation {CREATOR} to bob" in accounts["bob"].patch(path, {"spec": change}).message
+        erased = {"metadata": {"annotations": {CREATOR: None}}, "spec": OTHER_WORK[0]}
+        assert f"set the annotation {CREATOR} to bob" in accounts["bob"].patch(path, erased).message
         for who, change in (("bob", RESTART), ("bob", {"replicas": 1}), ("autoscaler", {"replicas": 2})):
             accounts[who].patch(path, {"spec": change}).checked()
         accounts["alice"].patch(path, {"spec": OTHER_WORK[0]}).checked()

@@ -162,6 +162,13 @@ def test_only_a_ticket_that_readers_could_use_costs_a_write(new_team, rest):
     assert len(rest.items(events)) == before + 1
 
 
+def test_a_pod_that_fits_into_etcd_only_without_its_managed_fields_is_admitted(new_team):
+    """The API server would drop them, and validate it a second time."""
+    team = new_team()
+    team.create(container(env={f"V{n:04}{'x' * 900}": "1" for n in range(950)})).checked()
+    team.delete_pods()
+
+
 def test_a_pod_that_is_none_of_ours_gets_no_ticket(new_team, rest):
     team = new_team()
     nic = rest.create(claim({"deviceClassName": "nic.example.com"}, namespace=team.namespace)).checked()

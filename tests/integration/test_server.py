@@ -78,7 +78,7 @@ def test_metrics_tell_decisions_quota_use_and_the_replicas_own_state(installatio
 
 
 def test_a_caller_that_never_sends_its_body_loses_its_turn(installation, new_team, rest):
-    with stalled_call(installation, f"{exposed_path(rest, 'validate')}?timeout=1s", 8_000_000) as connection:
+    with stalled_call(installation, f"{exposed_path(rest, 'validate')}?timeout=99s", 8_000_000) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
         assert new_team().create(container(env={"BLOB": "x" * 600_000})).ok
 

@@ -66,11 +66,24 @@ rules:
 {{- define "gpufence.podConditions" -}}
 matchConditions:
   - name: gpu-or-guarded
+    # The label first, so that no padding can take a second call over CEL's budget, which would skip it.
     expression: >-
-      {{- include "gpufence.cel.concernsUs" (list . "object") | nindent 6 }}
+      object.metadata.?labels[?'{{ include "gpufence.ticketLabel" . }}'].hasValue()
+      || {{ include "gpufence.cel.concernsUs" (list . "object") | indent 6 | trim }}
 {{- end -}}
 
-{{/* Always fails open, so that a workload can be scaled down or deleted while the webhook is down. */}}
+{{/* Takes (list $ path), the path of a built-in workload. */}}
+{{- define "gpufence.cel.isOurWorkload" -}}
+{{- $workload := last . -}}
+[has({{ $workload }}.spec.jobTemplate) ? {{ $workload }}.spec.jobTemplate.?spec.?template.orValue({})
+  : {{ $workload }}.spec.?template.orValue({})].exists(pod,
+  {{- include "gpufence.cel.concernsUs" (list (first .) "pod") | nindent 2 }}
+  || {{ include "gpufence.cel.asksAnotherScheduler" "pod" | indent 2 | trim }}
+  || pod.?spec.?resourceClaims.hasValue())
+|| {{ include "gpufence.cel.carriesOurKeys" $workload }}
+{{- end -}}
+
+{{/* Fails open, so that a workload can be scaled down or deleted while the webhook is down. */}}
 {{- define "gpufence.workloadRules" -}}
 failurePolicy: Ignore
 timeoutSeconds: 5
@@ -83,12 +96,7 @@ matchConditions:
     expression: request.userInfo.username != '{{ include "gpufence.webhookAccount" . }}'
   - name: gpu-or-guarded
     expression: >-
-      [has(object.spec.jobTemplate) ? object.spec.jobTemplate.?spec.?template.orValue({})
-        : object.spec.?template.orValue({})].exists(pod,
-        {{- include "gpufence.cel.concernsUs" (list . "pod") | nindent 8 }}
-        || {{ include "gpufence.cel.asksAnotherScheduler" "pod" | indent 8 | trim }}
-        || pod.?spec.?resourceClaims.hasValue())
-      || {{ include "gpufence.cel.carriesOurKeys" "object" | indent 6 | trim }}
+      {{- include "gpufence.cel.isOurWorkload" (list . "object") | nindent 6 }}
   - name: changed
     expression: >-
       oldObject == null || object.spec != oldObject.spec

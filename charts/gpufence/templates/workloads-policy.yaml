@@ -49,7 +49,9 @@ spec:
       expression: >-
         variables.containers.map(containers, containers.map(c,
           ['name', 'image', 'command', 'args', 'workingDir', 'env', 'envFrom', 'volumeMounts', 'volumeDevices',
-            'securityContext', 'restartPolicy', 'lifecycle', 'startupProbe', 'readinessProbe', 'livenessProbe']
+            'securityContext', 'restartPolicy', 'restartPolicyRules', 'resizePolicy', 'lifecycle', 'startupProbe',
+            'readinessProbe', 'livenessProbe', 'ports', 'imagePullPolicy', 'stdin', 'stdinOnce', 'tty',
+            'terminationMessagePath', 'terminationMessagePolicy']
           .map(k, c[?k].orValue(''))))
     - name: gpus
       expression: >-
@@ -105,7 +107,8 @@ spec:
       message: "the annotation {{ $creator }} records who created this workload, and cannot name someone else: remove it"
       reason: Forbidden
     - expression: >-
-        variables.creator.orValue(request.userInfo.username) == request.userInfo.username
+        variables.creator.or(variables.before.?metadata.?annotations[?'{{ $creator }}'])
+          .orValue(request.userInfo.username) == request.userInfo.username
         || !(variables.changesTheWork || variables.raisesACount || variables.raisesAnAnnotation || (
           (variables.addsPods || variables.changesAnnotations)
           && ({{ include "gpufence.cel.isNoAutoscaler" . | indent 12 | trim }})))
@@ -113,6 +116,13 @@ spec:
         'whoever scales up a GPU workload, or changes what it runs, answers for it. gpufence cannot record that just '
         + 'now: try again, or also set the annotation {{ $creator }} to ' + request.userInfo.username
       reason: Forbidden
+    # The webhook's own condition, whose result does not matter here. If padding takes it over CEL's budget, the API
+    # server skips the webhook, but fails this.
+    - expression: >-
+        variables.creator.orValue('') == request.userInfo.username
+        || (variables.after.spec == variables.before.?spec.orValue({})
+          && variables.after.metadata.?annotations == variables.before.?metadata.?annotations)
+        || size([{{ include "gpufence.cel.isOurWorkload" (list . "variables.after") | indent 10 | trim }}]) == 1
     - expression: >-
         !variables.after.spec.?jobTemplate.?metadata.?annotations[?'{{ $creator }}'].hasValue()
       message: "the annotation {{ $creator }} is gpufence's to write: remove it from the jobTemplate"

@@ -26,7 +26,7 @@ class ByteBudget:
 
     @asynccontextmanager
     async def room_for(self, size: int, *, namespace: str, deadline: float) -> AsyncIterator[None]:
-        own = self._by_namespace.setdefault(namespace, _Room(_HUGE_BYTES))
+        own = self._by_namespace.setdefault(namespace, _Room(_BUDGET_BYTES // 2))
         shared = self._for_huge if size > _HUGE_BYTES else self._for_large
         async with own.taken(size, deadline=deadline), shared.taken(size, deadline=deadline):
             yield

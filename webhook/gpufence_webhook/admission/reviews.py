@@ -40,6 +40,8 @@ class Review(NamedTuple):
     body: Json
     old_body: Json | None
     user_info: Json | None
+    size: int = 0
+    """In bytes."""
     by_released_path: bool = False
     """It came by a path of 0.1.0, whose replicas are therefore still there, or on their way back."""
 
@@ -122,6 +124,7 @@ def parse_review(payload: bytes) -> Review:
             body=request["object"],
             old_body=request.get("oldObject"),
             user_info=request.get("userInfo"),
+            size=len(payload),
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise MalformedReviewError(f"not an AdmissionReview request: {type(error).__name__}: {error}") from error
@@ -146,10 +149,11 @@ def encode_answer(review: Review, answer: Answer) -> bytes:
     warnings = list(answer.verdict.warnings)
     match answer.result:
         case "unavailable":
+            done = "created" if review.operation == "CREATE" else "changed"
             response["status"] = {
                 "code": 503,
                 "reason": "ServiceUnavailable",
-                "message": f"{answer.message} Nothing was created: try again.",
+                "message": f"{answer.message} Nothing was {done}: try again.",
                 "details": {"retryAfterSeconds": 1},
             }
         case "error":

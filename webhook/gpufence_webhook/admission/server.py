@@ -32,6 +32,8 @@ from gpufence_webhook.metrics import Metrics
 MAX_REVIEW_BYTES = 8 * 2**20
 _HEAD_BYTES = 4096
 _DEFAULT_TIMEOUT_SECONDS = 10
+# Anyone may be calling by an exposed path. After this long without their body, that path is replaced.
+_STRANGERS_READ_SECONDS = 3
 _TOO_LARGE = Malformed(container=None, source="this object", problem="as JSON, its review is over the limit of 8 MiB")
 _NO_ROOM = Failure("unavailable", "too many large objects are being reviewed.")
 _UNREACHABLE = "gpufence could not reach the project's ledger, or the API server, in time."
@@ -57,9 +59,11 @@ class _Call(NamedTuple):
     async def read(self, size: int | None = None) -> bytes:
         """A caller that stalls must not keep its room in the budget."""
         # request.read() would keep the bytes for as long as the connection stays open.
-        body = self.request.content
+        body, deadline = self.request.content, self.deadline
+        if is_exposed(self.request.path):
+            deadline = min(deadline, asyncio.get_running_loop().time() + _STRANGERS_READ_SECONDS)
         try:
-            async with asyncio.timeout_at(self.deadline):
+            async with asyncio.timeout_at(deadline):
                 return await (body.readexactly(size) if size else body.read())
         except TimeoutError as error:
             raise web.HTTPRequestTimeout from error

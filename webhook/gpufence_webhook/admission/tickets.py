@@ -35,6 +35,7 @@ _CREDENTIAL_ID = "authentication.kubernetes.io/credential-id"
 # Those whose source we have read. From 1.37 on, a server-side apply clears selfLink before validation.
 _RELEASES_THAT_KEEP_SELF_LINK = re.compile(r"v1\.3[0-7]\.")
 _VERSION_SECONDS = 600
+_NEAR_ETCD_LIMIT_BYTES = 2**20
 # Longer than the API server lets a create take, and shorter than it keeps an Event.
 _NONCE_SECONDS = 120
 
@@ -59,7 +60,11 @@ class Tickets:
         if not (is_ticketed(review) and answer.is_allowed and answer.needs_ticket):
             return answer
         patch, annotation = list(answer.patch), None
-        if review.dry_run or _CREDENTIAL_ID in ((review.user_info or {}).get("extra") or {}):
+        can_be_stored = review.dry_run or _CREDENTIAL_ID in ((review.user_info or {}).get("extra") or {})
+        if not can_be_stored and review.size > _NEAR_ETCD_LIMIT_BYTES and _is_plain_create(review.body):
+            # If etcd refused it, the API server would do the same, and then validate it again without a good ticket.
+            patch.append({"op": "remove", "path": "/metadata/managedFields"})
+        if can_be_stored:
             annotation = _signature(review, path, nonce="")
         elif _RELEASES_THAT_KEEP_SELF_LINK.match(self._version) and _is_plain_create(review.body):
             patch.append({"op": "add", "path": "/metadata/selfLink", "value": _signature(review, path, nonce="")})
