@@ -147,8 +147,13 @@ def test_a_claim_that_is_larger_than_its_pod_recorded_is_charged_by_itself(new_t
     reference = {"apiVersion": "v1", "kind": "Pod", "name": owner["name"], "uid": owner["uid"]}
     metadata = {"ownerReferences": [reference], "annotations": {"resource.kubernetes.io/pod-claim-name": "gpu"}}
     made = add(maker, team, share("60Gi"), metadata=metadata).checked()
-    assert made["metadata"]["labels"] == {names.TICKET_LABEL: "true"}
+    assert made["metadata"]["labels"] == {names.TICKET_LABEL: "true", names.METERING_LABEL: "in-use"}
+    result = {"request": "r0", "driver": names.DRA_DRIVER, "pool": "elsewhere", "device": "gpu-0"}
+    status = {"allocation": {"devices": {"results": [result]}}}
+    status["reservedFor"] = [{"resource": "pods", "name": owner["name"], "uid": owner["uid"]}]
+    rest.patch(f"{path_of(made)}/status", {"status": status}).checked()
     team.wait_for_use(memory="64Gi")
+    rest.patch(f"{path_of(made)}/status", {"status": dict.fromkeys(status)}).checked()
 
 
 def test_under_wait_a_pod_with_a_claim_waits_and_a_gang_that_shares_one_pays_for_it_once(new_team, rest):

@@ -1,7 +1,6 @@
 """API errors, our own bugs, and objects from a later release."""
 
 import json
-from contextlib import contextmanager
 
 import pytest
 
@@ -12,29 +11,12 @@ from gpufence.kube.conditions import find_condition
 from tests.builders import MEMORY, config, container, project, variables, workload
 from tests.ledgers import edit_ledger, read_ledger, reservation
 from tests.reviews import path_in_use, post, review
+from tests.rights import without_right
 from tests.teams import bind, new_namespace
 
 # This pattern takes any word for a size, so that a pod can make the code fail.
 VALUES = {"webhook": {"timeoutSeconds": 3}, "sizedResources": ["example[.]com/size-(.+)"]}
-ROLE = "/apis/rbac.authorization.k8s.io/v1/clusterroles/gpufence-webhook"
 ERRORS = "gpufence_internal_errors_total"
-
-
-@contextmanager
-def without_right(installation, resource, probe):
-    """The API server answers the webhook's requests for this resource with an error."""
-    rest, own = installation.cluster.rest, installation.account("webhook").rest
-    rules = rest.get(ROLE)["rules"]
-    fewer = [
-        rule | {"resources": [each for each in rule["resources"] if each != resource] or ["none"]} for rule in rules
-    ]
-    rest.patch(ROLE, {"rules": fewer}).checked()
-    wait_for(lambda: own.request(*probe).status == 403)
-    try:
-        yield
-    finally:
-        rest.patch(ROLE, {"rules": rules}).checked()
-        wait_for(lambda: own.request(*probe).status != 403)
 
 
 def test_a_ledger_that_cannot_be_written_is_a_503_except_in_audit(installation, new_team):
@@ -154,18 +136,18 @@ def test_fields_and_choices_of_a_later_release_are_read_past(cluster, installati
 
 
 def test_a_ledger_of_a_later_format_is_never_overwritten(cluster, installation, new_team, rest):
-    team, audited, other = new_team(), new_team(mode="Audit"), new_team()
+    team, audited, other, waiting = new_team(), new_team(mode="Audit"), new_team(), new_team(whenFull="Wait")
     held = team.create().checked()
     team.wait_for_use(pods=1)
-    for each in (team, audited):
+    for each in (team, audited, waiting):
         edit_ledger(each, format=3, reservations={"of": "another shape"})
     later = [team.status(), audited.status()]
 
     rest.delete(path_of(held)).checked()
     team.edit(quota={"gpus": 9})
     installation.start_webhooks(1)
-    refused = team.create()
-    assert (refused.status, "a later release" in refused.message) == (503, True)
+    for refused in (team.create(), waiting.create()):
+        assert (refused.status, "a later release" in refused.message) == (503, True)
     assert (audited.create().ok, other.create().ok) == (True, True)
     other.wait_for_use(pods=1)
     assert [team.status(), audited.status()] == later

@@ -311,3 +311,56 @@ def test_the_commands_show_who_runs_on_whose_quota(cluster, pool, rest):
     assert f"Project {lender.name} has lent: gpus 1" in cluster.admin.gpufence("projects").stdout
     assert "1 of it lent" in lender.create(nodeName="node").message
     assert "and its pods add up to" not in cluster.admin.gpufence("doctor").stdout
+
+
+def fill_annotations(rest, pod):
+    """Up to the API server's limit, so that no record of ours fits."""
+    taken = sum(len(key + value) for key, value in rest.get(path_of(pod))["metadata"]["annotations"].items())
+    rest.patch(path_of(pod), {"metadata": {"annotations": {"a": "x" * (256 * 2**10 - taken - 1)}}}).checked()
+
+
+def test_a_borrower_without_room_for_our_annotations_is_released_and_taken_back_all_the_same(pool, rest):
+    lender, borrower = pool(1, 1)
+    busy = lender.create(**ENDS).checked()
+    wait_for_released(lender, 1)
+    lend(lender, borrower, 0)
+    fill_annotations(rest, borrower.create(name="padded", **LOAN).checked())
+    rest.delete(path_of(busy)).checked()
+    wait_for_loans(lender, 1)
+    lender.create(**ENDS).checked()
+    wait_for_released(lender, 1)
+    assert names_of(borrower.live_pods()) == ["home"]
+
+
+def test_a_loan_whose_release_is_refused_shows_in_every_view(cluster, pool, rest):
+    lender, borrower = pool(1, 1)
+    lend(lender, borrower, 0)
+    with no_updates_to_pods_in(rest, borrower):
+        borrower.create(name="refused", **LOAN).checked()
+        wait_for(lambda: events_of(borrower, "GPUNotReleased"))
+        assert "1 reserved" in cluster.admin.gpufence("projects", "-n", lender.namespace).stdout
+        line = f"Project {lender.name}: reserved as a loan for {borrower.namespace}/refused: gpus 1"
+        assert line in cluster.admin.gpufence("pods", "-A").stdout
+        assert line in cluster.admin.gpufence("doctor").stdout
+        assert "in use 1 of 1 (1 of it lent)" in lender.create(nodeName="node").message
+        bind(rest, "alice", "edit", lender.namespace)
+        theirs = cluster.kubeconfig("alice").gpufence("pods", "-n", lender.namespace).stdout
+        assert ("reserved as a loan in other namespaces: gpus 1" in theirs, "refused" in theirs) == (True, False)
+    wait_for_loans(lender, 1)
+
+
+@contextmanager
+def no_updates_to_pods_in(rest, team):
+    about = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": team.name}}
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["UPDATE"]}
+    checks = [{"expression": f"request.namespace != '{team.namespace}'"}]
+    policy = {"matchConstraints": {"resourceRules": [rule]}, "validations": checks}
+    binding = {"policyName": team.name, "validationActions": ["Deny"]}
+    rest.create(about | {"kind": "ValidatingAdmissionPolicy", "spec": policy}).checked()
+    bound = rest.create(about | {"kind": "ValidatingAdmissionPolicyBinding", "spec": binding}).checked()
+    probe = f"/api/v1/namespaces/{team.namespace}/pods/home?dryRun=All"
+    wait_for(lambda: not rest.patch(probe, {"metadata": {"labels": {"a": "b"}}}).ok)
+    try:
+        yield
+    finally:
+        rest.delete(path_of(bound)).checked()

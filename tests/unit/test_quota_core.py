@@ -55,3 +55,14 @@ def test_a_waiting_consumer_is_not_charged_keeps_its_reservation_and_leaves_no_h
 
 def test_every_refusal_has_a_sentence():
     assert set(refusals.Refusal.__subclasses__()) == describe.registry.keys() - {object}
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [{"matchExpressions": [{"key": "tier", "operator": "Gt", "values": ["1"]}]}, {"matchNames": ["team-*"]}],
+    ids=["an operator", "a field"],
+)
+def test_a_selector_of_a_later_release_selects_nothing_and_the_project_keeps_its_named_namespaces(selector):
+    read = Project.from_object(project(namespaceSelector=selector))
+    assert (read.spec.namespace_selector, read.ignored_fields) == (None, ("spec.namespaceSelector",))
+    assert read.spec.namespaces == ("dev",)

@@ -45,7 +45,7 @@ def reservations_outcome(lines: list[str]) -> Outcome:
     fix = (
         "Something refuses these pods after gpufence has admitted them, such as a ResourceQuota or another webhook. "
         "See `kubectl get events -n NAMESPACE`. Each reservation expires after about a minute. "
-        "If the pod exists and is gated, something refuses its release: see the webhook's log."
+        "If the pod exists and is gated, something refuses its release: see its Events."
     )
     return outcome_of("Reservations without a pod", lines, "warning", fix)
 

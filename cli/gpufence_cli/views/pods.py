@@ -16,6 +16,7 @@ from gpufence.quantities import MIB, format_duration
 from gpufence.quota.dimensions import MEMORY
 from gpufence.quota.gangs import FINDING
 from gpufence.quota.usage import NOTHING
+from gpufence.requests.consumers import may_strand_claims
 from gpufence.requests.models import pinned_model
 from gpufence.requests.pods import read_request
 from gpufence.requests.preemption import is_preemptible, lender_of
@@ -79,13 +80,16 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
     def uses_gpus(pod: Pod) -> bool:
         return pod["metadata"]["uid"] in measured or read_request(pod, state.settings).uses_gpus
 
+    def matters(pod: Pod) -> bool:
+        return uses_gpus(pod) or may_strand_claims(pod)
+
     path = "/api/v1/pods"
-    pods = await if_allowed(live_pods(api, path, keep=uses_gpus)) if everywhere else None
+    pods = await if_allowed(live_pods(api, path, keep=matters)) if everywhere else None
     if pods is None:
         if everywhere:
             hidden.append("pods in other namespaces")
         path = f"/api/v1/namespaces/{api.namespace}/pods"
-        pods = await if_allowed(live_pods(api, path, keep=uses_gpus))
+        pods = await if_allowed(live_pods(api, path, keep=matters))
     if pods is None:
         raise UnhealthyError(f"you may not list pods in namespace {api.namespace}: name one of yours with -n")
     if project and not state.answers and project not in state.projects:
@@ -99,7 +103,7 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
     stranded = await _stranded(api, pods, state)
     entries = [
         entry | {"noNode": stranded.get(pod["metadata"]["uid"])}
-        for pod in pods
+        for pod in filter(uses_gpus, pods)
         if (entry := _entry(pod, measured.get(pod["metadata"]["uid"]), state))
     ]
     entries = [
@@ -120,11 +124,12 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
         for reserved in state.reserved_in(name)
         if user in (None, reserved.user)
     ]
-    live = {pod["metadata"]["uid"] for pod in pods}
+    counted = [record for pod in pods if (record := state.as_counted(pod))]
+    live, stuck = {each.uid for each in counted if each.is_charged}, {each.uid for each in counted if each.is_stuck}
     claims = [
         claim_entry(state.context(claim.namespace).project_name, claim)
         for claim in await read_claims(api, None if everywhere and not hidden else api.namespace)
-        if claim.is_charged and claim.pod_uid not in live
+        if claim.is_charged and claim.pod_uid not in live and not claim.is_stranded(stuck)
     ]
     claims = [each for each in claims if project in (None, each["project"]) and user in (None, each["user"])]
     if not is_for_programs(output):

@@ -34,25 +34,27 @@ def reservation_entry(project: str, reserved: Reserved) -> Json:
         "project": project,
         **{key: name or None for key, name in names.items()},
         "reserved": reserved.amounts.to_json(),
+        "loan": reserved.is_loan,
     }
 
 
 def describe_reservation(entry: Json) -> str:
     amounts = format_amounts(entry["reserved"] | {"pods": 0})
+    reserved = "reserved as a loan" if entry["loan"] else "reserved"
     if entry["namespace"] is None:
-        return f"Project {entry['project']}: reserved in other namespaces: {amounts}"
+        return f"Project {entry['project']}: {reserved} in other namespaces: {amounts}"
     pods = f"{entry['namespace']}/{entry['oldestPod']}"
     if entry["user"]:
         pods = f"{entry['user']}'s {pods}"
     if entry["reserved"]["pods"] > 1:
         pods += f" and {entry['reserved']['pods'] - 1} more"
-    return f"Project {entry['project']}: reserved for {pods}: {amounts}"
+    return f"Project {entry['project']}: {reserved} for {pods}: {amounts}"
 
 
 def print_reservations(entries: list[Json]) -> None:
     for entry in entries:
         say(describe_reservation(entry))
-    if entries:
+    if not all(entry["loan"] for entry in entries):
         say("Reserved pods are being created. If that failed, their quota is free again in about a minute.")
 
 

@@ -72,8 +72,11 @@ def claim_over_quota(claim: Body, context: Context, found: list[Excess], *, coul
     )
 
 
-def use_of(entry_name: str, source: Body) -> ClaimUse | None:
-    """Return the record of one of a pod's claims, given the template or claim that it names."""
+def use_of(entry_name: str, source: Body, *, is_in_use: bool) -> ClaimUse | None:
+    """Return the record of one of a pod's claims, given the template or claim that it names.
+
+    `is_in_use` is false for a claim whose pods are all being deleted, and may no longer be paying for it.
+    """
     request = read_claim(source)
     if request is None or request.unbounded:
         return None
@@ -85,14 +88,14 @@ def use_of(entry_name: str, source: Body) -> ClaimUse | None:
                 "kind": "shared",
                 "uid": source["metadata"]["uid"],
                 "pod_uid": annotations_of(source).get(names.POD_UID_ANNOTATION, "")[:64],
-                "is_allocated": bool((source.get("status") or {}).get("allocation")),
+                "is_allocated": is_in_use and bool((source.get("status") or {}).get("allocation")),
             }
     return ClaimUse.charging(request.charge, **fields)
 
 
 def mark_operations(claim: Json, context: Context, *, requester: str, owner: Pod | None) -> Iterator[Json]:
     """`owner` is the pod that one of MAKERS has made it for."""
-    metering: Metering | None = "in-use" if context.waits and requester != SCHEDULER else None
+    metering: Metering | None = "in-use" if (context.waits or owner) and requester != SCHEDULER else None
     pod_uid, user = None, user_of_pod(cast(Pod, claim), requester=requester, workload=None, settings=context.settings)
     if requester in MAKERS:
         user = annotations_of(owner or {}).get(

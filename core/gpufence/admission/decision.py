@@ -20,6 +20,7 @@ from gpufence.kube.objects import Pod, annotations_of
 from gpufence.quota.dimensions import GPUS
 from gpufence.quota.headroom import Excess, InUse, excesses, excesses_of_each, headroom
 from gpufence.quota.policy import NO_LIMITS, Limits, Policy, Project
+from gpufence.quota.usage import NOTHING
 from gpufence.refusals import (
     MAX_MESSAGES,
     ExclusiveDeclined,
@@ -157,6 +158,11 @@ def _on_its_models(pod: Pod, context: Context) -> Context:
 
 
 def quota_refusal(context: Context, grant: Grant, found: Sequence[Excess], *, could_fit: bool) -> Refusal:
+    if could_fit and context.project and grant.named_claims != NOTHING:
+        # What fills the quota may be a claim that this very pod needs. It may be someone else's, so not perUser.
+        rooms = headroom(context.project, None, InUse())
+        if never := excesses_of_each(rooms, [charge.plus(grant.named_claims) for charge in grant.charges]):
+            found, could_fit = never, False
     units = (each for container in grant.containers for each in container.request.units)
     return QuotaExceeded(
         project=context.project_name,

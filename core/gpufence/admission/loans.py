@@ -9,8 +9,10 @@ from gpufence.api import names
 from gpufence.api.specs import LabelSelector
 from gpufence.kube.objects import Json, Pod, labels_of
 from gpufence.quota.headroom import Excess
+from gpufence.quota.lending import can_count
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import Usage
+from gpufence.requests.consumers import basis_of_grant
 from gpufence.requests.grants import Grant
 from gpufence.requests.preemption import is_preemptible
 from gpufence.text import quoted
@@ -27,6 +29,7 @@ def could_borrow(pod: Pod, grant: Grant, charge: Usage, project: Project, lender
     return lenders is None or any(
         charge.is_within(each.quota)
         and charge.is_within(each.most_lent)
+        and can_count(each, basis_of_grant(grant, mutated=True), home=project)
         and could_lend_a_model(pod, charge, project, each)
         for each in lenders
     )

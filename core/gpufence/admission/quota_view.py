@@ -101,7 +101,7 @@ class QuotaView(BaseModel):
             lent=self.lent,
             promised=self.promised,
             held=total(Usage.from_json(hold["held"]) for hold in self.holds if hold["user"] != self.user),
-            reserved=total(each.amounts for each in self.reserved),
+            reserved=total(each.amounts for each in self.reserved if not each.is_loan),
             reserved_by_user=total(each.amounts for each in self.reserved if each.user == self.user),
         )
 
@@ -152,8 +152,11 @@ def query_pod(namespace: str, constraints: Json | None = None, *, query: str = S
 
 def _named_only_in(namespace: str, reserved: Sequence[Reserved]) -> list[Reserved]:
     own = [each for each in reserved if each.namespace == namespace]
-    elsewhere = total(each.amounts for each in reserved if each.namespace != namespace)
-    return own if elsewhere == NOTHING else [*own, Reserved(elsewhere)]
+    for is_loan in (False, True):
+        elsewhere = total(each.amounts for each in reserved if each.namespace != namespace and each.is_loan == is_loan)
+        if elsewhere != NOTHING:
+            own.append(Reserved(elsewhere, is_loan=is_loan))
+    return own
 
 
 def _kinds_of(nodes: Iterable[KnownNode], models: Sequence[GpuModel]) -> list[NodeKind]:

@@ -25,7 +25,9 @@ def read_spec(model: type[Spec], body: Json) -> tuple[Spec, tuple[str, ...]]:
         try:
             return model.model_validate(spec), tuple(sorted(ignored))
         except ValidationError as error:
-            unknown = [each["loc"] for each in error.errors() if each["type"] in _FROM_A_LATER_RELEASE]
+            found = (each["loc"] for each in error.errors() if each["type"] in _FROM_A_LATER_RELEASE)
+            # Without one of its parts, a selector would match more namespaces.
+            unknown = {location[:1] if location[0] == "namespaceSelector" else location for location in found}
             if not unknown:
                 name = "/".join(filter(None, map(body.get("metadata", {}).get, ("namespace", "name"))))
                 where = _path(error.errors()[0]["loc"])

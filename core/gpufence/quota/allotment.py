@@ -68,7 +68,9 @@ def preempt(
 ) -> Preemptions:
     """For a ledger that allot has returned. Preemptor says what the other two are."""
     project, ledger = member
-    needs_room = ledger.line.pods if project.waits else ledger.lent != NOTHING
+    # A choice of a later release reads as Refuse, but may be a way to wait.
+    recalls = ledger.lent != NOTHING and "spec.whenFull" not in project.ignored_fields
+    needs_room = ledger.line.pods if project.waits else recalls
     if not needs_room or moment.is_audit(project):
         return Preemptions()
     charged = moment.charged_to(member)

@@ -12,7 +12,7 @@ In a project that lists models, the same is also charged to the model that it wa
 from typing import NamedTuple
 
 from gpufence.quantities import MAX_CONTAINER_MIB, MIN_CONTAINER_MIB
-from gpufence.quota.dimensions import EXCLUSIVE_GPUS, MEMORY, THREADS
+from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS, MEMORY, THREADS, Dimension
 from gpufence.quota.models import NO_LABELS, GpuModel, Labels, model_named
 from gpufence.quota.policy import Project
 from gpufence.quota.usage import NOTHING, Usage
@@ -88,19 +88,22 @@ class ChargeBasis(NamedTuple):
 
     def _for_lack_of_caps(self, project: Project) -> Usage:
         # A whole GPU has no caps. But where the project allows none, it must weigh on the quota that there is.
-        if self._holds_whole_gpus(project) and not project.forbids_whole_gpus:
+        model = self.model_in(project)
+        if self._holds_whole_gpus(project) and not project.forbids_whole_gpus_on(model):
             return NOTHING
-        memory_mib = self.gpus_without_memory * _uncapped_memory_mib(project, self.share_mib)
+        memory_mib = self.gpus_without_memory * _uncapped_memory_mib(project, model, self.share_mib)
         threads = self.gpus_without_threads * _uncapped_threads(project, self.share_threads)
         return Usage({MEMORY: memory_mib, THREADS: threads})
 
 
-def _uncapped_memory_mib(project: Project, share_mib: int) -> int:
+def _uncapped_memory_mib(project: Project, model: GpuModel | None, share_mib: int) -> int:
     """For one GPU: the project's ceiling, else what its node gives it, else an even part of the quota."""
     spec = project.spec
     if not spec.per_container.memory and MEMORY not in project.limited:
         return 0
-    if spec.quota.memory:
+    if model and (models_mib := project.quota.get(Dimension(MEMORY.resource, model.name))):
+        even_part = models_mib // (project.quota.get(Dimension(GPUS.resource, model.name)) or spec.quota.gpus)
+    elif spec.quota.memory:
         even_part = spec.quota.memory // spec.quota.gpus
     else:
         even_part = spec.per_user.memory // (spec.per_user.gpus or 1)

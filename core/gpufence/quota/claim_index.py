@@ -7,7 +7,7 @@ the claims that only their use charges, and those count even if the claim has no
 """
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Set
 from typing import NamedTuple
 
 from gpufence.quota.consumers import Consumer, SharedClaim
@@ -26,6 +26,12 @@ class Claim(NamedTuple):
     """The pod that was charged for it, if any."""
     is_charged: bool
     """Whatever pods there are, but for that one."""
+    kept_by: frozenset[str] = frozenset()
+    """The UIDs of the pods that use it, if it would end with them."""
+
+    def is_stranded(self, stuck_pods: Set[str]) -> bool:
+        """Kubernetes frees no claim of a pod that is stuck Terminating."""
+        return bool(self.kept_by) and self.kept_by <= stuck_pods
 
 
 class ClaimIndex:
@@ -36,6 +42,7 @@ class ClaimIndex:
         self._charged: defaultdict[str, dict[str, Claim]] = defaultdict(dict)
         self._sharers: defaultdict[str, dict[str, Consumer]] = defaultdict(dict)
         self._owners: set[str] = set()
+        self._stuck_pods: set[str] = set()
 
     def get(self, namespace: str, name: str) -> Claim | None:
         return self._claims.get((namespace, name))
@@ -52,7 +59,10 @@ class ClaimIndex:
     def observe_pod(self, old: Consumer | None, new: Consumer | None) -> None:
         if old is not None:
             self._owners.discard(old.uid)
+            self._stuck_pods.discard(old.uid)
             self._sharers.get(old.namespace, {}).pop(old.uid, None)
+        if new is not None and new.is_stuck:
+            self._stuck_pods.add(new.uid)
         if new is not None and new.is_charged:
             if new.shape.owns_claims:
                 self._owners.add(new.uid)
@@ -70,7 +80,7 @@ class ClaimIndex:
                 if shared.pod_uid not in self._owners:
                     charges[shared.uid] = shared.charge, pod.shape.user
         for claim in self._charged.get(namespace, {}).values():
-            if claim.pod_uid not in self._owners:
+            if claim.pod_uid not in self._owners and not claim.is_stranded(self._stuck_pods):
                 charges.setdefault(claim.uid, (claim.charge, claim.user))
         return charges
 

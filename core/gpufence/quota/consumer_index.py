@@ -15,7 +15,7 @@ from gpufence.quota.ledger import Reservation
 from gpufence.quota.models import ModelFinder, allowed_by
 from gpufence.quota.policy import Project
 from gpufence.quota.preemptible_index import PreemptibleIndex, is_borrowed
-from gpufence.quota.usage import NOTHING, Usage, total
+from gpufence.quota.usage import NOTHING, Usage
 from gpufence.quota.waiting_index import WaitingIndex
 
 _TOMBSTONE_SECONDS = 120
@@ -141,11 +141,11 @@ class ConsumerIndex:
                     endless = endless.plus(charge)
                 if shape.basis.is_uncapped(project):
                     uncapped += count
-        lent = total(
-            shape.basis.charge(project).times(count)
-            for (namespace, shape), count in self.preemptible.lent_by(project.name).items()
-            if namespace not in namespaces
-        )
+        lent = NOTHING
+        for (namespace, shape), count in self.preemptible.lent_by(project.name).items():
+            if namespace not in namespaces:
+                lent = lent.plus(shape.basis.charge(project).times(count))
+                uncapped += count if shape.basis.is_uncapped(project) else 0
         return Tally(used, uncapped, users, endless, lent, borrowed)
 
     def _claim_named_by(self, reservation: Reservation) -> Claim | None:

@@ -89,6 +89,8 @@ class Consumer(NamedTuple):
     preempted_at: float | None = None
     node_selector: Labels = NO_LABELS
     """Only once it has been released."""
+    is_stuck: bool = False
+    """It counts as ended, though no kubelet has said so."""
 
     @property
     def reference(self) -> PodReference:
@@ -125,8 +127,9 @@ class Consumer(NamedTuple):
             labels = {**node_labels, **dict(self.node_selector)}
             basis = basis._replace(node_labels=frozenset((key, labels[key]) for key in model_keys if key in labels))
         shape = interned(self.shape._replace(basis=basis))
-        state = State.ENDED if is_stuck(self.grace_end, node_ready=node_ready, now=now) else self.state
-        return self if (shape, state) == (self.shape, self.state) else self._replace(shape=shape, state=state)
+        if self.state is not State.ENDED and is_stuck(self.grace_end, node_ready=node_ready, now=now):
+            return self._replace(shape=shape, state=State.ENDED, is_stuck=True)
+        return self if shape == self.shape else self._replace(shape=shape)
 
 
 @lru_cache(maxsize=4096)

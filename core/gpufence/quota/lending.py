@@ -7,6 +7,7 @@ counted in both for a moment, and never in neither.
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 
+from gpufence.quota.charges import ChargeBasis
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.dimensions import GPUS, MEMORY, THREADS
 from gpufence.quota.lanes import Lane
@@ -83,7 +84,7 @@ def new_loans(lender: Project, ledger: Ledger, line: Line, borrowers: Iterable[B
 
 def _loan_for(lane: Lane, borrower: Borrower, lender: Project, line: Line, lent: Usage) -> list[Reservation]:
     """Return a grant for each pod of a lane's head, or none."""
-    if not all(can_count(lender, pod, home=borrower.project) for pod in lane.head):
+    if not all(can_count(lender, pod.shape.basis, home=borrower.project) for pod in lane.head):
         return []
     for model in borrower.models_for(lane, lender):
         grants = [
@@ -96,9 +97,11 @@ def _loan_for(lane: Lane, borrower: Borrower, lender: Project, line: Line, lent:
     return []
 
 
-def can_count(lender: Project, pod: Consumer, *, home: Project) -> bool:
-    """A pod was placed by its own project's rules. Those may let a share land on a whole GPU that the lender limits."""
-    basis = pod.shape.basis
+def can_count(lender: Project, basis: ChargeBasis, *, home: Project) -> bool:
+    """A pod was capped and placed by its own project's rules. Those may let it take any memory, or let a share land
+    on a whole GPU, where the lender limits that."""
+    if basis.gpus_without_memory and any(each.on_any_model == MEMORY for each in (*lender.quota, *lender.most_lent)):
+        return False
     if not basis.shares or not lender.limits_whole_gpus or home.limits_whole_gpus:
         return True
     is_capped = bool(basis.stated[MEMORY] or basis.stated[THREADS])

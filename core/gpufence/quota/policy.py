@@ -118,6 +118,10 @@ class Project:
     def forbids_whole_gpus(self) -> bool:
         return self.quota.get(EXCLUSIVE_GPUS) == 0
 
+    def forbids_whole_gpus_on(self, model: GpuModel | None) -> bool:
+        on_model = self.quota.get(Dimension(EXCLUSIVE_GPUS.resource, model.name)) if model else None
+        return self.forbids_whole_gpus or on_model == 0
+
     @cached_property
     def puts_shares_on_whole_gpus(self) -> bool:
         """Whether its admin has chosen that a capped pod counts as a share even on a GPU of its own."""

@@ -1,5 +1,6 @@
 """Open reservations as people see them: the quota that is taken by pods which no list shows yet."""
 
+from itertools import chain
 from typing import NamedTuple
 
 from gpufence.quota.codec import EncodedUsage
@@ -15,12 +16,17 @@ class Reserved(NamedTuple):
     namespace: str = ""
     user: str = ""
     oldest_pod: str = ""
+    is_loan: bool = False
+    """For another project's pods, which are still gated."""
 
 
 def reserved_in(ledger: Ledger | None, project: Project) -> list[Reserved]:
-    groups: dict[tuple[str, str], Reserved] = {}
-    for reservation, amounts in Batch(ledger, project).reserved if ledger else ():
-        key = reservation.namespace, reservation.user
-        group = groups.get(key, Reserved(NOTHING, *key, oldest_pod=reservation.name))
+    if ledger is None:
+        return []
+    own = ((reservation, amounts, False) for reservation, amounts in Batch(ledger, project).reserved)
+    groups: dict[tuple[str, str, bool], Reserved] = {}
+    for reservation, amounts, is_loan in chain(own, ((loan, loan.charge, True) for loan in ledger.loans)):
+        key = reservation.namespace, reservation.user, is_loan
+        group = groups.get(key, Reserved(NOTHING, reservation.namespace, reservation.user, reservation.name, is_loan))
         groups[key] = group._replace(amounts=group.amounts.plus(amounts))
     return list(groups.values())

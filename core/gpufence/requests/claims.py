@@ -94,7 +94,14 @@ def claim_record(body: Body) -> Claim | None:
         case _:
             is_charged = True
     user = bounded_name(annotations.get(names.USER_ANNOTATION, ""))
-    return Claim(metadata["uid"], metadata["namespace"], metadata["name"], request.charge, user, pod_uid, is_charged)
+    kept_by = frozenset(each["uid"] for each in status.get("reservedFor") or () if ends_with_its_pods(body))
+    identity = metadata["uid"], metadata["namespace"], metadata["name"]
+    return Claim(*identity, request.charge, user, pod_uid, is_charged, kept_by)
+
+
+def ends_with_its_pods(claim: Body) -> bool:
+    """Whether its charge does. Any other is charged for as long as its creator keeps it."""
+    return names.METERING_LABEL in labels_of(claim) or "deletionTimestamp" in claim["metadata"]
 
 
 def _gpu_options(request: Json) -> Iterator[Json]:

@@ -21,8 +21,9 @@ from gpufence.quota.consumers import Consumer, Membership, Shape, SharedClaim, S
 from gpufence.quota.dimensions import GPUS, MEMORY, THREADS
 from gpufence.quota.models import NO_LABELS, Labels
 from gpufence.quota.policy import NO_LIMITS
+from gpufence.quota.usage import NOTHING
 from gpufence.requests.gangs import gang_of
-from gpufence.requests.grants import ContainerGrant, charge_of, resolve
+from gpufence.requests.grants import ContainerGrant, Grant, charge_of, resolve
 from gpufence.requests.models import needs_of, pinned_model, wanted_model
 from gpufence.requests.pods import GpuRequest, read_request
 from gpufence.requests.preemption import is_preemptible, lender_of
@@ -40,7 +41,7 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
     if metadata["namespace"] in settings.exempt and not is_gated:
         return None
     if not (request := read_request(pod, settings)).uses_gpus and not is_gated:
-        return None
+        return _with_late_claims(pod) if may_strand_claims(pod) else None
     basis = basis_of(pod, request)
     shape = Shape(
         basis if is_gated else basis._replace(model=pinned_model(pod)),
@@ -80,6 +81,18 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
     )
 
 
+def may_strand_claims(pod: Pod) -> bool:
+    """Even one that records none may have got a GPU claim since. Should it get stuck, that claim must be let go."""
+    return bool(pod["spec"].get("resourceClaims")) and "deletionTimestamp" in pod["metadata"]
+
+
+def _with_late_claims(pod: Pod) -> Consumer:
+    """Itself, it is charged nothing."""
+    metadata, shape = pod["metadata"], Shape(ChargeBasis(NOTHING, 0, 0, 0, mutated=True), user="")
+    state, node = State.ENDED if has_ended(pod) else State.ADMITTED, pod["spec"].get("nodeName", "")
+    return Consumer(metadata["uid"], metadata["namespace"], metadata["name"], shape, state, node, grace_end_of(pod))
+
+
 def _node_selector_of(pod: Pod) -> Labels:
     """One that is too long to keep leaves the pod's model to its label and its node."""
     selector = pod["spec"].get("nodeSelector") or {}
@@ -108,7 +121,10 @@ def _time_in(pod: Pod, annotation: str) -> float | None:
 
 
 def basis_of(pod: Pod, request: GpuRequest) -> ChargeBasis:
-    grant = resolve(request, NO_LIMITS)
+    return basis_of_grant(resolve(request, NO_LIMITS), mutated=_was_mutated(pod, request))
+
+
+def basis_of_grant(grant: Grant, *, mutated: bool) -> ChargeBasis:
     # Charging 1 for each amount that is missing counts those GPUs, by the same rule for init containers.
     missing = charge_of(
         [
@@ -121,7 +137,6 @@ def basis_of(pod: Pod, request: GpuRequest) -> ChargeBasis:
         ],
         exclusive=False,
     )
-    mutated = _was_mutated(pod, request)
     return ChargeBasis(
         grant.charge, missing[GPUS], missing[MEMORY], missing[THREADS], mutated, named_claims=grant.named_claims
     )

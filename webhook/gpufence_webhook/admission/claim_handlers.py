@@ -1,9 +1,9 @@
 """The reviews of claims, and the reads behind a pod's record of its own.
 
 A claim is paid for in one of three ways, and its mutation says which: by the pod that it was made for; while it is in
-use, in a project that waits; or from its creation. Whatever a user swaps in between, no claim gets a device without
-passing the ledger: the last chance is the scheduler's write of its allocation. That write can carry no ticket, so it is
-judged in mutation, and validation only looks that this was done.
+use, in a project that waits or for a pod that did not record it; or from its creation. Whatever a user swaps in
+between, no claim gets a device without passing the ledger: the last chance is the scheduler's write of its allocation.
+That write can carry no ticket, so it is judged in mutation, and validation only looks that this was done.
 """
 
 import asyncio
@@ -28,6 +28,9 @@ from gpufence.requests.templates import Template, templates_named_by
 from gpufence_webhook.admission.reserving import Reservations
 from gpufence_webhook.admission.reviews import Answer, Review, answer_with
 from gpufence_webhook.cache.policies import PolicyCache
+
+# The latest to get a claim. If these are all being deleted, a new pod reserves the claim's quota afresh.
+_MAX_CONSUMERS_READ = 8
 
 
 class ClaimHandlers:
@@ -142,11 +145,28 @@ class ClaimHandlers:
             template or entry.get("resourceClaimName"),
         )
         # The API server has not validated the pod yet, and the name goes into a path.
-        if name and OBJECT_NAME.fullmatch(name):
-            with suppress(ApiError, QuantityError):
-                source = await self._api.get(f"{names.DRA_PATH}/namespaces/{namespace}/{resource}/{name}")
-                return claims.use_of(_name_of(entry), source)
+        if not name or not OBJECT_NAME.fullmatch(name):
+            return _unknown(entry)
+        try:
+            source = await self._api.get(f"{names.DRA_PATH}/namespaces/{namespace}/{resource}/{name}")
+            is_in_use = names.METERING_LABEL in labels_of(source) and await self._is_in_use(source)
+            return claims.use_of(_name_of(entry), source, is_in_use=is_in_use)
+        except ApiError as error:
+            # Where an unknown claim is refused, the pod's author must not be told that this one is missing.
+            project = self._policies.context(namespace).project
+            if error.status != 404 and project and (project.models or project.spec.hard_memory_limit):
+                raise
+        except QuantityError:
+            pass
         return _unknown(entry)
+
+    async def _is_in_use(self, claim: Json) -> bool:
+        consumers = (claim.get("status") or {}).get("reservedFor") or []
+        for consumer in reversed(consumers[-_MAX_CONSUMERS_READ:]):
+            pod = await self._pod(claim["metadata"]["namespace"], consumer)
+            if pod is not None and "deletionTimestamp" not in pod["metadata"]:
+                return True
+        return False
 
     async def _owner_of(self, review: Review) -> Pod | None:
         owners = (each for each in review.body["metadata"].get("ownerReferences") or () if each["kind"] == "Pod")

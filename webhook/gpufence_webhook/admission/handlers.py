@@ -45,7 +45,7 @@ from gpufence_webhook.cache.nodes import NodeCache
 from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.cache.resource_quotas import ResourceQuotaCache
 from gpufence_webhook.cache.shared_read import SharedRead
-from gpufence_webhook.ledger.writer import LedgerWriter
+from gpufence_webhook.ledger.writer import LaterFormatError, LedgerWriter
 
 _UID_LENGTH = 36
 WORKLOAD_KINDS = {kind for _, kind in workloads.TEMPLATE_PATHS}
@@ -217,6 +217,8 @@ class Handlers:
             return answer_with(verdict, context)
 
     def _joins_the_line(self, context: Context) -> Verdict:
+        if (stored := self._policies.projects.get(context.project_name)) and stored.has_later_ledger:
+            raise LaterFormatError(context.project_name)
         ledger = self._ledger_of(context)
         if ledger and is_full(ledger.line, context.user or "", max_pods=context.settings.max_waiting_pods):
             return Verdict(

@@ -7,6 +7,7 @@ An eviction that is refused is never forced: the pod is left out of the choice f
 
 import asyncio
 import math
+import re
 import time
 from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime
@@ -29,12 +30,15 @@ from gpufence.quota.preemption import FINDING, Preemption, Reason, unfinished
 from gpufence.quota.usage import NOTHING, Usage
 from gpufence_webhook.cache.policies import PolicyCache, StoredProject
 from gpufence_webhook.controllers.accountant import Accountant
+from gpufence_webhook.controllers.protected_pods import FIRST_SECONDS, protected_pods
 from gpufence_webhook.metrics import Metrics
 
 _PAUSE_SECONDS = 0.1
-_PROTECTED_SECONDS = 10
+# As long as the API server keeps one by default.
+_EVENT_SECONDS = 3600
 # The API server's clock, which minRuntime is on, can be set forward.
 _MAX_WAIT_SECONDS = 30
+_TOO_LARGE = re.compile("request is too large|message larger than max")
 
 log = structlog.get_logger()
 
@@ -52,9 +56,9 @@ class Preempter:
         self._metrics = metrics
         self._leads = leads
         self._controller = Controller("preemption", self._reconcile, workers=4, pause_seconds=_PAUSE_SECONDS)
-        self._finisher = Controller("unfinished preemptions", self._finish, max_backoff_seconds=_PROTECTED_SECONDS)
-        self._protected: TTLCache[str, str] = TTLCache(math.inf, _PROTECTED_SECONDS, timer=time.monotonic)
-        """Why each pod's eviction was refused, by its UID."""
+        self._finisher = Controller("unfinished preemptions", self._finish, max_backoff_seconds=FIRST_SECONDS)
+        self._protected = protected_pods()
+        self._told: TTLCache[tuple[str, str], bool] = TTLCache(math.inf, _EVENT_SECONDS, timer=time.monotonic)
         self._in_hand: set[str] = set()
         self._findings: dict[str, list[tuple[str, ...]]] = {}
 
@@ -101,7 +105,7 @@ class Preempter:
             await self._preempt(chosen.wanted, project)
             return 0
         await self._report(project, chosen.blocked)
-        again = _PROTECTED_SECONDS if chosen.blocked else math.inf
+        again = FIRST_SECONDS if chosen.blocked else math.inf
         again = min(again, max(0, chosen.again_at - self._api.clock.now()))
         return None if again == math.inf else min(again, _MAX_WAIT_SECONDS)
 
@@ -157,10 +161,16 @@ class Preempter:
         for pod in pods:
             if pod.uid not in self._in_hand and pod.uid not in self._protected:
                 await self._evict(pod)
-        return _PROTECTED_SECONDS if pods else None
+        return FIRST_SECONDS if pods else None
 
     async def _mark(self, pod: Consumer, at: str | None) -> None:
-        marked = await patch_pod(self._api, pod.reference, {"annotations": {names.PREEMPTED_AT_ANNOTATION: at}})
+        try:
+            marked = await patch_pod(self._api, pod.reference, {"annotations": {names.PREEMPTED_AT_ANNOTATION: at}})
+        except ApiError as error:
+            # A pod that takes no mark, such as one whose annotations are full, must not keep its quota by that.
+            if error.status in (400, 403, 413, 422) or _TOO_LARGE.search(str(error)):
+                return
+            raise
         if marked is not None:
             # The next choice must not wait for the watch to know of it.
             self._pods.informer.offer(marked)
@@ -184,12 +194,15 @@ class Preempter:
         return True
 
     async def _tell(self, pod: Consumer, *, reason: str, message: str) -> None:
+        if (pod.uid, reason) in self._told:
+            return
         try:
             await post_event(self._api, pod.reference, reason=reason, message=message, identity=reason)
         except ApiError as error:
             # A namespace that takes no Events, by its ResourceQuota or as it is deleted, must not keep a loan by that.
             if error.status != 403:
                 raise
+        self._told[pod.uid, reason] = True
 
     async def _report(self, project: str, blocked: Sequence[Preemption]) -> None:
         if not blocked and project not in self._findings:

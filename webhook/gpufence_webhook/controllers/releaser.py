@@ -8,6 +8,7 @@ for a deposed leader to finish one that its successor is finishing too.
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from gpufence.kube.conditions import lease_timestamp
 from gpufence.kube.controller import Controller
 from gpufence.kube.errors import ApiError
 from gpufence.kube.events import post_event
+from gpufence.kube.eviction import evict
 from gpufence.kube.gates import patch_pod, remove_gate, remove_gate_with
 from gpufence.kube.informer import Informer
 from gpufence.kube.objects import labels_of
@@ -33,6 +35,7 @@ from gpufence_webhook.metrics import Metrics
 _WORKERS = 16
 # A project or a webhook configuration that is being replaced is gone for a moment.
 _GONE_SECONDS = 5
+_STUCK_SECONDS = 60
 _CONFLICT = "the object has been modified"
 log = structlog.get_logger()
 
@@ -70,6 +73,8 @@ class Releaser:
         )
         self._released: set[str] = set()
         """The UIDs of pods whose gate is gone, until the watch says so too."""
+        self._failing_since: dict[str, float] = {}
+        """By the UID of a pod that holds a lender's quota, and that we may not change."""
         self._abandoned_at: dict[str, float] = {}
         self._given_up: set[str] = set()
         """The namespaces that a live read has shown to be abandoned."""
@@ -99,6 +104,8 @@ class Releaser:
     def _pod_changed(self, old: Consumer | None, new: Consumer | None) -> None:
         if old and not (new and new.uid == old.uid and new.is_waiting):
             self._released.discard(old.uid)
+        if old and not (new and (new.uid, new.state, new.shape.lender) == (old.uid, old.state, old.shape.lender)):
+            self._failing_since.pop(old.uid, None)
         if new and (new.is_waiting or new.shape.lender) and self._grant_for(new):
             self._releases.queue.add(new.reference)
         if new and new.is_waiting and self._is_abandoned(new.namespace):
@@ -109,11 +116,35 @@ class Releaser:
         if pod is None or pod.uid != reference.uid or pod.uid in self._released:
             return
         grant = self._grant_for(pod)
+        try:
+            await self._carry_out(pod, grant)
+        except ApiError as error:
+            lender = pod.shape.lender or (grant.lender if grant else "")
+            if lender and error.status and _CONFLICT not in str(error):
+                await self._end_a_stuck_loan(pod, lender)
+            raise
+
+    async def _end_a_stuck_loan(self, pod: Consumer, lender: str) -> None:
+        """Preemption waits for a pod that is being released or moved home. Its lender must not do so for ever."""
+        since, stored = self._failing_since.setdefault(pod.uid, time.monotonic()), self._policies.projects.get(lender)
+        if time.monotonic() - since < _STUCK_SECONDS or stored is None or stored.ledger is None or not self._leads():
+            return
+        is_safe = pod.is_charged and self._api.clock.now() < pod.charged_since + stored.project.spec.lending.min_runtime
+        if not is_safe and (stored.ledger.line.pods or not stored.project.waits):
+            message = (
+                f'This pod is preemptible, and is evicted: project "{lender}" needs the GPU quota that it has lent, '
+                "and gpufence's changes to the pod are refused."
+            )
+            with suppress(ApiError):
+                await post_event(self._api, pod.reference, reason="GPUPreempted", message=message, identity="stuck")
+            await evict(self._api, pod.reference)
+
+    async def _carry_out(self, pod: Consumer, grant: _Grant | None) -> None:
         if pod.is_waiting:
             if grant or (pod.namespace in self._given_up and self._is_abandoned(pod.namespace) and self._leads()):
                 await self._let_go(pod, grant)
         elif grant and not grant.lender and pod.is_charged and pod.shape.lender:
-            await patch_pod(self._api, reference, {"labels": _labels_for(grant)})
+            await patch_pod(self._api, pod.reference, {"labels": _labels_for(grant)})
 
     async def _let_go(self, pod: Consumer, grant: _Grant | None) -> None:
         now = self._api.clock.now()
@@ -134,9 +165,17 @@ class Releaser:
             self._released.add(pod.uid)
 
     async def _remove_gate(self, pod: Consumer, grant: _Grant | None, *, now: float) -> bool:
-        stamp = None
         if pod.membership or pod.shape.is_preemptible:
             stamp = {names.RELEASED_AT_ANNOTATION: lease_timestamp(datetime.fromtimestamp(now, UTC))}
+            try:
+                return await self._patch_gate(pod, grant, stamp)
+            except ApiError as error:
+                # Its author has left no room for the stamp. Its minRuntime then runs from its creation.
+                if error.status != 422 or "metadata.annotations" not in str(error):
+                    raise
+        return await self._patch_gate(pod, grant, None)
+
+    async def _patch_gate(self, pod: Consumer, grant: _Grant | None, stamp: dict[str, str] | None) -> bool:
         if grant is None or not (grant.lender or grant.model):
             return await remove_gate(self._api, pod.reference, names.QUOTA_GATE, annotations=stamp)
         # Were it released by another grant meanwhile, this one would have retired, and the label would overdraw it.

@@ -1,0 +1,114 @@
+"""Claims whose pods are stuck, cannot fit, or cannot be read."""
+
+import itertools
+import json
+
+import pytest
+
+from devtools.local.dra import device_classes
+from devtools.local.rest import path_of
+from devtools.waiting import wait_for
+from gpufence.api import names
+from tests.builders import container
+from tests.claims import claim, claims_in, share, using, whole
+from tests.models import model
+from tests.rights import without_right
+
+DRA = True
+_numbers = itertools.count(100_000)
+
+
+@pytest.fixture
+def node(rest):
+    """With one GPU and no kubelet, so that nothing completes a pod's deletion."""
+    for device_class in device_classes():
+        rest.apply(device_class).checked()
+    name = f"node-{next(_numbers)}"
+    status = {"allocatable": {"pods": "10"}, "conditions": [{"type": "Ready", "status": "True"}]}
+    metadata = {"name": name, "labels": {"name": name}}
+    rest.create({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status}).checked()
+    pool = {"name": name, "generation": 1, "resourceSliceCount": 1}
+    devices = [{"name": "gpu-0", "attributes": {"type": {"string": "gpu"}}}]
+    spec = {"driver": names.DRA_DRIVER, "nodeName": name, "pool": pool, "devices": devices}
+    rest.create(
+        {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": metadata, "spec": spec}
+    ).checked()
+    return name
+
+
+def create_on(node, team, source, **fields):
+    anywhere = [{"operator": "Exists"}]
+    fields |= {"nodeSelector": {"name": node}, "tolerations": anywhere, "terminationGracePeriodSeconds": 1}
+    return team.create(**using(source), **fields).checked()
+
+
+def lose(node, team, pods):
+    wait_for(lambda: all(team.rest.get(path_of(pod))["spec"].get("nodeName") for pod in pods))
+    team.wait_for_use(gpus=1)
+    conditions = [{"type": "Ready", "status": "Unknown"}]
+    team.rest.patch(f"/api/v1/nodes/{node}/status", {"status": {"conditions": conditions}}).checked()
+    for pod in pods:
+        team.rest.delete(path_of(pod)).checked()
+
+
+@pytest.mark.parametrize("comes_late", [False, True], ids=["before its pod", "after its pod"])
+@pytest.mark.parametrize(("when_full", "template"), [("Wait", False), ("Wait", True), ("Refuse", True)])
+def test_a_claim_is_not_charged_for_pods_that_are_stuck_on_a_dead_node(
+    cluster, new_team, node, rest, when_full, template, comes_late
+):
+    team = new_team(quota={"gpus": 1}, whenFull=when_full, holdAfterStop="1s")
+    source = claim(whole(), namespace=team.namespace, template=template)
+    if not comes_late:
+        rest.create(source).checked()
+    pod = create_on(node, team, source)
+    if comes_late:
+        rest.create(source).checked()
+    lose(node, team, [pod])
+    team.wait_for_use(gpus=0, seconds=15)
+    assert claims_in(team)[0]["status"]["allocation"]
+    assert "charged by itself" not in cluster.admin.gpufence("pods", "-n", team.namespace).stdout
+    checks = json.loads(cluster.admin.gpufence("doctor", "-o", "json").stdout)["checks"]
+    assert team.name not in str([each for each in checks if each["check"] == "Ledgers against a recount"])
+
+    # It has not been freed for a pod that names it, which needs quota again.
+    wait_for(lambda: team.create(nodeName=node).ok)
+    heir = team.create(**using({"kind": "ResourceClaim"} | claims_in(team)[0]), nodeName=node)
+    assert (heir.status, "in use 1 of 1" in heir.message) == (403, True)
+
+
+def test_a_claim_made_by_itself_is_charged_until_it_is_deleted_though_a_stuck_pod_keeps_it(new_team, node, rest):
+    team = new_team(quota={"gpus": 1})
+    source = rest.create(claim(whole(), namespace=team.namespace)).checked()
+    lose(node, team, [create_on(node, team, source)])
+    team.wait_for_use(gpus=1, pods=0, seconds=15)
+    rest.delete(path_of(source)).checked()
+    team.wait_for_use(gpus=0)
+    assert len(claims_in(team)) == 1
+
+
+def test_one_pod_that_is_not_stuck_keeps_a_claim_charged(new_team, node, rest):
+    team = new_team(quota={"gpus": 1}, whenFull="Wait")
+    source = rest.create(claim(whole(), namespace=team.namespace)).checked()
+    stuck, staying = (create_on(node, team, source) for _ in range(2))
+    wait_for(lambda: rest.get(path_of(staying))["spec"].get("nodeName"))
+    lose(node, team, [stuck])
+    team.wait_for_use(gpus=1, pods=1, seconds=15)
+    assert team.create(**using(source), nodeName=node).ok
+
+
+def test_a_pod_whose_own_claim_fills_the_quota_is_not_told_to_wait(new_team, rest):
+    team = new_team(quota={"gpus": 2})
+    fields = using(rest.create(claim(whole(count=2), namespace=team.namespace)).checked())
+    assert team.create(**fields, dry_run=True).ok
+    fields["containers"].append(container("second"))
+    never, for_now = team.create(**fields), team.create()
+    assert [(each.status, "exceeded quota" in each.message) for each in (never, for_now)] == [(403, False), (403, True)]
+
+
+def test_a_template_that_cannot_be_read_is_not_said_to_be_missing(installation, new_team, rest):
+    teams = [new_team(hardMemoryLimit=True), new_team(models=[model("h100")]), new_team()]
+    sources = [rest.create(claim(share("1Gi"), namespace=each.namespace, template=True)).checked() for each in teams]
+    with without_right(installation, "resourceclaimtemplates", ("GET", path_of(sources[0]))):
+        statuses = [team.create(**using(source)).status for team, source in zip(teams, sources, strict=True)]
+    # Elsewhere it may not be for GPUs at all, and if it is, its claim is charged by itself.
+    assert statuses == [503, 503, 201]
