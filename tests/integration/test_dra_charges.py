@@ -38,7 +38,7 @@ def node(rest):
 
 def create_on(node, team, source, **fields):
     anywhere = [{"operator": "Exists"}]
-    fields |= {"nodeSelector": {"name": node}, "tolerations": anywhere, "terminationGracePeriodSeconds": 1}
+    fields = {"nodeSelector": {"name": node}, "tolerations": anywhere, "terminationGracePeriodSeconds": 1} | fields
     return team.create(**using(source), **fields).checked()
 
 
@@ -94,6 +94,33 @@ def test_one_pod_that_is_not_stuck_keeps_a_claim_charged(new_team, node, rest):
     lose(node, team, [stuck])
     team.wait_for_use(gpus=1, pods=1, seconds=15)
     assert team.create(**using(source), nodeName=node).ok
+
+
+def test_so_does_a_pod_that_came_before_the_claim_and_would_not_pay_for_it(new_team, node, rest):
+    team = new_team(quota={"gpus": 1}, whenFull="Wait")
+    source = claim(whole(), namespace=team.namespace)
+    early = create_on(node, team, source, schedulingGates=[{"name": "example.com/later"}])
+    rest.create(source).checked()
+    lose(node, team, [create_on(node, team, source)])
+    team.wait_for_use(gpus=1, pods=0, seconds=15)
+    rest.delete(path_of(early)).checked()
+    team.wait_for_use(gpus=0)
+
+
+def test_a_claim_whose_pod_is_within_its_grace_period_can_still_be_shared(new_team, node, rest):
+    team = new_team(quota={"gpus": 1}, whenFull="Wait")
+    source = rest.create(claim(whole(), namespace=team.namespace)).checked()
+    lose(node, team, [create_on(node, team, source, terminationGracePeriodSeconds=600)])
+    assert team.create(**using(source), nodeName=node).ok
+
+
+def test_a_claim_that_is_named_twice_counts_once(new_team, rest):
+    team = new_team(quota={"gpus": 2})
+    fields = using(rest.create(claim(whole(), namespace=team.namespace)).checked())
+    fields["resourceClaims"].append(fields["resourceClaims"][0] | {"name": "again"})
+    fields["containers"].append(container("second"))
+    team.create().checked()
+    assert "exceeded quota" in team.create(**fields).message
 
 
 def test_a_pod_whose_own_claim_fills_the_quota_is_not_told_to_wait(new_team, rest):

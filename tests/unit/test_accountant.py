@@ -10,6 +10,7 @@ from gpufence.api import names
 from gpufence.kube.conditions import timestamp
 from gpufence.quota.dimensions import EXCLUSIVE_GPUS, GPUS
 from gpufence.quota.reserving import RELEASE_WAIT_SECONDS
+from tests.claims import claim, using, whole
 from tests.virtual import Cluster
 
 WRITE = ("PUT", f"{names.PROJECTS_PATH}/vision/status")
@@ -312,3 +313,19 @@ def test_a_release_that_is_refused_is_told_to_its_pod_and_tried_again(clock, clu
     assert [each["reason"] for each in cluster.store.all("events")] == ["GPUNotReleased"]
     leader.api.failing.clear()
     assert clock.seconds_until(cluster.released) <= 10
+
+
+def test_a_stranded_claim_is_not_charged_again_between_its_pods_removal_and_its_own(clock, cluster, leader):
+    source = claim(whole(), metadata={"labels": {names.METERING_LABEL: "in-use"}})
+    stuck = cluster.new_pod("stuck", nodeName="gone", **using(source))
+    stuck["metadata"]["deletionTimestamp"] = "2020-01-01T00:00:00Z"
+    cluster.store.save("pods", stuck)
+    status = {"allocation": {"devices": {}}, "reservedFor": [{"uid": stuck["metadata"]["uid"]}]}
+    stored = cluster.store.save("resourceclaims", source | {"status": status})
+    clock.advance(1)
+    cluster.store.delete("pods", "stuck", "dev")
+    clock.advance(1)
+    assert cluster.ledger().used[GPUS] == 0
+    cluster.store.save("resourceclaims", stored | {"status": status | {"reservedFor": [{"uid": "another"}]}})
+    clock.advance(1)
+    assert cluster.ledger().used[GPUS] == 1

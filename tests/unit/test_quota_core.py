@@ -62,7 +62,7 @@ def test_every_refusal_has_a_sentence():
     [{"matchExpressions": [{"key": "tier", "operator": "Gt", "values": ["1"]}]}, {"matchNames": ["team-*"]}],
     ids=["an operator", "a field"],
 )
-def test_a_selector_of_a_later_release_selects_nothing_and_the_project_keeps_its_named_namespaces(selector):
-    read = Project.from_object(project(namespaceSelector=selector))
+def test_with_a_selector_of_a_later_release_a_project_keeps_the_namespaces_that_it_has_and_gains_none(selector):
+    read = Project.from_object(project(namespaceSelector=selector) | {"status": {"namespaces": ["dev", "selected"]}})
     assert (read.spec.namespace_selector, read.ignored_fields) == (None, ("spec.namespaceSelector",))
-    assert read.spec.namespaces == ("dev",)
+    assert read.spec.namespaces == ("dev", "selected")

@@ -2,6 +2,8 @@
 
 import pytest
 
+from gpufence.api import names
+from gpufence.kube.conditions import find_condition
 from gpufence.quota.dimensions import GPUS
 from gpufence.quota.policy import Project
 from gpufence.quota.reserved import reserved_in
@@ -36,46 +38,100 @@ def pool(clock):
     assert not clock.bugs
 
 
-@pytest.mark.parametrize("status", [403, 422, 500])
-def test_a_loan_that_cannot_be_released_shows_and_ends_when_its_lender_needs_the_quota(clock, pool, status):
+def is_blocked(cluster, project):
+    return bool(find_condition(cluster.store.find("gpuprojects", project), "PreemptionBlocked"))
+
+
+def evicted(cluster):
+    return sorted(
+        pod["metadata"]["name"] for pod in cluster.store.all("pods") if "deletionTimestamp" in pod["metadata"]
+    )
+
+
+@pytest.mark.parametrize("per_user", [{}, {"gpus": 9}])
+@pytest.mark.parametrize("status", [403, 422])
+def test_a_loan_whose_release_is_refused_shows_and_lapses_when_its_lender_needs_the_quota(
+    clock, pool, status, per_user
+):
+    pool.edit_project("home", perUser=per_user)
     pool.api.failing[PATCH] = status
     pool.borrow()
     clock.advance(600)
     (shown,) = reserved_in(pool.ledger("lender"), Project.from_object(pool.store.find("gpuprojects", "lender")))
-    assert (shown.amounts[GPUS], shown.oldest_pod, pool.is_evicted()) == (2, "loan", False)
+    assert (shown.amounts[GPUS], shown.oldest_pod) == (2, "loan")
     pool.add_waiting_pod("lenders", namespace="lender")
     assert clock.seconds_until(lambda: "lenders" in pool.released(), step=0.5) < 15
-    assert pool.is_evicted()
+    pool.api.failing.clear()
+    clock.advance(60)
+    assert (pool.released(), evicted(pool)) == (["lenders", "own"], [])
+    pool.store.delete("pods", "lenders", "lender")
+    assert clock.seconds_until(lambda: "loan" in pool.released()) < 1
 
 
-def test_so_does_a_loan_that_cannot_be_moved_home_after_its_min_runtime(clock, pool):
-    pool.borrow(gpus=1)
-    pool.edit_project("lender", **member(2, minRuntime="999999h"))
+def test_a_loan_that_is_lapsing_releases_nobody(clock, pool):
     pool.api.failing[PATCH] = 403
-    pool.store.delete("pods", "own", "home")
-    clock.advance(2)
-    pool.add_waiting_pod("lenders", namespace="lender", gpus=2)
+    pool.borrow()
     clock.advance(120)
-    assert not pool.is_evicted()
-    pool.edit_project("lender", **member(2))
-    assert clock.seconds_until(pool.is_evicted, step=0.5) < 15
-
-
-def test_a_release_that_fails_for_a_moment_costs_nobody_their_pod(clock, pool):
-    pool.api.failing[PATCH] = 500
-    pool.borrow()
     pool.add_waiting_pod("lenders", namespace="lender")
+    clock.advance(0.5)
+    pool.api.failing["PUT", f"{names.PROJECTS_PATH}/lender/status"] = 500
     clock.advance(30)
-    assert not pool.is_evicted()
+    del pool.api.failing[PATCH]
+    clock.advance(30)
+    pool.api.failing.clear()
+    clock.advance(60)
+    assert pool.released() == ["lenders", "own"]
 
 
-@pytest.mark.parametrize("status", [403, 422])
-def test_a_borrower_that_cannot_be_marked_is_evicted_all_the_same(clock, pool, status):
+def test_one_that_lapses_for_a_pod_which_cannot_use_the_room_is_made_again(clock, pool):
+    pool.api.failing[PATCH] = 403
     pool.borrow()
+    incomplete = {names.GANG_ANNOTATION: "g", names.GANG_SIZE_ANNOTATION: "2"}
+    pool.add_waiting_pod("lenders", namespace="lender", annotations=incomplete)
+    clock.advance(200)
+    pool.api.failing.clear()
+    assert clock.seconds_until(lambda: "loan" in pool.released(), step=0.5) < 15
+
+
+@pytest.mark.parametrize(("status", "seconds"), [(403, 30), (504, 600)], ids=["briefly", "it may yet land"])
+def test_a_loan_stands_while_its_release_may_still_happen(clock, pool, status, seconds):
     pool.api.failing[PATCH] = status
+    pool.borrow()
     pool.add_waiting_pod("lenders", namespace="lender")
+    clock.advance(seconds)
+    assert pool.released() == ["own"]
+
+
+@pytest.mark.parametrize("moves_home", [False, True])
+@pytest.mark.parametrize(("needed", "victims"), [(1, ["older"]), (2, [])])
+def test_a_borrower_that_takes_no_mark_is_passed_over_or_reported_like_one_with_a_budget(
+    clock, pool, moves_home, needed, victims
+):
+    pool.borrow("older", gpus=1)
+    pool.borrow(gpus=1)
+    pool.api.failing[PATCH] = 403
+    if moves_home:
+        pool.store.delete("pods", "own", "home")
+        # For its first minute, the lender counts on the move.
+        clock.advance(2 if victims else 80)
+        assert [grant.name for grant in pool.ledger("home").reservations] == ["loan"]
+    pool.add_waiting_pod("lenders", namespace="lender", gpus=needed)
+    clock.advance(100)
+    assert (evicted(pool), is_blocked(pool, "lender")) == (victims, not victims)
+    marked = [pod for pod in pool.store.all("pods") if names.PREEMPTED_AT_ANNOTATION in pod["metadata"]["annotations"]]
+    assert [pod["metadata"]["name"] for pod in marked] == victims
+
+
+def test_no_pod_is_evicted_without_the_mark_that_keeps_its_room(clock):
+    cluster = Cluster(clock)
+    cluster.add_project("home", ["home"], **member(1), holdAfterStop="1h")
+    leader = cluster.start_replica()
+    cluster.add_waiting_pod("loan", namespace="home", annotations=PREEMPTIBLE)
     clock.advance(2)
-    assert pool.is_evicted()
+    leader.api.failing[PATCH] = 422
+    cluster.add_waiting_pod("urgent", namespace="home", user="bob", priority=9)
+    clock.advance(5)
+    assert (evicted(cluster), is_blocked(cluster, "home")) == ([], True)
 
 
 @pytest.mark.parametrize(("when_full", "is_recalled"), [("Refuse", True), ("OfALaterRelease", False)])

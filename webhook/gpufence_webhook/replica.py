@@ -81,7 +81,7 @@ class Replica:
                 group.create_task(accountant.run())
                 # Admission waits for the count, so nothing else competes with it.
                 await accountant.counting.wait()
-                group.create_task(Releaser(api, policies, accountant.pods, self.metrics, leads=leads).run())
+                group.create_task(Releaser(api, policies, accountant, self.metrics, leads=leads).run())
                 group.create_task(Preempter(api, policies, accountant, self.metrics, leads=leads).run())
                 group.create_task(Explainer(api, policies, accountant.pods).run())
                 group.create_task(GangStarts(api, policies, accountant.pods, self.metrics, leads=leads).run())

@@ -13,10 +13,11 @@ from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.objects import Json, Node, Pod, annotations_of, gates_of, labels_of
 from gpufence.quantities import MIB, format_duration
+from gpufence.quota.claim_index import Claim, ClaimIndex
 from gpufence.quota.dimensions import MEMORY
 from gpufence.quota.gangs import FINDING
 from gpufence.quota.usage import NOTHING
-from gpufence.requests.consumers import may_strand_claims
+from gpufence.requests.consumers import bears_on_claims
 from gpufence.requests.models import pinned_model
 from gpufence.requests.pods import read_request
 from gpufence.requests.preemption import is_preemptible, lender_of
@@ -81,7 +82,7 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
         return pod["metadata"]["uid"] in measured or read_request(pod, state.settings).uses_gpus
 
     def matters(pod: Pod) -> bool:
-        return uses_gpus(pod) or may_strand_claims(pod)
+        return uses_gpus(pod) or bears_on_claims(pod)
 
     path = "/api/v1/pods"
     pods = await if_allowed(live_pods(api, path, keep=matters)) if everywhere else None
@@ -124,12 +125,10 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
         for reserved in state.reserved_in(name)
         if user in (None, reserved.user)
     ]
-    counted = [record for pod in pods if (record := state.as_counted(pod))]
-    live, stuck = {each.uid for each in counted if each.is_charged}, {each.uid for each in counted if each.is_stuck}
+    found = await read_claims(api, None if everywhere and not hidden else api.namespace)
     claims = [
         claim_entry(state.context(claim.namespace).project_name, claim)
-        for claim in await read_claims(api, None if everywhere and not hidden else api.namespace)
-        if claim.is_charged and claim.pod_uid not in live and not claim.is_stranded(stuck)
+        for claim in _charged_by_themselves(found, pods, state)
     ]
     claims = [each for each in claims if project in (None, each["project"]) and user in (None, each["user"])]
     if not is_for_programs(output):
@@ -199,6 +198,13 @@ async def _from_events(api: Api) -> dict[str, _Measured]:
         if kind not in (FINDING, "NoNode", "Preempted"):
             measured[event["involvedObject"].get("uid", "")].findings.add(kind)
     return measured
+
+
+def _charged_by_themselves(claims: list[Claim], pods: list[Pod], state: ClusterState) -> list[Claim]:
+    index = ClaimIndex()
+    for pod in pods:
+        index.observe_pod(None, state.as_counted(pod))
+    return [claim for claim in claims if claim.is_charged and index.is_charged_by_itself(claim)]
 
 
 def _entry(pod: Pod, measured: _Measured | None, state: ClusterState) -> Json | None:

@@ -75,18 +75,17 @@ def claim_over_quota(claim: Body, context: Context, found: list[Excess], *, coul
 def use_of(entry_name: str, source: Body, *, is_in_use: bool) -> ClaimUse | None:
     """Return the record of one of a pod's claims, given the template or claim that it names.
 
-    `is_in_use` is false for a claim whose pods are all being deleted, and may no longer be paying for it.
+    `is_in_use` is false for a claim whose pods are all past their grace period, and may no longer be paying for it.
     """
     request = read_claim(source)
     if request is None or request.unbounded:
         return None
     fields: Json = {"name": entry_name, "kind": "own", "cap_mib": request.cap_mib}
     if source["kind"] == "ResourceClaim":
-        fields["kind"] = "charged"
+        fields |= {"kind": "charged", "uid": source["metadata"]["uid"]}
         if names.METERING_LABEL in labels_of(source):
             fields |= {
                 "kind": "shared",
-                "uid": source["metadata"]["uid"],
                 "pod_uid": annotations_of(source).get(names.POD_UID_ANNOTATION, "")[:64],
                 "is_allocated": is_in_use and bool((source.get("status") or {}).get("allocation")),
             }

@@ -10,6 +10,12 @@ from gpufence.kube.objects import Json, gates_of
 from gpufence.kube.pods import PodReference
 
 _OTHER_UID = re.compile("metadata.uid: |Precondition failed: UID")
+_REFUSED_WITH_A_500 = re.compile("failed calling webhook|request is too large|message larger than max")
+
+
+def is_refused(error: ApiError) -> bool:
+    """Whether a patch has certainly not been made, and trying it again at once would not help."""
+    return error.status in (400, 403, 413, 422) or bool(_REFUSED_WITH_A_500.search(str(error)))
 
 
 async def remove_gate(api: Api, pod: PodReference, gate: str, *, annotations: Mapping[str, str] | None = None) -> bool:

@@ -6,11 +6,11 @@ waits, while it is in use. Pods and claims come by two watches, and either may b
 the claims that only their use charges, and those count even if the claim has not been seen.
 """
 
-from collections import defaultdict
-from collections.abc import Container, Set
+from collections import Counter, defaultdict
+from collections.abc import Container
 from typing import NamedTuple
 
-from gpufence.quota.consumers import Consumer, SharedClaim
+from gpufence.quota.consumers import Consumer, SharedClaim, State
 from gpufence.quota.usage import Usage
 
 
@@ -29,10 +29,6 @@ class Claim(NamedTuple):
     kept_by: frozenset[str] = frozenset()
     """The UIDs of the pods that use it, if it would end with them."""
 
-    def is_stranded(self, stuck_pods: Set[str]) -> bool:
-        """Kubernetes frees no claim of a pod that is stuck Terminating."""
-        return bool(self.kept_by) and self.kept_by <= stuck_pods
-
 
 class ClaimIndex:
     """By namespace."""
@@ -43,6 +39,10 @@ class ClaimIndex:
         self._sharers: defaultdict[str, dict[str, Consumer]] = defaultdict(dict)
         self._owners: set[str] = set()
         self._stuck_pods: set[str] = set()
+        self._were_stuck: dict[str, set[str]] = {}
+        """By claim: its stuck pods that have ended since. Kubernetes takes a moment more to free it."""
+        self._wanted_unpaid: Counter[tuple[str, str]] = Counter()
+        """How many live pods name each claim without having recorded it."""
 
     def get(self, namespace: str, name: str) -> Claim | None:
         return self._claims.get((namespace, name))
@@ -51,6 +51,8 @@ class ClaimIndex:
         if old is not None:
             del self._claims[old.namespace, old.name]
             self._charged[old.namespace].pop(old.uid, None)
+            if new is None or new.uid != old.uid or not new.is_charged:
+                self._were_stuck.pop(old.uid, None)
         if new is not None:
             self._claims[new.namespace, new.name] = new
             if new.is_charged:
@@ -59,10 +61,8 @@ class ClaimIndex:
     def observe_pod(self, old: Consumer | None, new: Consumer | None) -> None:
         if old is not None:
             self._owners.discard(old.uid)
-            self._stuck_pods.discard(old.uid)
             self._sharers.get(old.namespace, {}).pop(old.uid, None)
-        if new is not None and new.is_stuck:
-            self._stuck_pods.add(new.uid)
+        self._observe_stranding(old, new)
         if new is not None and new.is_charged:
             if new.shape.owns_claims:
                 self._owners.add(new.uid)
@@ -80,10 +80,39 @@ class ClaimIndex:
                 if shared.pod_uid not in self._owners:
                     charges[shared.uid] = shared.charge, pod.shape.user
         for claim in self._charged.get(namespace, {}).values():
-            if claim.pod_uid not in self._owners and not claim.is_stranded(self._stuck_pods):
+            if self.is_charged_by_itself(claim):
                 charges.setdefault(claim.uid, (claim.charge, claim.user))
         return charges
+
+    def is_charged_by_itself(self, claim: Claim) -> bool:
+        """For one whose `is_charged` is true."""
+        return claim.pod_uid not in self._owners and not self._is_stranded(claim)
 
     def is_paid_for(self, claim: SharedClaim, charged: Container[str]) -> bool:
         """`charged` is from charged_in."""
         return claim.uid in charged or claim.pod_uid in self._owners
+
+    def _is_stranded(self, claim: Claim) -> bool:
+        """Kubernetes frees no claim of a pod that is stuck Terminating. Any other pod could still join it, unasked."""
+        were_stuck = self._were_stuck.get(claim.uid, set())
+        is_left = bool(claim.kept_by or were_stuck) and claim.kept_by - were_stuck <= self._stuck_pods
+        return is_left and not self._wanted_unpaid[claim.namespace, claim.name]
+
+    def _observe_stranding(self, old: Consumer | None, new: Consumer | None) -> None:
+        if old is not None and old.is_stuck:
+            self._stuck_pods.remove(old.uid)
+            if new is None or new.uid != old.uid or not (new.is_stuck or new.is_charged):
+                for claim in self._charged.get(old.namespace, {}).values():
+                    if old.uid in claim.kept_by:
+                        self._were_stuck.setdefault(claim.uid, set()).add(old.uid)
+        if new is not None and new.is_stuck:
+            self._stuck_pods.add(new.uid)
+        if wanted := _unpaid_wishes(old):
+            self._wanted_unpaid -= wanted
+        self._wanted_unpaid.update(_unpaid_wishes(new))
+
+
+def _unpaid_wishes(pod: Consumer | None) -> Counter[tuple[str, str]]:
+    if pod is None or pod.state is State.ENDED:
+        return Counter()
+    return Counter((pod.namespace, name) for name in pod.shape.unrecorded_claims)

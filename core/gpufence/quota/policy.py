@@ -33,6 +33,10 @@ class Project:
     def from_object(cls, body: Json, *, now: float | None = None) -> "Project":
         metadata = body["metadata"]
         spec, ignored_fields = read_spec(ProjectSpec, body)
+        if "spec.namespaceSelector" in ignored_fields:
+            # Letting go of a namespace would release its waiting pods.
+            kept = (body.get("status") or {}).get("namespaces") or ()
+            spec = spec.model_copy(update={"namespaces": tuple(dict.fromkeys((*spec.namespaces, *kept)))})
         now = time.time() if now is None else now
         return cls(
             extras=tuple(extra for extra in spec.extra_quota if extra.until > now),

@@ -29,6 +29,8 @@ FINDING = "PreemptionBlocked"
 _MAX_PREEMPTORS = 50
 # A pod that may borrow first gives the lenders a moment, since a loan costs nobody anything.
 _LOAN_SECONDS = 0.5
+# A loan that is moving home is waited for. If that move is refused, nothing else tells of it.
+_MOVE_SECONDS = 10
 
 
 class Reason(Enum):
@@ -65,7 +67,7 @@ class Preemptions(NamedTuple):
     blocked: Sequence[Preemption] = ()
     """Those that are wanted too, and would need a pod that is protected."""
     again_at: float = math.inf
-    """When the next minRuntime ends, if a pod may be waiting for that."""
+    """When the next minRuntime ends, if a pod may be waiting for that, or when to look again at a move home."""
 
 
 def freed_by(pods: Iterable[Consumer], project: Project, ledger: Ledger) -> Freed:
@@ -130,6 +132,8 @@ class Preemptor:
         self._again_at = min(
             (each.since + min_runtime for each in victims if each.since + min_runtime > now), default=math.inf
         )
+        if any(pod.shape.lender and pod.uid in granted for pod in charged):
+            self._again_at = min(self._again_at, now + _MOVE_SECONDS)
         self._choices: dict[tuple[int, bool], tuple[list[Victim], Freed]] = {}
 
     def choose(self) -> Preemptions:

@@ -32,6 +32,8 @@ class Neighbours(NamedTuple):
     """The UIDs of those that are not firm yet."""
     being_written: frozenset[str] = frozenset()
     """The UIDs of the loans, and of the borrowers' own grants, that are not stored yet."""
+    lapsed: frozenset[str] = frozenset()
+    """The UIDs of the project's own loans that will release nobody, and are to be dropped."""
 
 
 NO_NEIGHBOURS = Neighbours()
@@ -84,6 +86,9 @@ def recount(
         Member(each, _count(theirs, view, each, theirs.namespaces, (), neighbours._replace(loans=loans)))
         for each, theirs in neighbours.borrowers
     )
+    # The borrowers still count these, so that this write does not make them again.
+    if neighbours.lapsed:
+        counted = replace(counted, loans=tuple(loan for loan in counted.loans if loan.uid not in neighbours.lapsed))
     counted = allot(Member(project, counted), borrowers, view.moment(neighbours.names))
     if ledger and _may_keep_its_stamp(ledger, view, project) and ledger == replace(counted, stamp=ledger.stamp):
         return ledger

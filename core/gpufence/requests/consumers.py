@@ -2,6 +2,7 @@
 
 import sys
 from datetime import datetime
+from itertools import islice
 
 from gpufence.api import names
 from gpufence.kube.conditions import find_condition
@@ -25,6 +26,7 @@ from gpufence.quota.usage import NOTHING
 from gpufence.requests.gangs import gang_of
 from gpufence.requests.grants import ContainerGrant, Grant, charge_of, resolve
 from gpufence.requests.models import needs_of, pinned_model, wanted_model
+from gpufence.requests.pod_claims import MAX_RECORDED, recorded_uses
 from gpufence.requests.pods import GpuRequest, read_request
 from gpufence.requests.preemption import is_preemptible, lender_of
 from gpufence.requests.templates import templates_named_by
@@ -41,7 +43,7 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
     if metadata["namespace"] in settings.exempt and not is_gated:
         return None
     if not (request := read_request(pod, settings)).uses_gpus and not is_gated:
-        return _with_late_claims(pod) if may_strand_claims(pod) else None
+        return _with_late_claims(pod) if bears_on_claims(pod) else None
     basis = basis_of(pod, request)
     shape = Shape(
         basis if is_gated else basis._replace(model=pinned_model(pod)),
@@ -53,6 +55,7 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
         shared_claims=tuple(
             SharedClaim(use.uid, use.charge, use.pod_uid) for use in request.claims if use.kind == "shared"
         ),
+        unrecorded_claims=_unrecorded(pod) if request.claims else (),
         templates=templates_named_by(pod),
         is_preemptible=is_preemptible(pod),
         lender=lender_of(pod),
@@ -81,14 +84,21 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
     )
 
 
-def may_strand_claims(pod: Pod) -> bool:
-    """Even one that records none may have got a GPU claim since. Should it get stuck, that claim must be let go."""
-    return bool(pod["spec"].get("resourceClaims")) and "deletionTimestamp" in pod["metadata"]
+def bears_on_claims(pod: Pod) -> bool:
+    """Even one that is charged nothing may have got a GPU claim since, or yet get one. ClaimIndex must know of it."""
+    return bool(pod["spec"].get("resourceClaims") and ("deletionTimestamp" in pod["metadata"] or _unrecorded(pod)))
+
+
+def _unrecorded(pod: Pod) -> tuple[str, ...]:
+    if not any(use.kind == "unknown" for use in recorded_uses(pod)):
+        return ()
+    named = (entry.get("resourceClaimName") for entry in pod["spec"].get("resourceClaims") or ())
+    return tuple(islice(filter(None, named), MAX_RECORDED))
 
 
 def _with_late_claims(pod: Pod) -> Consumer:
-    """Itself, it is charged nothing."""
-    metadata, shape = pod["metadata"], Shape(ChargeBasis(NOTHING, 0, 0, 0, mutated=True), user="")
+    metadata, basis = pod["metadata"], ChargeBasis(NOTHING, 0, 0, 0, mutated=True)
+    shape = Shape(basis, user="", unrecorded_claims=_unrecorded(pod))
     state, node = State.ENDED if has_ended(pod) else State.ADMITTED, pod["spec"].get("nodeName", "")
     return Consumer(metadata["uid"], metadata["namespace"], metadata["name"], shape, state, node, grace_end_of(pod))
 

@@ -1,6 +1,6 @@
 """What each GPU container is granted, and what the pod is charged for it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpufence.api import names
@@ -83,11 +83,11 @@ class Grant(NamedTuple):
     @property
     def unallocated_claims(self) -> Usage:
         """The charge of the claims that it names, and that nothing may be paying for yet."""
-        return total(use.charge for use in self.claims if use.kind == "shared" and not use.is_allocated)
+        return _each_once(use for use in self.claims if use.kind == "shared" and not use.is_allocated)
 
     @property
     def named_claims(self) -> Usage:
-        return total(use.charge for use in self.claims if use.kind != "own")
+        return _each_once(use for use in self.claims if use.kind != "own")
 
     @property
     def charges(self) -> tuple[Usage, ...]:
@@ -103,6 +103,11 @@ class Grant(NamedTuple):
     @property
     def capped(self) -> bool:
         return any(container.memory_mib or container.threads for container in self.containers)
+
+
+def _each_once(named: Iterable[ClaimUse]) -> Usage:
+    """A pod can name one claim several times."""
+    return total({use.uid or use.name: use.charge for use in named}.values())
 
 
 def resolve(request: GpuRequest, limits: Limits) -> Grant:

@@ -7,6 +7,7 @@ That write can carry no ticket, so it is judged in mutation, and validation only
 """
 
 import asyncio
+import math
 from contextlib import suppress
 
 from gpufence.admission import claims
@@ -19,6 +20,7 @@ from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.kube.objects import OBJECT_NAME, Json, Pod, annotations_of, labels_of
+from gpufence.kube.pods import grace_end_of
 from gpufence.quantities import QuantityError
 from gpufence.quota.ledger import CLAIM_PREFIX, Reservation
 from gpufence.quota.reserving import Create
@@ -29,7 +31,7 @@ from gpufence_webhook.admission.reserving import Reservations
 from gpufence_webhook.admission.reviews import Answer, Review, answer_with
 from gpufence_webhook.cache.policies import PolicyCache
 
-# The latest to get a claim. If these are all being deleted, a new pod reserves the claim's quota afresh.
+# The latest to get a claim. If these are all past their grace period, a new pod reserves the claim's quota afresh.
 _MAX_CONSUMERS_READ = 8
 
 
@@ -164,7 +166,7 @@ class ClaimHandlers:
         consumers = (claim.get("status") or {}).get("reservedFor") or []
         for consumer in reversed(consumers[-_MAX_CONSUMERS_READ:]):
             pod = await self._pod(claim["metadata"]["namespace"], consumer)
-            if pod is not None and "deletionTimestamp" not in pod["metadata"]:
+            if pod is not None and (grace_end_of(pod) or math.inf) > self._api.clock.now():
                 return True
         return False
 

@@ -2,12 +2,11 @@
 
 A waiting pod's victims go together or not at all, in four steps. The budgets are asked first. Each pod gets an Event.
 Each is marked, which keeps its room for the pod that waits, and lets any leader finish. Only then are they evicted.
-An eviction that is refused is never forced: the pod is left out of the choice for a while.
+A mark or eviction that is refused is never forced: the pod is left out of the choice for a while.
 """
 
 import asyncio
 import math
-import re
 import time
 from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime
@@ -24,7 +23,7 @@ from gpufence.kube.controller import Controller
 from gpufence.kube.errors import ApiError
 from gpufence.kube.events import post_event
 from gpufence.kube.eviction import evict
-from gpufence.kube.gates import patch_pod
+from gpufence.kube.gates import is_refused, patch_pod
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.preemption import FINDING, Preemption, Reason, unfinished
 from gpufence.quota.usage import NOTHING, Usage
@@ -38,7 +37,6 @@ _PAUSE_SECONDS = 0.1
 _EVENT_SECONDS = 3600
 # The API server's clock, which minRuntime is on, can be set forward.
 _MAX_WAIT_SECONDS = 30
-_TOO_LARGE = re.compile("request is too large|message larger than max")
 
 log = structlog.get_logger()
 
@@ -143,7 +141,9 @@ class Preempter:
             await self._tell(pod, reason="GPUPreempted", message=message)
         now = lease_timestamp(datetime.fromtimestamp(self._api.clock.now(), UTC))
         for pod in reasons:
-            await self._mark(pod, now)
+            if not await self._mark(pod, now):
+                await self._spare(reasons)
+                return False
         evicted = 0
         for pod, reason in reasons.items():
             if await self._evict(pod):
@@ -151,8 +151,7 @@ class Preempter:
                 self._metrics.preemptions.labels(project, reason.value).inc()
             elif not evicted and pod.uid in self._protected:
                 # Nothing has been lost yet, so all of them can be spared.
-                for spared in reasons:
-                    await self._mark(spared, None)
+                await self._spare(reasons)
                 break
         return evicted == len(reasons)
 
@@ -163,17 +162,26 @@ class Preempter:
                 await self._evict(pod)
         return FIRST_SECONDS if pods else None
 
-    async def _mark(self, pod: Consumer, at: str | None) -> None:
+    async def _mark(self, pod: Consumer, at: str | None) -> bool:
+        """False if that is refused. Without its mark, a victim's room would go to a hold or to its replacement."""
         try:
             marked = await patch_pod(self._api, pod.reference, {"annotations": {names.PREEMPTED_AT_ANNOTATION: at}})
         except ApiError as error:
-            # A pod that takes no mark, such as one whose annotations are full, must not keep its quota by that.
-            if error.status in (400, 403, 413, 422) or _TOO_LARGE.search(str(error)):
-                return
-            raise
+            if not is_refused(error):
+                raise
+            self._protected[pod.uid] = (
+                f"a pod in namespace {pod.namespace} cannot be given the annotation {names.PREEMPTED_AT_ANNOTATION} "
+                f"({error.status})"
+            )
+            return False
         if marked is not None:
             # The next choice must not wait for the watch to know of it.
             self._pods.informer.offer(marked)
+        return True
+
+    async def _spare(self, pods: Collection[Consumer]) -> None:
+        for pod in pods:
+            await self._mark(pod, None)
 
     async def _evict(self, pod: Consumer) -> bool:
         if not self._leads():

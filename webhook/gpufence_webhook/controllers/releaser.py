@@ -2,13 +2,13 @@
 A grant for a pod that runs on a loan moves it home.
 
 This decides nothing about the line. A grant is in the ledger before it gets here, and is never revoked, so it is safe
-for a deposed leader to finish one that its successor is finishing too.
+for a deposed leader to finish one that its successor is finishing too. Only a loan can lapse, and only once its release
+has been refused for a minute and we have stopped trying.
 """
 
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -21,21 +21,21 @@ from gpufence.kube.conditions import lease_timestamp
 from gpufence.kube.controller import Controller
 from gpufence.kube.errors import ApiError
 from gpufence.kube.events import post_event
-from gpufence.kube.eviction import evict
-from gpufence.kube.gates import patch_pod, remove_gate, remove_gate_with
+from gpufence.kube.gates import is_refused, patch_pod, remove_gate, remove_gate_with
 from gpufence.kube.informer import Informer
 from gpufence.kube.objects import labels_of
 from gpufence.kube.pods import PodReference
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.models import GpuModel
-from gpufence_webhook.cache.pods import PodCache
 from gpufence_webhook.cache.policies import PolicyCache
+from gpufence_webhook.controllers.accountant import Accountant
 from gpufence_webhook.metrics import Metrics
 
 _WORKERS = 16
 # A project or a webhook configuration that is being replaced is gone for a moment.
 _GONE_SECONDS = 5
 _STUCK_SECONDS = 60
+_LEASE_DOUBT_SECONDS = 1
 _CONFLICT = "the object has been modified"
 log = structlog.get_logger()
 
@@ -55,11 +55,12 @@ class Releaser:
     """Two controllers: one whose keys are pods, and one that looks for abandoned namespaces."""
 
     def __init__(
-        self, api: Api, policies: PolicyCache, pods: PodCache, metrics: Metrics, *, leads: Callable[[], bool]
+        self, api: Api, policies: PolicyCache, accountant: Accountant, metrics: Metrics, *, leads: Callable[[], bool]
     ) -> None:
         self._api = api
         self._policies = policies
-        self._pods = pods
+        self._accountant = accountant
+        self._pods, self._recounter = accountant.pods, accountant.recounter
         self._metrics = metrics
         self._leads = leads
         self._releases = Controller("release", self._release, workers=_WORKERS, max_backoff_seconds=10)
@@ -73,8 +74,8 @@ class Releaser:
         )
         self._released: set[str] = set()
         """The UIDs of pods whose gate is gone, until the watch says so too."""
-        self._failing_since: dict[str, float] = {}
-        """By the UID of a pod that holds a lender's quota, and that we may not change."""
+        self._refused_since: dict[str, float] = {}
+        """By the UID of a pod whose every patch has been refused since then."""
         self._abandoned_at: dict[str, float] = {}
         self._given_up: set[str] = set()
         """The namespaces that a live read has shown to be abandoned."""
@@ -105,39 +106,48 @@ class Releaser:
         if old and not (new and new.uid == old.uid and new.is_waiting):
             self._released.discard(old.uid)
         if old and not (new and (new.uid, new.state, new.shape.lender) == (old.uid, old.state, old.shape.lender)):
-            self._failing_since.pop(old.uid, None)
+            self._refused_since.pop(old.uid, None)
+            self._recounter.not_moving.discard(old.uid)
         if new and (new.is_waiting or new.shape.lender) and self._grant_for(new):
             self._releases.queue.add(new.reference)
         if new and new.is_waiting and self._is_abandoned(new.namespace):
             self._abandonment.queue.add(None, after=1)
 
-    async def _release(self, reference: PodReference) -> None:
+    async def _release(self, reference: PodReference) -> float | None:
         pod = self._pods.consumers.get(reference.namespace, reference.name)
         if pod is None or pod.uid != reference.uid or pod.uid in self._released:
-            return
+            return None
         grant = self._grant_for(pod)
+        if grant and grant.lender and pod.uid in self._recounter.lapsed_loans:
+            return None
+        if grant and grant.lender and not self._leads():
+            # A successor may have let it lapse.
+            return _LEASE_DOUBT_SECONDS
         try:
             await self._carry_out(pod, grant)
         except ApiError as error:
-            lender = pod.shape.lender or (grant.lender if grant else "")
-            if lender and error.status and _CONFLICT not in str(error):
-                await self._end_a_stuck_loan(pod, lender)
+            if is_refused(error):
+                self._note_refusal(pod, grant)
+            else:
+                self._refused_since.pop(pod.uid, None)
             raise
+        return None
 
-    async def _end_a_stuck_loan(self, pod: Consumer, lender: str) -> None:
-        """Preemption waits for a pod that is being released or moved home. Its lender must not do so for ever."""
-        since, stored = self._failing_since.setdefault(pod.uid, time.monotonic()), self._policies.projects.get(lender)
-        if time.monotonic() - since < _STUCK_SECONDS or stored is None or stored.ledger is None or not self._leads():
+    def _note_refusal(self, pod: Consumer, grant: _Grant | None) -> None:
+        """A lender waits for a pod that is being released or moved home. It must not do so for ever."""
+        if time.monotonic() - self._refused_since.setdefault(pod.uid, time.monotonic()) < _STUCK_SECONDS:
             return
-        is_safe = pod.is_charged and self._api.clock.now() < pod.charged_since + stored.project.spec.lending.min_runtime
-        if not is_safe and (stored.ledger.line.pods or not stored.project.waits):
-            message = (
-                f'This pod is preemptible, and is evicted: project "{lender}" needs the GPU quota that it has lent, '
-                "and gpufence's changes to the pod are refused."
-            )
-            with suppress(ApiError):
-                await post_event(self._api, pod.reference, reason="GPUPreempted", message=message, identity="stuck")
-            await evict(self._api, pod.reference)
+        if pod.is_charged:
+            self._recounter.not_moving.add(pod.uid)
+        elif grant and self._needs_its_quota(grant.lender):
+            del self._refused_since[pod.uid]
+            self._recounter.lapsed_loans[pod.uid] = grant.lender
+            self._accountant.schedule(grant.lender, urgent=True)
+
+    def _needs_its_quota(self, lender: str) -> bool:
+        """Or may. If not, the loan is simply made again."""
+        stored = self._policies.projects.get(lender)
+        return bool(stored and stored.ledger and (stored.ledger.line.pods or not stored.project.waits))
 
     async def _carry_out(self, pod: Consumer, grant: _Grant | None) -> None:
         if pod.is_waiting:
@@ -152,7 +162,7 @@ class Releaser:
             was_there = await self._remove_gate(pod, grant, now=now)
         except ApiError as error:
             # A conflict is no refusal, when the patch named the pod's version.
-            if error.status in (400, 403, 409, 422) and _CONFLICT not in str(error):
+            if is_refused(error) or (error.status == 409 and _CONFLICT not in str(error)):
                 message = f"This pod has its GPU quota, but the removal of its gate was refused: {str(error)[:500]}"
                 await post_event(self._api, pod.reference, reason="GPUNotReleased", message=message, identity="release")
             raise

@@ -42,6 +42,10 @@ class Recounter:
         self._withdrawals: dict[str, _Withdrawal] = {}
         self.blocked: dict[str, str] = {}
         """By project: why its pods cannot get the room that preemption would give them."""
+        self.lapsed_loans: dict[str, str] = {}
+        """The lender of each pod whose release has been given up, by its UID, until the loan is seen gone."""
+        self.not_moving: set[str] = set()
+        """The UIDs of the borrowers whose move home keeps being refused."""
         self.expiry = Expiry(pace)
         self.counted_at: dict[str, float] = {}
         """When each project was last counted."""
@@ -59,6 +63,7 @@ class Recounter:
         """It has been deleted."""
         for by_project in (self.counted_at, self.seconds_to_count, self._withdrawals):
             by_project.pop(project, None)
+        self.lapsed_loans = {uid: lender for uid, lender in self.lapsed_loans.items() if lender != project}
 
     def recount(self, stored: StoredProject) -> Ledger | None:
         """For a write, which must end with `note_written`. Return None when this replica is in no position to say."""
@@ -82,6 +87,7 @@ class Recounter:
             return None
         granted = {grant.uid for each in self._members() for grant in each.ledger.reservations}
         granted.update(grant.uid for grant in ledger.reservations)
+        granted -= self.not_moving
         moment = view.moment(self._policies.projects)
         return preempt(Member(stored.project, ledger), moment, protected=protected, granted=granted)
 
@@ -103,12 +109,22 @@ class Recounter:
         project, policies = stored.project, self._policies
         owned = policies.assignments.namespaces_of(project.name) - policies.namespaces_in_later_ledgers()
         others, neighbours = policies.ledgers(besides=project.name), self._neighbours_of(stored)
+        if self.lapsed_loans:
+            neighbours = neighbours._replace(lapsed=self._still_lapsing(stored))
         try:
             return recount(stored.ledger, view, project=project, owned=owned, others=others, neighbours=neighbours)
         except BehindError:
             self.needs_relist = True
             self.relists.add(None)
             return None
+
+    def _still_lapsing(self, lender: StoredProject) -> frozenset[str]:
+        """Once a loan has left the stored ledger, its pod may get a new one."""
+        stored = {loan.uid for loan in lender.ledger.loans} if lender.ledger else set()
+        ours = frozenset(uid for uid, name in self.lapsed_loans.items() if name == lender.project.name)
+        for uid in ours - stored:
+            del self.lapsed_loans[uid]
+        return ours & stored
 
     def _neighbours_of(self, stored: StoredProject) -> Neighbours:
         project, waiting_in = stored.project, self._pods.consumers.preemptible.waiting_in
