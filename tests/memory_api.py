@@ -133,7 +133,7 @@ class Connection(Api):
         elif method == "PUT":
             answer = self.store.save(resource, old | body if status else body)
         elif method == "PATCH":
-            answer = self.store.save(resource, _patched(old, body))
+            answer = _patched(old, body) if params else self.store.save(resource, _patched(old, body))
         else:
             assert method == "GET"
             answer = old

@@ -11,6 +11,7 @@ from devtools.waiting import wait_for
 from gpufence.api import names
 from tests.builders import container
 from tests.claims import claim, claims_in, share, using, whole
+from tests.lines import message_of
 from tests.models import model
 from tests.rights import without_right
 
@@ -105,6 +106,28 @@ def test_so_does_a_pod_that_came_before_the_claim_and_would_not_pay_for_it(new_t
     team.wait_for_use(gpus=1, pods=0, seconds=15)
     rest.delete(path_of(early)).checked()
     team.wait_for_use(gpus=0)
+
+
+def test_a_pod_with_another_claim_that_is_missing_still_pays_for_a_stranded_one(new_team, node, rest):
+    team = new_team(quota={"gpus": 1}, whenFull="Wait")
+    source = rest.create(claim(whole(), namespace=team.namespace)).checked()
+    lose(node, team, [create_on(node, team, source)])
+    team.wait_for_use(gpus=0, seconds=15)
+    team.create().checked()
+    team.wait_for_use(gpus=1)
+    fields = using(source)
+    fields["resourceClaims"].append({"name": "nic", "resourceClaimName": "missing"})
+    heir = team.create(**fields).checked()
+    assert "needs more gpus" in message_of(rest, heir)
+    assert team.status()["used"]["gpus"] == 1
+
+
+@pytest.mark.parametrize("template", [False, True])
+def test_a_claim_without_any_request_is_none_of_ours(new_team, rest, template):
+    assert "gpufence" not in str(rest.create(claim(namespace=new_team().namespace, template=template)).checked())
+    without = claim(namespace="default", template=template)
+    (without["spec"]["spec"] if template else without["spec"])["devices"] = {}
+    assert rest.create(without).ok
 
 
 def test_a_claim_whose_pod_is_within_its_grace_period_can_still_be_shared(new_team, node, rest):

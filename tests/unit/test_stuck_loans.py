@@ -1,9 +1,12 @@
 """A borrower's pod that gpufence may not change, or may not evict, on virtual time."""
 
+import asyncio
+
 import pytest
 
 from gpufence.api import names
 from gpufence.kube.conditions import find_condition
+from gpufence.quota.codec import decode_ledger
 from gpufence.quota.dimensions import GPUS
 from gpufence.quota.policy import Project
 from gpufence.quota.reserved import reserved_in
@@ -11,6 +14,7 @@ from tests.pools import PREEMPTIBLE, member
 from tests.virtual import Cluster
 
 PATCH = "PATCH", "/api/v1/namespaces/home/pods/loan"
+PAIR = {names.GANG_ANNOTATION: "g", names.GANG_SIZE_ANNOTATION: "2"}
 
 
 class Pool(Cluster):
@@ -20,7 +24,8 @@ class Pool(Cluster):
         super().__init__(clock)
         self.add_project("home", ["home"], **member(1))
         self.add_project("lender", ["lender"], **member(gpus))
-        self.api = self.start_replica().api
+        self.leader = self.start_replica()
+        self.api = self.leader.api
         self.add_waiting_pod("own", namespace="home")
         clock.advance(2)
 
@@ -86,8 +91,7 @@ def test_a_loan_that_is_lapsing_releases_nobody(clock, pool):
 def test_one_that_lapses_for_a_pod_which_cannot_use_the_room_is_made_again(clock, pool):
     pool.api.failing[PATCH] = 403
     pool.borrow()
-    incomplete = {names.GANG_ANNOTATION: "g", names.GANG_SIZE_ANNOTATION: "2"}
-    pool.add_waiting_pod("lenders", namespace="lender", annotations=incomplete)
+    pool.add_waiting_pod("lenders", namespace="lender", annotations=PAIR)
     clock.advance(200)
     pool.api.failing.clear()
     assert clock.seconds_until(lambda: "loan" in pool.released(), step=0.5) < 15
@@ -120,6 +124,69 @@ def test_a_borrower_that_takes_no_mark_is_passed_over_or_reported_like_one_with_
     assert (evicted(pool), is_blocked(pool, "lender")) == (victims, not victims)
     marked = [pod for pod in pool.store.all("pods") if names.PREEMPTED_AT_ANNOTATION in pod["metadata"]["annotations"]]
     assert [pod["metadata"]["name"] for pod in marked] == victims
+
+
+def test_no_running_loan_is_evicted_for_room_that_a_lapse_is_about_to_give(clock, pool):
+    pool.borrow("running", gpus=1)
+    pool.api.failing[PATCH] = 403
+    pool.borrow(gpus=1)
+    clock.advance(603)
+    pool.add_waiting_pod("lenders", namespace="lender")
+    clock.advance(15)
+    assert (pool.released(), evicted(pool)) == (["lenders", "own", "running"], [])
+
+
+def test_a_new_leader_releases_no_loan_whose_lapse_may_yet_land(clock, pool):
+    successor, late = pool.start_replica().api, []
+    pool.api.failing[PATCH] = 403
+    pool.borrow()
+    clock.advance(100)
+    old_request, new_request = pool.api.request, successor.request
+
+    async def held_up(method, path, body=None, *more, **options):
+        if method == "PUT" and path.endswith("lender/status") and not decode_ledger(body["status"]["ledger"]).loans:
+            late.append((method, path, body))
+            await asyncio.Event().wait()
+        return await old_request(method, path, body, *more, **options)
+
+    async def overtaken(method, path, *more, **options):
+        if method == "PUT" and path.endswith("lender/status") and late:
+            await asyncio.sleep(1)
+            await new_request(*late.pop())
+        return await new_request(method, path, *more, **options)
+
+    pool.api.request, successor.request = held_up, overtaken
+    pool.add_waiting_pod("lenders", namespace="lender", gpus=2)
+    clock.seconds_until(lambda: late)
+    pool.leader.stop()
+    clock.advance(30)
+    assert (late, pool.released()) == ([], ["lenders", "own"])
+
+
+def test_a_gang_is_not_marked_at_all_if_one_member_takes_no_mark(clock, pool):
+    for name in ("first", "loan"):
+        pool.add_waiting_pod(name, namespace="home", annotations=PREEMPTIBLE | PAIR)
+    clock.advance(2)
+    pool.api.failing[PATCH] = 403
+    before = pool.store.find("pods", "first", "home")
+    pool.add_waiting_pod("lenders", namespace="lender")
+    clock.advance(30)
+    assert (pool.store.find("pods", "first", "home"), is_blocked(pool, "lender")) == (before, True)
+    assert "GPUPreempted" not in [event["reason"] for event in pool.store.all("events")]
+
+
+def test_a_gang_is_taken_back_though_the_release_of_its_replacement_is_refused(clock, pool):
+    for name in ("first", "second"):
+        pool.add_waiting_pod(name, namespace="home", annotations=PREEMPTIBLE | PAIR)
+    clock.advance(2)
+    pool.api.failing[PATCH] = 403
+    for name in ("second", "own"):
+        pool.store.delete("pods", name, "home")
+    pool.add_waiting_pod("loan", namespace="home", annotations=PREEMPTIBLE | PAIR)
+    clock.advance(2)
+    assert [grant.name for grant in pool.ledger("home").reservations] == ["loan"]
+    pool.add_waiting_pod("lenders", namespace="lender", gpus=2)
+    assert clock.seconds_until(lambda: evicted(pool) == ["first"], step=1) < 100
 
 
 def test_no_pod_is_evicted_without_the_mark_that_keeps_its_room(clock):

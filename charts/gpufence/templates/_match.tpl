@@ -103,12 +103,13 @@ matchConditions:
       || object.metadata.?annotations.orValue({}) != oldObject.metadata.?annotations.orValue({})
 {{- end -}}
 
+{{/* A claim without requests has null for them. */}}
 {{- define "gpufence.cel.claimsOurGpus" -}}
 [object.spec.?spec.orValue(object.spec)].exists(claim, {{ include "gpufence.gpuClasses" $ }}.exists(class,
   claim.?resourceClassName.orValue('') == class
-  || claim.?devices.?requests.orValue([]).exists(r,
+  || [claim.?devices.?requests.orValue([])].exists(requests, requests != null && requests.exists(r,
     ([r, r.?exactly.orValue({})] + r.?firstAvailable.orValue([])).exists(option,
-      option.?deviceClassName.orValue('') == class))))
+      option.?deviceClassName.orValue('') == class)))))
 {{- end -}}
 
 {{- define "gpufence.claimRules" -}}

@@ -28,7 +28,9 @@ A gated pod is not charged, and cannot run. These rules keep the pods that are r
 These keep a lender's own pods and its borrowers' together within its quota.
 
 14. A loan is a grant in the lender's ledger, which rules 10 to 12 hold for. The patch that removes the gate sets the
-    lender label, and only while the gate is there. (allot; the releaser)
+    lender label, and only while the gate is there. It lapses only after that patch has been refused for a minute, and
+    the leader has stopped trying. So a leader releases none until it has written that ledger itself.
+    (allot; the releaser)
 15. A pod moves home by a grant in its own ledger, which retires when the label is seen gone. (move_home, recount)
 16. Each ledger is planned with the grants that the leader is writing to the others. (the recounter)
 17. Under perUser, a loan is only an offer, and no grant, until the borrower's ledger has accepted it. (borrowing)

@@ -29,7 +29,7 @@ FINDING = "PreemptionBlocked"
 _MAX_PREEMPTORS = 50
 # A pod that may borrow first gives the lenders a moment, since a loan costs nobody anything.
 _LOAN_SECONDS = 0.5
-# A loan that is moving home is waited for. If that move is refused, nothing else tells of it.
+# A loan that is moving home, or getting a member, is waited for. If that is refused, nothing else tells of it.
 _MOVE_SECONDS = 10
 
 
@@ -132,7 +132,7 @@ class Preemptor:
         self._again_at = min(
             (each.since + min_runtime for each in victims if each.since + min_runtime > now), default=math.inf
         )
-        if any(pod.shape.lender and pod.uid in granted for pod in charged):
+        if any(map(self._waits_for_a_grant, units_of(pod for pod in charged if pod.shape.lender))):
             self._again_at = min(self._again_at, now + _MOVE_SECONDS)
         self._choices: dict[tuple[int, bool], tuple[list[Victim], Freed]] = {}
 
@@ -158,6 +158,11 @@ class Preemptor:
             elif victims := self._fewest_for(lane, line, protected_too=True):
                 blocked.append(Preemption(victims, lane.head[0]))
         return Preemptions(wanted, blocked, self._again_at)
+
+    def _waits_for_a_grant(self, loan: Unit) -> bool:
+        """Its own move home, or the release of a member of its gang."""
+        members = self._consumers.waiting.members_of(*loan.gang) if loan.gang else loan.pods
+        return any(pod.uid in self._granted for pod in members)
 
     def _recall(self) -> Preemptions:
         loans = [each for each in self._ripe if any(pod.namespace not in self._ledger.namespaces for pod in each.pods)]

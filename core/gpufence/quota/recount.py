@@ -96,8 +96,10 @@ def recount(
 
 
 def _may_keep_its_stamp(ledger: Ledger, view: View, project: Project) -> bool:
-    # A loan depends on two ledgers. Writing each of a pool's in a new term keeps a deposed leader from adding one.
-    return ledger.stamp.lease_uid == view.stamp.lease_uid and (ledger.stamp.term == view.stamp.term or not project.pool)
+    # A loan depends on two ledgers. Writing each of a pool's in a new term keeps a deposed leader from adding one,
+    # or from letting one lapse.
+    may_lend = bool(project.pool or ledger.loans)
+    return ledger.stamp.lease_uid == view.stamp.lease_uid and (ledger.stamp.term == view.stamp.term or not may_lend)
 
 
 def _count(

@@ -2,7 +2,6 @@
 
 import sys
 from datetime import datetime
-from itertools import islice
 
 from gpufence.api import names
 from gpufence.kube.conditions import find_condition
@@ -26,7 +25,7 @@ from gpufence.quota.usage import NOTHING
 from gpufence.requests.gangs import gang_of
 from gpufence.requests.grants import ContainerGrant, Grant, charge_of, resolve
 from gpufence.requests.models import needs_of, pinned_model, wanted_model
-from gpufence.requests.pod_claims import MAX_RECORDED, recorded_uses
+from gpufence.requests.pod_claims import recorded_uses
 from gpufence.requests.pods import GpuRequest, read_request
 from gpufence.requests.preemption import is_preemptible, lender_of
 from gpufence.requests.templates import templates_named_by
@@ -90,10 +89,9 @@ def bears_on_claims(pod: Pod) -> bool:
 
 
 def _unrecorded(pod: Pod) -> tuple[str, ...]:
-    if not any(use.kind == "unknown" for use in recorded_uses(pod)):
-        return ()
-    named = (entry.get("resourceClaimName") for entry in pod["spec"].get("resourceClaims") or ())
-    return tuple(islice(filter(None, named), MAX_RECORDED))
+    unknown = {use.name for use in recorded_uses(pod) if use.kind == "unknown"}
+    entries = (entry for entry in pod["spec"].get("resourceClaims") or () if entry.get("name") in unknown)
+    return tuple(name for entry in entries if (name := entry.get("resourceClaimName")))
 
 
 def _with_late_claims(pod: Pod) -> Consumer:

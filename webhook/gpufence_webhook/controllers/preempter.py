@@ -1,8 +1,8 @@
 """Evicting the pods that gpufence.quota.preemption chooses.
 
-A waiting pod's victims go together or not at all, in four steps. The budgets are asked first. Each pod gets an Event.
-Each is marked, which keeps its room for the pod that waits, and lets any leader finish. Only then are they evicted.
-A mark or eviction that is refused is never forced: the pod is left out of the choice for a while.
+A waiting pod's victims go together or not at all, in four steps. The budgets and a dry run are asked first. Each pod
+gets an Event. Each is marked, which keeps its room for the pod that waits, and lets any leader finish. Only then are
+they evicted. A mark or eviction that is refused is never forced: the pod is left out of the choice for a while.
 """
 
 import asyncio
@@ -136,10 +136,14 @@ class Preempter:
         return pod is None or (latest is not None and latest.uid == pod.uid and latest.is_waiting)
 
     async def _mark_and_evict(self, reasons: dict[Consumer, Reason], preemption: Preemption, project: str) -> bool:
+        now = lease_timestamp(datetime.fromtimestamp(self._api.clock.now(), UTC))
+        # A mark that is made binds any leader to evict, and taking it back can fail.
+        for pod in reasons:
+            if not await self._mark(pod, now, dry_run=True):
+                return False
         for pod, reason in reasons.items():
             message = _why_preempted(reason, project, preemption.preemptor)
             await self._tell(pod, reason="GPUPreempted", message=message)
-        now = lease_timestamp(datetime.fromtimestamp(self._api.clock.now(), UTC))
         for pod in reasons:
             if not await self._mark(pod, now):
                 await self._spare(reasons)
@@ -162,10 +166,11 @@ class Preempter:
                 await self._evict(pod)
         return FIRST_SECONDS if pods else None
 
-    async def _mark(self, pod: Consumer, at: str | None) -> bool:
+    async def _mark(self, pod: Consumer, at: str | None, *, dry_run: bool = False) -> bool:
         """False if that is refused. Without its mark, a victim's room would go to a hold or to its replacement."""
+        mark = {"annotations": {names.PREEMPTED_AT_ANNOTATION: at}}
         try:
-            marked = await patch_pod(self._api, pod.reference, {"annotations": {names.PREEMPTED_AT_ANNOTATION: at}})
+            marked = await patch_pod(self._api, pod.reference, mark, dry_run=dry_run)
         except ApiError as error:
             if not is_refused(error):
                 raise
@@ -174,7 +179,7 @@ class Preempter:
                 f"({error.status})"
             )
             return False
-        if marked is not None:
+        if marked is not None and not dry_run:
             # The next choice must not wait for the watch to know of it.
             self._pods.informer.offer(marked)
         return True

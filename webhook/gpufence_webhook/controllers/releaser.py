@@ -2,8 +2,8 @@
 A grant for a pod that runs on a loan moves it home.
 
 This decides nothing about the line. A grant is in the ledger before it gets here, and is never revoked, so it is safe
-for a deposed leader to finish one that its successor is finishing too. Only a loan can lapse, and only once its release
-has been refused for a minute and we have stopped trying.
+for a deposed leader to finish one that its successor is finishing too. A loan can lapse (see refused_patches.py), and
+is therefore left to the leader.
 """
 
 import asyncio
@@ -34,8 +34,7 @@ from gpufence_webhook.metrics import Metrics
 _WORKERS = 16
 # A project or a webhook configuration that is being replaced is gone for a moment.
 _GONE_SECONDS = 5
-_STUCK_SECONDS = 60
-_LEASE_DOUBT_SECONDS = 1
+_HANDOVER_SECONDS = 1
 _CONFLICT = "the object has been modified"
 log = structlog.get_logger()
 
@@ -60,7 +59,8 @@ class Releaser:
         self._api = api
         self._policies = policies
         self._accountant = accountant
-        self._pods, self._recounter = accountant.pods, accountant.recounter
+        self._pods = accountant.pods
+        self._refused = accountant.recounter.refused
         self._metrics = metrics
         self._leads = leads
         self._releases = Controller("release", self._release, workers=_WORKERS, max_backoff_seconds=10)
@@ -74,8 +74,6 @@ class Releaser:
         )
         self._released: set[str] = set()
         """The UIDs of pods whose gate is gone, until the watch says so too."""
-        self._refused_since: dict[str, float] = {}
-        """By the UID of a pod whose every patch has been refused since then."""
         self._abandoned_at: dict[str, float] = {}
         self._given_up: set[str] = set()
         """The namespaces that a live read has shown to be abandoned."""
@@ -106,8 +104,7 @@ class Releaser:
         if old and not (new and new.uid == old.uid and new.is_waiting):
             self._released.discard(old.uid)
         if old and not (new and (new.uid, new.state, new.shape.lender) == (old.uid, old.state, old.shape.lender)):
-            self._refused_since.pop(old.uid, None)
-            self._recounter.not_moving.discard(old.uid)
+            self._refused.forget(old.uid)
         if new and (new.is_waiting or new.shape.lender) and self._grant_for(new):
             self._releases.queue.add(new.reference)
         if new and new.is_waiting and self._is_abandoned(new.namespace):
@@ -118,30 +115,24 @@ class Releaser:
         if pod is None or pod.uid != reference.uid or pod.uid in self._released:
             return None
         grant = self._grant_for(pod)
-        if grant and grant.lender and pod.uid in self._recounter.lapsed_loans:
+        if grant and grant.lender and self._refused.is_lapsing(pod.uid):
             return None
-        if grant and grant.lender and not self._leads():
-            # A successor may have let it lapse.
-            return _LEASE_DOUBT_SECONDS
+        if grant and grant.lender and not self._accountant.recounter.may_rely_on(grant.lender):
+            return _HANDOVER_SECONDS
         try:
             await self._carry_out(pod, grant)
         except ApiError as error:
             if is_refused(error):
                 self._note_refusal(pod, grant)
             else:
-                self._refused_since.pop(pod.uid, None)
+                self._refused.forget(pod.uid)
             raise
         return None
 
     def _note_refusal(self, pod: Consumer, grant: _Grant | None) -> None:
-        """A lender waits for a pod that is being released or moved home. It must not do so for ever."""
-        if time.monotonic() - self._refused_since.setdefault(pod.uid, time.monotonic()) < _STUCK_SECONDS:
-            return
-        if pod.is_charged:
-            self._recounter.not_moving.add(pod.uid)
-        elif grant and self._needs_its_quota(grant.lender):
-            del self._refused_since[pod.uid]
-            self._recounter.lapsed_loans[pod.uid] = grant.lender
+        self._refused.note_refusal(pod.uid)
+        if pod.uid in self._refused.stuck and pod.is_waiting and grant and self._needs_its_quota(grant.lender):
+            self._refused.let_lapse(pod.uid, lender=grant.lender)
             self._accountant.schedule(grant.lender, urgent=True)
 
     def _needs_its_quota(self, lender: str) -> bool:

@@ -16,6 +16,7 @@ from gpufence.quota.preemption import Preemptions
 from gpufence.quota.recount import BehindError, Neighbours, View, recount
 from gpufence_webhook.cache.pods import PodCache
 from gpufence_webhook.cache.policies import PolicyCache, StoredProject
+from gpufence_webhook.ledger.refused_patches import RefusedPatches
 
 
 class _Withdrawal(NamedTuple):
@@ -42,10 +43,7 @@ class Recounter:
         self._withdrawals: dict[str, _Withdrawal] = {}
         self.blocked: dict[str, str] = {}
         """By project: why its pods cannot get the room that preemption would give them."""
-        self.lapsed_loans: dict[str, str] = {}
-        """The lender of each pod whose release has been given up, by its UID, until the loan is seen gone."""
-        self.not_moving: set[str] = set()
-        """The UIDs of the borrowers whose move home keeps being refused."""
+        self.refused = RefusedPatches()
         self.expiry = Expiry(pace)
         self.counted_at: dict[str, float] = {}
         """When each project was last counted."""
@@ -63,7 +61,7 @@ class Recounter:
         """It has been deleted."""
         for by_project in (self.counted_at, self.seconds_to_count, self._withdrawals):
             by_project.pop(project, None)
-        self.lapsed_loans = {uid: lender for uid, lender in self.lapsed_loans.items() if lender != project}
+        self.refused.still_lapsing(project, None)
 
     def recount(self, stored: StoredProject) -> Ledger | None:
         """For a write, which must end with `note_written`. Return None when this replica is in no position to say."""
@@ -82,12 +80,21 @@ class Recounter:
         """Or that the write has failed."""
         self._being_written.pop(project, None)
 
+    def may_rely_on(self, lender: str) -> bool:
+        """Whether no other leader can let its loans lapse: not a successor, and not a last write of the one before."""
+        stored = self._policies.projects.get(lender)
+        is_ours = stored is None or stored.ledger is None or stored.ledger.stamp[:2] == tuple(self._epoch)
+        return is_ours and self._election.leads(self._epoch)
+
     def preemptions(self, stored: StoredProject, *, protected: Container[str]) -> Preemptions | None:
         if (view := self._view()) is None or (ledger := self._recount(stored, view)) is None:
             return None
         granted = {grant.uid for each in self._members() for grant in each.ledger.reservations}
         granted.update(grant.uid for grant in ledger.reservations)
-        granted -= self.not_moving
+        if ledger.line.pods and not (self.refused.stuck - granted).isdisjoint(loan.uid for loan in ledger.loans):
+            # That loan is about to lapse, which may give all the room that is needed.
+            return None
+        granted -= self.refused.stuck
         moment = view.moment(self._policies.projects)
         return preempt(Member(stored.project, ledger), moment, protected=protected, granted=granted)
 
@@ -109,22 +116,13 @@ class Recounter:
         project, policies = stored.project, self._policies
         owned = policies.assignments.namespaces_of(project.name) - policies.namespaces_in_later_ledgers()
         others, neighbours = policies.ledgers(besides=project.name), self._neighbours_of(stored)
-        if self.lapsed_loans:
-            neighbours = neighbours._replace(lapsed=self._still_lapsing(stored))
+        neighbours = neighbours._replace(lapsed=self.refused.still_lapsing(project.name, stored.ledger))
         try:
             return recount(stored.ledger, view, project=project, owned=owned, others=others, neighbours=neighbours)
         except BehindError:
             self.needs_relist = True
             self.relists.add(None)
             return None
-
-    def _still_lapsing(self, lender: StoredProject) -> frozenset[str]:
-        """Once a loan has left the stored ledger, its pod may get a new one."""
-        stored = {loan.uid for loan in lender.ledger.loans} if lender.ledger else set()
-        ours = frozenset(uid for uid, name in self.lapsed_loans.items() if name == lender.project.name)
-        for uid in ours - stored:
-            del self.lapsed_loans[uid]
-        return ours & stored
 
     def _neighbours_of(self, stored: StoredProject) -> Neighbours:
         project, waiting_in = stored.project, self._pods.consumers.preemptible.waiting_in
