@@ -1,17 +1,21 @@
 """Who answers for a workload after an edit, a scale or a restore."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence.api import names
 from tests.builders import container, workload
+from tests.rights import without_right
 from tests.teams import bind
 
 RESTORER = "system:serviceaccount:backup:restorer"
 AUTOSCALER = "system:serviceaccount:keda:keda-operator"
 VALUES = {"trustedCreators": [RESTORER]}
 CREATOR = names.CREATOR_ANNOTATION
+SCALABLE = ["Deployment", "StatefulSet", "ReplicaSet", "ReplicationController"]
 
 
 def containers(**fields):
@@ -149,7 +153,7 @@ def test_a_queue_that_starts_a_job_changes_nobody(team, accounts):
         assert creator(team.rest, path) == answers
 
 
-@pytest.mark.parametrize("kind", ["Deployment", "StatefulSet", "ReplicaSet", "ReplicationController"])
+@pytest.mark.parametrize("kind", SCALABLE)
 def test_the_scale_subresource_counts_like_an_edit(team, accounts, kind):
     path = path_of(accounts["alice"].create(workload(kind, team.pod(), replicas=2)).checked())
     for who, replicas, query, answers in (
@@ -171,9 +175,32 @@ def test_a_scale_whose_record_cannot_be_written_is_refused(team, accounts):
     taken = sum(len(key + value) for key, value in team.rest.get(path)["metadata"]["annotations"].items())
     accounts["local"].patch(path, {"metadata": {"annotations": {"a": "x" * (256 * 2**10 - taken - 1)}}}).checked()
     response = accounts["local"].patch(f"{path}/scale", {"spec": {"replicas": 1}})
-    assert (response.status, "could not record" in response.message) == (503, True)
-    assert response.message.endswith("Nothing was changed: try again.")
+    assert (response.status, "cannot record that" in response.message) == (403, True)
     team.rest.delete(path).checked()
+
+
+def scale(account, path, replicas):
+    return account.patch(f"{path}/scale", {"spec": {"replicas": replicas}})
+
+
+def test_so_is_one_whose_workload_cannot_be_read(team, accounts, installation):
+    path = one_of_alices(team, accounts, "Deployment")
+    with without_right(installation, "deployments", ("GET", path)):
+        assert (scale(accounts["bob"], path, 3).status, scale(accounts["alice"], path, 3).status) == (403, 200)
+
+
+def test_a_deadline_that_its_user_has_shortened_gets_no_scale_past_its_record(team, accounts):
+    for milliseconds in (5, 20, 80, 320):
+        path = one_of_alices(team, accounts, "Deployment")
+        accounts["bob"].patch(f"{path}/scale?timeout={milliseconds}ms", {"spec": {"replicas": 3}})
+        stored = team.rest.get(path)
+        assert (stored["spec"]["replicas"], stored["metadata"]["annotations"][CREATOR]) != (3, "alice")
+
+
+def test_a_workload_that_has_lost_its_gpus_can_be_scaled_by_a_colleague(team, accounts):
+    path = one_of_alices(team, accounts, "Deployment")
+    accounts["alice"].patch(path, {"spec": containers(gpus=None)}).checked()
+    assert scale(accounts["bob"], path, 3).ok
 
 
 def test_scaling_a_workload_without_gpus_records_nothing(team, accounts):
@@ -237,10 +264,52 @@ def test_the_webhook_may_change_nothing_of_a_workload_but_its_creator(team, acco
     assert "only the annotation" in own.patch(path_of(elsewhere), {"spec": containers(image="mine")}).message
 
 
-def test_while_the_webhook_is_down_other_work_needs_its_editors_name(team, accounts, installation):
-    path = path_of(accounts["alice"].create(workload("Deployment", team.pod(), replicas=2)).checked())
+@contextmanager
+def outage(installation):
     installation.webhooks[0].process.kill()
     try:
+        yield
+    finally:
+        installation.webhooks[0].restart()
+
+
+def test_while_the_webhook_is_down_only_scaling_up_a_colleagues_gpu_workload_is_refused(team, accounts, installation):
+    hers = [path_of(accounts["alice"].create(workload(kind, team.pod(), replicas=0)).checked()) for kind in SCALABLE]
+    on_cpus = path_of(accounts["alice"].create(workload("Deployment", team.pod(container(gpus=None)))).checked())
+    with outage(installation):
+        scale(accounts["bob"], on_cpus, 2).checked()
+        for path in hers:
+            for who in ("bob", "local"):
+                assert f"set the annotation {CREATOR} to " in scale(accounts[who], path, 1).message
+            for who, replicas in (("alice", 1), ("autoscaler", 2), ("restorer", 3), ("bob", 1)):
+                scale(accounts[who], path, replicas).checked()
+            accounts["bob"].patch(path, {"metadata": {"annotations": {CREATOR: "bob"}}}).checked()
+            wait_for(lambda path=path: scale(accounts["bob"], path, 2).ok)
+
+
+def test_that_still_holds_after_the_chart_is_installed_again(team, accounts, installation, rest):
+    """An API server does not start its cache of a policy's parameters a second time."""
+    policies = [each for each in installation.objects if each["kind"].startswith("ValidatingAdmissionPolicy")]
+    removed = [each for each in policies if "helm.sh/resource-policy" not in each["metadata"].get("annotations", {})]
+    before = one_of_alices(team, accounts, "Deployment")
+
+    def is_refused(path):
+        scale(rest, path, 0).checked()
+        return scale(accounts["bob"], path, 1).status == 403
+
+    with outage(installation):
+        wait_for(lambda: is_refused(before))
+        for body in removed:
+            rest.delete(path_of(body)).checked()
+        wait_for(lambda: not is_refused(before))
+        installation.apply_chart(VALUES)
+        after = accounts["alice"].create(workload("Deployment", team.pod(), annotations={CREATOR: "alice"})).checked()
+        wait_for(lambda: is_refused(path_of(after)), seconds=20)
+
+
+def test_while_the_webhook_is_down_other_work_needs_its_editors_name(team, accounts, installation):
+    path = path_of(accounts["alice"].create(workload("Deployment", team.pod(), replicas=2)).checked())
+    with outage(installation):
         for change in (*OTHER_WORK, {"replicas": 3}):
             assert f"set the annotation {CREATOR} to bob" in accounts["bob"].patch(path, {"spec": change}).message
         erased = {"metadata": {"annotations": {CREATOR: None}}, "spec": OTHER_WORK[0]}
@@ -249,8 +318,6 @@ def test_while_the_webhook_is_down_other_work_needs_its_editors_name(team, accou
             accounts[who].patch(path, {"spec": change}).checked()
         accounts["alice"].patch(path, {"spec": OTHER_WORK[0]}).checked()
         accounts["bob"].patch(path, {"metadata": {"annotations": {CREATOR: "bob"}}, "spec": OTHER_WORK[1]}).checked()
-    finally:
-        installation.webhooks[0].restart()
 
 
 def test_while_the_webhook_is_down_exactly_the_edits_that_would_change_the_creator_are_refused(
@@ -263,8 +330,7 @@ def test_while_the_webhook_is_down_exactly_the_edits_that_would_change_the_creat
     ]
     paths = {kind: one_of_alices(team, accounts, kind) for kind in ("Deployment", "Job", "CronJob", "DaemonSet")}
     paths["suspended"] = one_of_alices(team, accounts, "Job", suspend=True)
-    installation.webhooks[0].process.kill()
-    try:
+    with outage(installation):
         wrong = []
         for who, kind, change, answers in edits:
             response = accounts[who].patch(f"{paths[kind]}?dryRun=All", {"spec": change})
@@ -273,5 +339,3 @@ def test_while_the_webhook_is_down_exactly_the_edits_that_would_change_the_creat
             ):
                 wrong.append((who, kind, change, response.status))
         assert wrong == []
-    finally:
-        installation.webhooks[0].restart()

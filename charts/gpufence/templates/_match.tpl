@@ -56,6 +56,11 @@ request.userInfo.username.startsWith('system:serviceaccount:' + request.namespac
 || !request.userInfo.username.matches('^system:(serviceaccount:|kube-controller-manager$)')
 {{- end -}}
 
+{{/* Of a Scale. */}}
+{{- define "gpufence.cel.scalesUp" -}}
+object.?spec.?replicas.orValue(0) > oldObject.?spec.?replicas.orValue(0)
+{{- end -}}
+
 {{- define "gpufence.podRules" -}}
 timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
 {{ include "gpufence.namespaceSelector" . }}

@@ -127,6 +127,27 @@ webhooks:
     failurePolicy: Ignore
     sideEffects: NoneOnDryRun
 
+  # Makes a person who scales a GPU workload up its creator. A Scale does not say whether its workload has GPUs.
+  # It changes no Scale, and is here so that it comes before the policies that look for its record.
+  - name: scale.gpufence.dev
+    {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
+    {{- include "gpufence.namespaceSelector" . | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    sideEffects: NoneOnDryRun
+    rules:
+      - apiGroups: [apps]
+        apiVersions: [v1]
+        resources: [deployments/scale, statefulsets/scale, replicasets/scale]
+        operations: [UPDATE]
+      - {apiGroups: [""], apiVersions: [v1], resources: [replicationcontrollers/scale], operations: [UPDATE]}
+    matchConditions:
+      - name: up
+        expression: {{ include "gpufence.cel.scalesUp" . }}
+      - name: not-an-autoscaler
+        expression: >-
+          {{- include "gpufence.cel.isNoAutoscaler" . | nindent 10 }}
+
   # Records the creator, on the workload's own metadata. Its template is never changed.
   - name: workloads.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}

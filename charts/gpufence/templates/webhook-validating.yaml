@@ -60,26 +60,6 @@ webhooks:
         expression: oldObject == null || object.?spec != oldObject.?spec
   {{- end }}
 
-  # Makes a person who scales a GPU workload up its creator. A Scale does not say whether its workload has GPUs.
-  - name: scale.gpufence.dev
-    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
-    {{- include "gpufence.namespaceSelector" . | nindent 4 }}
-    failurePolicy: Ignore
-    timeoutSeconds: 5
-    sideEffects: NoneOnDryRun
-    rules:
-      - apiGroups: [apps]
-        apiVersions: [v1]
-        resources: [deployments/scale, statefulsets/scale, replicasets/scale]
-        operations: [UPDATE]
-      - {apiGroups: [""], apiVersions: [v1], resources: [replicationcontrollers/scale], operations: [UPDATE]}
-    matchConditions:
-      - name: up
-        expression: object.?spec.?replicas.orValue(0) > oldObject.?spec.?replicas.orValue(0)
-      - name: not-an-autoscaler
-        expression: >-
-          {{- include "gpufence.cel.isNoAutoscaler" . | nindent 10 }}
-
   - name: claims.gpufence.dev
     {{- include "gpufence.exposedWebhook" (list . "validate") | nindent 4 }}
     {{- include "gpufence.claimRules" . | nindent 4 }}

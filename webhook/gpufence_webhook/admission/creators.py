@@ -1,17 +1,20 @@
 """The reads and writes behind a workload's creator. gpufence.admission.users has the rules."""
 
+import asyncio
+
 from gpufence.admission import users
-from gpufence.admission.decision import Context
 from gpufence.admission.verdict import Verdict
 from gpufence.admission.workloads import resource_of, template_of, workload_path
 from gpufence.api import names
 from gpufence.kube.client import Api
-from gpufence.kube.errors import ApiError
 from gpufence.kube.objects import Json, Pod, annotations_of
 from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
-from gpufence_webhook.admission.reviews import Answer, Failure, Review
+from gpufence_webhook.admission.reviews import Answer, Review
 from gpufence_webhook.cache.shared_read import SharedRead
+
+# The policy reads the workload from a cache in the API server, which we cannot ask whether it has caught up.
+_POLICY_CACHE_SECONDS = 0.25
 
 
 class Creators:
@@ -30,32 +33,27 @@ class Creators:
         found = await self._read(workload_path(review.namespace, resource_of(owner["kind"]), owner["name"]))
         return found if found and found["metadata"]["uid"] == owner["uid"] else None
 
-    async def record_scale(self, review: Review, context: Context) -> Answer:
-        """Make whoever scales a GPU workload up its creator.
+    async def record_scale(self, review: Review) -> Answer:
+        """Make whoever scales a GPU workload up its creator. If this fails, the chart's policy refuses the scale.
 
         A Scale has no annotations to mutate, so this writes to the workload itself. The API server then finds it
         changed, and runs the scale again.
         """
         before, after = (each.get("spec", {}).get("replicas", 0) for each in (review.old_body or {}, review.body))
-        requester, metadata = review.username, review.body["metadata"]
+        requester = review.username
         if after <= before or users.scales_for_others(requester, namespace=review.namespace, settings=self._settings):
             return Answer()
-        path = workload_path(review.namespace, review.resource, metadata["name"])
-        workload = await self._api.find(path)
-        if workload is None or not self._may_use_gpus(template_of(workload)):
+        path = workload_path(review.namespace, review.resource, (review.old_body or review.body)["metadata"]["name"])
+        if (workload := await self._api.find(path)) is None:
             return Answer()
-        if (creator := annotations_of(workload).get(names.CREATOR_ANNOTATION, users.UNRECORDED)) == requester:
+        creator = annotations_of(workload).get(names.CREATOR_ANNOTATION)
+        if creator == requester or (creator is None and not self._may_use_gpus(template_of(workload))):
             return Answer()
         if not review.dry_run:
             record = {"uid": workload["metadata"]["uid"], "annotations": {names.CREATOR_ANNOTATION: requester}}
-            try:
-                await self._api.patch(path, {"metadata": record})
-            except ApiError as error:
-                # An editor can cause this, with annotations that leave no room for their name.
-                failure = Failure("unavailable", f"gpufence could not record who scales this GPU workload: {error}.")
-                fails_open = context.audit or context.policy is None or creator == users.UNRECORDED
-                return Answer(project=context.project_name, failure=failure, fails_open=fails_open)
-        return Answer(Verdict(warnings=(users.takeover_warning(creator),)))
+            await self._api.patch(path, {"metadata": record})
+            await asyncio.sleep(_POLICY_CACHE_SECONDS)
+        return Answer(Verdict(warnings=(users.takeover_warning(creator or users.UNRECORDED),)))
 
     def _may_use_gpus(self, template: Pod) -> bool:
         return bool(read_request(template, self._settings).containers or template["spec"].get("resourceClaims"))

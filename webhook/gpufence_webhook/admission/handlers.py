@@ -83,6 +83,8 @@ class Handlers:
             return Answer()
         if review.kind in WORKLOAD_KINDS:
             return await self._record_creator(review)
+        if review.kind == "Scale":
+            return await self._creators.record_scale(review)
         if review.kind == "ResourceClaim":
             return await self._claims.mutate(review)
         if review.kind == "Node":
@@ -126,8 +128,6 @@ class Handlers:
                 return await self._config(review)
             case "ResourceClaim" | "ResourceClaimTemplate":
                 return await self._claims.judge(review)
-            case "Scale":
-                return await self._creators.record_scale(review, self._policies.context(review.namespace))
             case kind if kind in WORKLOAD_KINDS:
                 answer = await self._workload(review)
                 return await self._with_budget_warnings(answer, review, workloads.template_of(review.body))

@@ -131,8 +131,7 @@ class _Server:
     async def _answer(self, review: Review, phase: Phase, path: str, deadline: float) -> Answer:
         is_proven = not is_exposed(path)
         try:
-            # A user can shorten the deadline, and a scale that we gave up on would go through unrecorded.
-            async with asyncio.timeout_at(None if review.kind == "Scale" else deadline):
+            async with asyncio.timeout_at(deadline):
                 is_proven = is_proven or (phase == "validate" and await self._tickets.redeem(review))
                 handlers = self._handlers if is_proven else self._handlers.ticketless
                 answer = await (handlers.mutate if phase == "mutate" else handlers.validate)(review)
