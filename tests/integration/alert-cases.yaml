@@ -5,6 +5,7 @@ tests:
     input_series:
       - {series: gpufence_accountant, values: 1+0x20 0+0x100}
       - {series: 'gpufence_admission_decisions_total{result="unavailable"}', values: 0+0x20 1+1x100}
+      - {series: gpufence_admission_unproven_total, values: 0+0x20 1+1x100}
       - {series: 'gpufence_internal_errors_total{component="cache"}', values: 0+0x80 1+0x40}
       - {series: 'gpufence_cache_age_seconds{resource="pods"}', values: 60+0x20 120+60x100}
       - {series: gpufence_certificate_expiry_timestamp_seconds, values: 1211400+0x121}
@@ -28,6 +29,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="GpufenceNoAccountant"}', value: 1}
           - {labels: '{alertname="GpufenceAdmissionUnavailable"}', value: 1}
+          - {labels: '{alertname="GpufenceUnprovenReviews"}', value: 1}
           - {labels: '{alertname="GpufenceInternalError"}', value: 1}
           - {labels: '{alertname="GpufenceCacheStale"}', value: 1}
           - {labels: '{alertname="GpufenceCertificateExpiring"}', value: 1}

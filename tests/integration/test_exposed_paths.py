@@ -1,6 +1,7 @@
 """When a call fails, the API server quotes its path to the user. That path is of no use to them."""
 
 import base64
+import itertools
 import json
 import re
 from contextlib import contextmanager
@@ -16,9 +17,10 @@ from tests.builders import container, project, workload
 from tests.claims import claim, using, whole
 from tests.ledgers import read_ledger
 from tests.reviews import CONFIGURATIONS, exposed_path, path_in_use, post, review, stored_pod_review
-from tests.teams import bind
+from tests.teams import bind, in_parallel, new_namespace
 
 DRA = True
+UNPROVEN = "gpufence_admission_unproven_total"
 FORGERIES = 10
 _RESULT = {"request": "r0", "driver": "gpu.nvidia.com", "pool": "node", "device": "gpu-0"}
 ALLOCATED = {"status": {"allocation": {"devices": {"results": [_RESULT]}}}}
@@ -63,8 +65,7 @@ def forgeries(team):
 
 
 def assert_useless(installation, team, forged, path):
-    for body in forged:
-        response = post(installation, path(), body)
+    for response in in_parallel(lambda body: post(installation, path(), body), forged):
         assert (response.status, team.name in response.data.decode()) == (200, False), response.data
         patch = json.loads(base64.b64decode(response.json()["response"].get("patch", "W10=")))
         assert [each for each in patch if each["op"] != "remove"] == []
@@ -87,21 +88,41 @@ def test_nor_does_that_of_any_webhook_that_fails_closed(installation, new_team, 
     assert_useless(installation, team, forgeries(team), lambda: exposed_path(rest, phase))
 
 
-def test_the_log_tells_a_review_that_anyone_could_have_sent(installation, new_team, rest):
-    team = new_team(quota={"gpus": 1})
-    post(installation, exposed_path(rest, "validate"), stored_pod_review(team, "claimed"))
-    assert team.create(container(gpus=2), name="proven").status == 403
-    lines = [json.loads(line) for line in installation.webhooks[0].process.log.read_text().splitlines()]
-    marks = {line["name"]: line["verified"] for line in lines if line.get("namespace") == team.namespace}
-    assert marks == {"claimed": False, "proven": True}
+def subresource_forgeries(team):
+    debugged = team.pod(ephemeralContainers=[container("debug", gpus=None, env={names.DEVICES_VARIABLE: "all"})])
+    unallocated = claim(whole(), namespace=team.namespace, metadata={"uid": UID})
+    return [
+        review(debugged, subResource="ephemeralcontainers", operation="UPDATE", oldObject=team.pod()),
+        review_of(unallocated | ALLOCATED, subResource="status", operation="UPDATE", oldObject=unallocated),
+    ]
 
 
-def test_the_refusal_of_an_ephemeral_container_names_no_project(installation, new_team, rest):
-    team = new_team()
-    body = team.pod(ephemeralContainers=[container("debug", gpus=None, env={names.DEVICES_VARIABLE: "all"})])
-    forged = review(body, subResource="ephemeralcontainers", operation="UPDATE", oldObject=team.pod())
-    message = post(installation, exposed_path(rest, "validate"), forged).json()["response"]["status"]["message"]
-    assert message.startswith('container "debug" sets')
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_no_answer_tells_whether_a_namespace_is_enforced_or_has_a_project(installation, new_team, rest, dry_run):
+    enforced, audited = new_team(), new_team(mode="Audit")
+    forged = [*subresource_forgeries(enforced), review(enforced.pod()), stored_pod_review(enforced, "forged")]
+
+    def answer(namespace, body, phase):
+        return post(installation, exposed_path(rest, phase), body.replace(enforced.namespace, namespace).encode()).data
+
+    def answers(namespace):
+        bodies = (json.dumps({"request": each["request"] | {"dryRun": dry_run}}) for each in forged)
+        return in_parallel(lambda call: answer(namespace, *call), itertools.product(bodies, CONFIGURATIONS))
+
+    first, *others = in_parallel(answers, [enforced.namespace, audited.namespace, new_namespace(rest)])
+    assert others == [first, first]
+
+
+def test_a_stranger_adds_to_one_counter_and_to_no_log(installation, new_team, rest):
+    team, webhook = new_team(), installation.webhooks[0]
+    broken = team.pod(containers=["no container"])
+    # The first is a dry run without a GPU, which needs no proof.
+    forged = [*forgeries(team)[1:], *subresource_forgeries(team), review(broken)]
+    counters = ("gpufence_admission_decisions_total", "gpufence_internal_errors_total", UNPROVEN)
+    decisions, errors, unproven = map(webhook.metric, counters)
+    in_parallel(lambda body: post(installation, exposed_path(rest, "validate"), body), forged)
+    assert list(map(webhook.metric, counters)) == [decisions, errors, unproven + len(forged)]
+    assert team.namespace not in webhook.process.log.read_text()
 
 
 def test_the_same_reviews_do_their_work_on_the_secret_paths(installation, new_team, rest):
@@ -192,9 +213,9 @@ def test_nor_a_cpu_pod_with_the_records_of_a_gpu_pod(new_team):
 
 
 @contextmanager
-def calls_failing(rest, hook):
-    """The API server distrusts our certificate, for one mutating webhook alone."""
-    location = CONFIGURATIONS["mutate"]
+def calls_failing(rest, hook, phase="mutate"):
+    """The API server distrusts our certificate, for one webhook alone."""
+    location = CONFIGURATIONS[phase]
 
     def trust(bundle):
         webhooks = [{"name": f"{hook}.gpufence.dev", "clientConfig": {"caBundle": bundle}}]
@@ -277,7 +298,8 @@ def test_no_answer_depends_on_the_quota(installation, new_team, rest, dry_run):
         ):
             yield from (post(installation, exposed_path(rest, phase), body).json() for phase in CONFIGURATIONS)
 
-    assert list(answers(7)) == list(answers(8))
+    within, beyond = in_parallel(list, [answers(7), answers(8)])
+    assert within == beyond
 
 
 def test_a_claim_gets_no_device_unless_mutation_has_reserved_it(new_team, rest):
@@ -313,3 +335,20 @@ def test_a_forged_model_label_does_not_get_past_a_failed_mutation(new_team, rest
         first_failure(lambda: team.create(dry_run=True))
         assert team.create(container(gpus=None), labels={names.MODEL_LABEL: "h100"}).status == 503
     wait_for(lambda: team.create().ok)
+
+
+@pytest.mark.parametrize(("mode", "status"), [("Enforce", 403), ("Audit", 200)])
+def test_an_ephemeral_container_gets_no_devices_unless_a_secret_path_has_admitted_it(new_team, rest, mode, status):
+    team = new_team(mode=mode)
+
+    def debug(query=""):
+        path = path_of(team.create(container(gpus=None)).checked())
+        added = [container("debug", gpus=None, env={names.DEVICES_VARIABLE: "all"})]
+        return rest.patch(f"{path}/ephemeralcontainers{query}", {"spec": {"ephemeralContainers": added}})
+
+    for response in (debug(), debug("?dryRun=All")):
+        assert (response.status, 'container "debug" sets' in f"{response.body} {response.warnings}") == (status, True)
+    with calls_failing(rest, "judge-ephemeral-containers", "validate"):
+        wait_for(lambda: (probe := debug("?dryRun=All")).ok and not probe.warnings)
+        assert debug().status == 503
+    wait_for(lambda: debug().status == status)

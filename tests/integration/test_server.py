@@ -2,10 +2,11 @@
 
 import json
 import socket
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from tests.builders import container, workload
 from tests.reviews import exposed_path, path_in_use, post, review, tls_for
@@ -35,11 +36,11 @@ def test_a_review_of_6_mib_is_served(call, new_team):
 
 
 @contextmanager
-def stalled_call(installation, path, size):
+def stalled_call(installation, path, size, start=b" " * 4096):
     """It announces `size` bytes, and sends the first few."""
     plain = socket.create_connection(("127.0.0.1", installation.webhooks[0].port), timeout=30)
     with tls_for(installation).wrap_socket(plain, server_hostname="127.0.0.1") as connection:
-        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {size}\r\n\r\n".encode() + b" " * 4096)
+        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {size}\r\n\r\n".encode() + start)
         yield connection
 
 
@@ -95,3 +96,30 @@ def test_without_room_a_huge_pod_or_workload_is_to_be_tried_again(installation, 
             assert (response.status, "too many large objects" in response.message) == (503, True)
         assert rest.create(large).ok
     assert rest.create(huge).ok
+
+
+def test_a_stranger_cannot_queue_for_room_in_the_name_of_other_namespaces(installation, new_team, rest):
+    team = new_team()
+    path = f"{exposed_path(rest, 'validate')}?timeout=99s"
+    namespaces = [team.namespace, *(f"other-{number}" for number in range(7))] * 3
+    with ExitStack() as calls:
+        for namespace in namespaces:
+            body = review(team.pod(container(env={"BLOB": "x" * 50_000}), namespace=namespace))["request"]
+            # In the API server's order.
+            fields = {key: body[key] for key in ("uid", "kind", "operation", "namespace", "userInfo", "object")}
+            start = json.dumps({"request": fields}, separators=(",", ":")).encode()[:40_000]
+            calls.enter_context(stalled_call(installation, path, 500_000, start))
+        assert team.create(container(env={"BLOB": "x" * 300_000})).ok
+
+
+def test_a_workload_that_could_not_be_edited_again_is_refused(new_team, rest):
+    def padded(size):
+        return workload("Deployment", new_team().pod(container(env={"BLOB": "<" * (size // 6)})), replicas=0)
+
+    response = rest.create(padded(4_500_000))
+    assert (response.status, "3 MiB" in response.message) == (403, True)
+    path = path_of(rest.create(padded(3_000_000)).checked())
+    rest.patch(path, {"spec": {"paused": True}}).checked()
+    grown = {"spec": {"template": {"spec": padded(4_500_000)["spec"]["template"]["spec"]}}}
+    assert "3 MiB" in rest.patch(path, grown).message
+    rest.delete(path).checked()

@@ -159,3 +159,11 @@ def test_even_the_api_server_cannot_store_a_reservation_that_no_pod_could_have(i
     body = stored_pod_review(team, **{"name": "fine"} | metadata)
     assert post(installation, path_in_use(rest, "validate"), body).status == 400
     assert read_ledger(team)["reservations"] == []
+
+
+def test_a_verdict_without_a_ticket_reaches_the_other_replica(installation, new_team, rest):
+    for mode, is_allowed in (("Audit", True), ("Enforce", False)):
+        late = review(new_team(mode=mode).pod())
+        assert post(installation, path_in_use(rest, "validate"), late, replica=0).status == 200
+        response = post(installation, exposed_path(rest, "validate"), late, replica=1).json()["response"]
+        assert (response["allowed"], response.get("status", {}).get("code", 403)) == (is_allowed, 403)

@@ -69,8 +69,9 @@ def ticketed(path, tickets=None, *, operation="Update", extra=SERVICE_ACCOUNT):
     return asked._replace(body=jsonpatch.apply_patch(asked.body, patch))
 
 
-def has_ticket(asked, paths, api=None):
-    return Tickets(api, paths, namespace="ours").redeem(asked)
+async def has_ticket(asked, paths, api=None):
+    tickets = Tickets(api, paths, namespace="ours")
+    return (ticket := await tickets.signed_ticket(asked)) is not None and await tickets.spend(ticket, asked)
 
 
 def tickets_on(clock, version):

@@ -28,6 +28,12 @@ class Metrics:
             ["project", "kind", "result", "reason"],
             registry=registry,
         )
+        self.unproven = Counter(
+            "gpufence_admission_unproven_total",
+            "Reviews by an exposed path that were turned away without a ticket or voucher. Either an earlier call of "
+            "the API server's has failed, or the caller is someone else.",
+            registry=registry,
+        )
         self.latency = Histogram(
             "gpufence_admission_duration_seconds",
             "Time to answer one review. A quota refusal includes its wait for a release.",

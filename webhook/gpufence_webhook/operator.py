@@ -15,9 +15,11 @@ from gpufence.kube.operator import run_operator
 from gpufence.observability import serve_probes
 from gpufence.settings import Settings
 from gpufence_webhook.admission.handlers import Handlers, Parts
+from gpufence_webhook.admission.responder import Responder
 from gpufence_webhook.admission.secret_paths import SecretPaths
 from gpufence_webhook.admission.server import admission_app
 from gpufence_webhook.admission.tickets import Tickets
+from gpufence_webhook.admission.vouchers import Vouchers
 from gpufence_webhook.metrics import CacheCollector
 from gpufence_webhook.replica import Replica
 
@@ -52,6 +54,8 @@ class _Process:
         self._replica = Replica(api, settings, tasks, identity=options.identity)
         self._paths = SecretPaths(api, namespace=settings.namespace)
         self._tickets = Tickets(api, self._paths, namespace=settings.namespace)
+        self._vouchers = Vouchers(api, namespace=settings.namespace)
+        self._of_admission: list[Informer[Any]] = [*self._paths.informers.values(), self._vouchers.informer]
         self._listening = False
         self._draining = asyncio.Event()
 
@@ -61,7 +65,7 @@ class _Process:
         metrics.accountant.set_function(lambda: replica.election.epoch is not None)
         metrics.certificate_expiry.set_function(lambda: self._certificate.expires_at)
         self._tasks.create_task(replica.run_caches())
-        for informer in self._paths.informers.values():
+        for informer in self._of_admission:
             self._tasks.create_task(informer.run())
         self._tasks.create_task(self._tickets.follow_version())
         self._tasks.create_task(self._until_draining(replica.stand_for_election()))
@@ -83,11 +87,12 @@ class _Process:
         """kopf's own review pipeline goes unused: it copies and diffs the whole pod, at 80 times the cost."""
         replica = self._replica
         await replica.wait_until_synced()
-        for informer in self._paths.informers.values():
+        for informer in self._of_admission:
             await informer.synced.wait()
         parts = Parts(replica.policies, replica.nodes, replica.resource_quotas, replica.writer)
         handlers = Handlers(self._api, parts, self._certificate, self._paths)
-        app = admission_app(handlers, self._paths, self._tickets, replica.metrics)
+        responder = Responder(handlers, self._tickets, self._vouchers, replica.policies.settings, replica.metrics)
+        app = admission_app(responder, self._paths, self._tickets)
         async with serve_https(app, self._options, self._certificate, draining=self._draining):
             self._listening = True
             self._tasks.create_task(self._until_draining(self._paths.keep_secret()))

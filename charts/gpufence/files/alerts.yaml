@@ -13,6 +13,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "GPU pods fail because their project's ledger cannot be reached. {{ $labels.project }}"
+      - alert: GpufenceUnprovenReviews
+        expr: sum(rate(gpufence_admission_unproven_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Some of the API server's calls to the webhook keep failing, or another webhook removes its tickets.
       - alert: GpufenceInternalError
         expr: sum by (component) (increase(gpufence_internal_errors_total[1h])) > 0
         labels: {severity: warning}

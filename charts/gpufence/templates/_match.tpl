@@ -77,6 +77,18 @@ matchConditions:
       || {{ include "gpufence.cel.concernsUs" (list . "object") | indent 6 | trim }}
 {{- end -}}
 
+{{- define "gpufence.ephemeralRules" -}}
+timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
+{{ include "gpufence.namespaceSelector" . }}
+rules:
+  - {apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], operations: [UPDATE]}
+matchConditions:
+  - name: sets-devices
+    expression: >-
+      object.spec.?ephemeralContainers.orValue([]).exists(c,
+        {{- include "gpufence.cel.setsDevices" . | nindent 8 }})
+{{- end -}}
+
 {{/* Takes (list $ path), the path of a built-in workload. */}}
 {{- define "gpufence.cel.isOurWorkload" -}}
 {{- $workload := last . -}}
@@ -133,7 +145,7 @@ matchConditions:
       {{- include "gpufence.cel.claimsOurGpus" . | nindent 6 }}
 {{- end -}}
 
-{{/* A claim that was not charged at its creation must have been paid for by the time it gets its devices. */}}
+{{/* A claim that was not charged at its creation must have been paid for by the time a pod gets its devices. */}}
 {{- define "gpufence.allocationRules" -}}
 timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
 {{ include "gpufence.namespaceSelector" . }}
@@ -142,8 +154,11 @@ objectSelector:
 rules:
   - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims/status], operations: [UPDATE]}
 matchConditions:
-  - name: allocated
-    expression: object.?status.?allocation.hasValue() && !oldObject.?status.?allocation.hasValue()
+  - name: allocated-or-joined
+    expression: >-
+      object.?status.?allocation.hasValue() && (!oldObject.?status.?allocation.hasValue()
+        || !sets.contains(oldObject.status.?reservedFor.orValue([]).map(consumer, string(consumer.uid)),
+          object.status.?reservedFor.orValue([]).map(consumer, string(consumer.uid))))
   - name: not-for-its-own-pod
     expression: >-
       object.?status.?reservedFor.orValue([]).map(consumer, consumer.uid)

@@ -24,7 +24,7 @@ webhooks:
   {{- end }}
 
   # Fails open only so that no error quotes its path. unmutated-pods then refuses the pod. If only a second call
-  # fails, validation judges what later webhooks have done, as it does where they have the last word.
+  # fails, validation refuses what later webhooks have undone, as it does where they have the last word.
   - name: pods.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.podRules" . | nindent 4 }}
@@ -120,7 +120,7 @@ webhooks:
     sideEffects: None
   {{- end }}
 
-  # Reserves the claim's quota. If this fails, its namesake in validation finds none.
+  # Reserves the claim's quota. If this fails, its namesake in validation finds no voucher.
   - name: allocations.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.allocationRules" . | nindent 4 }}

@@ -39,4 +39,5 @@ rules:
 {{- $leases := dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") }}
 {{- $create := merge (dict "verbs" (list "create")) $leases }}
 {{- $keep := merge (dict "verbs" (list "get" "update") "resourceNames" (list "gpufence-accountant")) $leases }}
-{{ include "gpufence.role" (list . "webhook" (list $create $keep)) }}
+{{- $vouchers := dict "apiGroups" (list "") "resources" (list "events") "verbs" (list "list" "watch") }}
+{{ include "gpufence.role" (list . "webhook" (list $create $keep $vouchers)) }}

@@ -27,19 +27,30 @@ webhooks:
     objectSelector:
       matchExpressions: [{key: {{ include "gpufence.projectLabel" $ }}, operator: DoesNotExist}]
 
+  # A pod that got its first GPU after mutation has no ticket. The webhook above waits for this one's voucher.
+  - name: judge-late-pods.gpufence.dev
+    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
+    {{- include "gpufence.podRules" . | nindent 4 }}
+    {{- include "gpufence.podConditions" . | nindent 4 }}
+    failurePolicy: Ignore
+    sideEffects: NoneOnDryRun
+    objectSelector:
+      matchExpressions:
+        - {key: {{ include "gpufence.projectLabel" $ }}, operator: DoesNotExist}
+        - {key: {{ include "gpufence.ticketLabel" $ }}, operator: DoesNotExist}
+
+  # Likewise, the first of these two waits for the second.
   - name: ephemeral-containers.gpufence.dev
     {{- include "gpufence.exposedWebhook" (list . "validate") | nindent 4 }}
-    {{- include "gpufence.namespaceSelector" . | nindent 4 }}
+    {{- include "gpufence.ephemeralRules" . | nindent 4 }}
     failurePolicy: {{ $failurePolicy }}
-    timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
     sideEffects: None
-    rules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], operations: [UPDATE]}
-    matchConditions:
-      - name: sets-devices
-        expression: >-
-          object.spec.?ephemeralContainers.orValue([]).exists(c,
-            {{- include "gpufence.cel.setsDevices" . | nindent 12 }})
+
+  - name: judge-ephemeral-containers.gpufence.dev
+    {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
+    {{- include "gpufence.ephemeralRules" . | nindent 4 }}
+    failurePolicy: Ignore
+    sideEffects: NoneOnDryRun
 
   - name: workloads.gpufence.dev
     {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}

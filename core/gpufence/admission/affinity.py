@@ -80,6 +80,17 @@ def _own_terms(required: Json) -> list[Json] | None:
     return terms
 
 
+def where_unplaced(pod: Pod) -> Pod | None:
+    """Return a mutated pod with only the terms that lack our expressions. None if all have them."""
+    required = node_affinity_of(pod).get(REQUIRED)
+    if required is None:
+        return pod
+    terms = required.get("nodeSelectorTerms") or ()
+    if not (bare := [term for term in terms if NOT_FAILED not in (term.get("matchExpressions") or ())]):
+        return None
+    return {**pod, "spec": {**pod["spec"], "affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": bare}}}}}
+
+
 def placed_node_affinity(pod: Pod, placement: Placement | None) -> Json:
     """Without a placement, or with a nodeName, the pod is left with its own affinity."""
     own = own_node_affinity(pod)

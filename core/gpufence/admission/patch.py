@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from gpufence.admission.affinity import affinity_operations
 from gpufence.admission.decision import Context
+from gpufence.admission.placement import has_lost_its_placement
 from gpufence.api import names
 from gpufence.kube.objects import (
     Body,
@@ -89,13 +90,15 @@ def tampering_refusals(pod: Pod, grant: Grant, context: Context) -> Iterator[Ref
     ]
     containers = {container.get("name", ""): container for _, _, container in containers_of(pod)}
     lowered = tuple(_as_lowered_in(containers[each.request.name], each) for each in grant.containers)
-    variables = []
-    for container, wanted in variables_by_container(grant._replace(containers=lowered), context).items():
+    variables, wanted_variables = [], variables_by_container(grant._replace(containers=lowered), context)
+    for container, wanted in wanted_variables.items():
         for name, value in wanted.items():
             entry = variable_of(containers[container], name)
             # Likewise the quota may have been edited since.
             if (entry and entry.get("value", "")) != value and not (entry and name == names.QUOTA_VARIABLE):
                 variables.append((name, container))
+    if wanted_variables and has_lost_its_placement(pod, grant, context.reach_of):
+        paths.append("/spec/affinity")
     if paths or variables:
         yield NotMutated(project=context.project_name, paths=tuple(paths), variables=tuple(variables))
 

@@ -7,8 +7,8 @@ change while a pod waits.
 
 from collections.abc import Iterable, Iterator
 
-from gpufence.admission.affinity import rules_out_by_gib
-from gpufence.admission.fleet import KnownNode, Reach
+from gpufence.admission.affinity import rules_out_by_gib, where_unplaced
+from gpufence.admission.fleet import KnownNode, Reach, ReachOf
 from gpufence.api import names
 from gpufence.kube.objects import Container, Pod, annotations_of, labels_of
 from gpufence.quantities import format_mib
@@ -118,6 +118,19 @@ def candidates(pod: Pod, grant: Grant, reach: Reach | None) -> list[KnownNode]:
     nodes = [node for node in reach.usable if all(node.units.get(name, 0) >= count for name, count in units.items())]
     # A pod with a nodeName gets no affinity.
     return nodes if pod["spec"].get("nodeName") else [node for node in nodes if suits(node, grant.placement)]
+
+
+def has_lost_its_placement(pod: Pod, grant: Grant, reach_of: ReachOf | None) -> bool:
+    """Whether a later webhook has opened a known node to a mutated pod, on which it would hold more than its grant."""
+    placement = grant.placement
+    if placement is None or reach_of is None or pod["spec"].get("nodeName") or not (unplaced := where_unplaced(pod)):
+        return False
+    return any(
+        (node.sharing == "none" and not placement.allows("none"))
+        or (placement.only_mps and node.sharing != "mps")
+        or (placement.needs_hard_limits and not node.has_hard_limits)
+        for node in candidates(pod, grant._replace(placement=Placement()), reach_of(unplaced))
+    )
 
 
 def suits(node: KnownNode, placement: Placement) -> bool:

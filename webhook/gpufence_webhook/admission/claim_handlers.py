@@ -2,8 +2,8 @@
 
 A claim is paid for in one of three ways, and its mutation says which: by the pod that it was made for; while it is in
 use, in a project that waits or for a pod that did not record it; or from its creation. Whatever a user swaps in
-between, no claim gets a device without passing the ledger: the last chance is the scheduler's write of its allocation.
-That write can carry no ticket, so it is judged in mutation, and validation only looks that this was done.
+between, no claim gets a device without passing the ledger: the last chance is the write that allocates it, or adds
+a pod to it. That write can carry no ticket, so it is judged in mutation, and validation only looks for its voucher.
 """
 
 import asyncio
@@ -108,14 +108,6 @@ class ClaimHandlers:
                 verdict = Verdict((claims.claim_over_quota(claim, context, found, could_fit=True),))
             return answer_with(verdict, context)
 
-    async def is_reserved(self, review: Review, context: Context) -> bool:
-        """Whether an allocation needs no more quota than it has. `context` must be live."""
-        stored, uid = self._policies.projects.get(context.project_name), review.body["metadata"]["uid"]
-        if stored and stored.ledger and any(each.uid == uid for each in stored.ledger.reservations):
-            return True
-        request, verdict = claims.decide_claim(review.body, context)
-        return (request is None and not verdict.refusals) or await self._is_paid_for(review)
-
     async def _allocation(self, review: Review) -> Answer:
         """Only after mutation does the API server look for a conflict, and keep the write to the status."""
         stored = review.old_body or review.body
@@ -151,7 +143,8 @@ class ClaimHandlers:
             return _unknown(entry)
         try:
             source = await self._api.get(f"{names.DRA_PATH}/namespaces/{namespace}/{resource}/{name}")
-            is_in_use = names.METERING_LABEL in labels_of(source) and await self._is_in_use(source)
+            is_metered = names.METERING_LABEL in labels_of(source)
+            is_in_use = is_metered and await self._is_in_use(source, until=self._api.clock.now())
             return claims.use_of(_name_of(entry), source, is_in_use=is_in_use)
         except ApiError as error:
             # Where an unknown claim is refused, the pod's author must not be told that this one is missing.
@@ -162,11 +155,11 @@ class ClaimHandlers:
             pass
         return _unknown(entry)
 
-    async def _is_in_use(self, claim: Json) -> bool:
-        consumers = (claim.get("status") or {}).get("reservedFor") or []
-        for consumer in reversed(consumers[-_MAX_CONSUMERS_READ:]):
+    async def _is_in_use(self, claim: Json, *, until: float) -> bool:
+        """By a pod whose grace period, if it has begun, lasts that long."""
+        for consumer in reversed(_consumers_of(claim)[-_MAX_CONSUMERS_READ:]):
             pod = await self._pod(claim["metadata"]["namespace"], consumer)
-            if pod is not None and (grace_end_of(pod) or math.inf) > self._api.clock.now():
+            if pod is not None and (grace_end_of(pod) or math.inf) >= until:
                 return True
         return False
 
@@ -175,18 +168,23 @@ class ClaimHandlers:
         return await self._pod(review.namespace, owner) if (owner := next(owners, None)) else None
 
     async def _is_paid_for(self, review: Review) -> bool:
-        """Whether the pod that a claim is being allocated for was released, or admitted, with this very claim."""
-        for consumer in (review.body.get("status") or {}).get("reservedFor") or ():
-            pod = await self._pod(review.namespace, consumer) if consumer["resource"] == "pods" else None
+        """Whether a pod that is being given a claim was admitted with it, or it stays charged for another pod."""
+        before = _consumers_of(review.old_body or {})
+        for consumer in _consumers_of(review.body):
+            pod = await self._pod(review.namespace, consumer) if consumer not in before else None
             if pod is not None and claims.is_recorded_by(pod, review.body):
                 return True
-        return False
+        return await self._is_in_use(review.old_body or {}, until=math.inf)
 
     async def _pod(self, namespace: str, reference: Json) -> Pod | None:
         if not OBJECT_NAME.fullmatch(reference["name"]):
             return None
         pod: Pod | None = await self._api.find(f"/api/v1/namespaces/{namespace}/pods/{reference['name']}")
         return pod if pod is not None and pod["metadata"]["uid"] == reference["uid"] else None
+
+
+def _consumers_of(claim: Json) -> list[Json]:
+    return [each for each in (claim.get("status") or {}).get("reservedFor") or () if each["resource"] == "pods"]
 
 
 def _name_of(entry: Json) -> str:

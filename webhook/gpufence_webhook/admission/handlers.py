@@ -31,8 +31,9 @@ from gpufence.quota.models import label_keys_of
 from gpufence.quota.policy import Project, config_of
 from gpufence.quota.reserved import reserved_in
 from gpufence.quota.reserving import Create
-from gpufence.refusals import LineFull, Refusal
+from gpufence.refusals import LineFull, Malformed, NotMutated, Refusal
 from gpufence.requests.preemption import is_preemptible
+from gpufence_webhook.admission import ticketless
 from gpufence_webhook.admission.claim_handlers import ClaimHandlers
 from gpufence_webhook.admission.creators import Creators
 from gpufence_webhook.admission.line_reader import LineReader
@@ -40,7 +41,6 @@ from gpufence_webhook.admission.new_nodes import pending_mark
 from gpufence_webhook.admission.reserving import Reservations
 from gpufence_webhook.admission.reviews import Answer, Failure, Review, answer_with
 from gpufence_webhook.admission.secret_paths import SecretPaths
-from gpufence_webhook.admission.ticketless import TicketlessHandlers
 from gpufence_webhook.cache.nodes import NodeCache
 from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.cache.resource_quotas import ResourceQuotaCache
@@ -48,6 +48,9 @@ from gpufence_webhook.cache.shared_read import SharedRead
 from gpufence_webhook.ledger.writer import LaterFormatError, LedgerWriter
 
 _UID_LENGTH = 36
+# The review of an edit holds a workload twice, and must be within the limit in server.py.
+_MAX_WORKLOAD_BYTES = 3 * 2**20
+_TOO_LARGE_TO_EDIT = Malformed(container=None, source="this workload", problem="as JSON, it is over the limit of 3 MiB")
 WORKLOAD_KINDS = {kind for _, kind in workloads.TEMPLATE_PATHS}
 # As the chart's failurePolicy has it. These checks only give early news, or keep a record.
 _FAIL_OPEN_KINDS = {"GPUProject", "MPSConfig", "Scale", "Node", *WORKLOAD_KINDS}
@@ -74,7 +77,6 @@ class Handlers:
         self._creators = Creators(api, self._policies.settings)
         self._reservations = Reservations(self._policies, writer)
         self._claims = ClaimHandlers(api, self._policies, self._reservations)
-        self.ticketless = TicketlessHandlers(self._policies.settings, self._reservations, self._claims)
         self._budgets = SharedRead(api.items)
         self._lines = LineReader(api, self._policies, self._nodes.find_models)
 
@@ -114,8 +116,11 @@ class Handlers:
             return Answer()
         if review.is_custom_workload:
             return self._custom_workload(review)
-        if review.subresource in ("ephemeralcontainers", "status"):
-            return await self.ticketless.validate(review)
+        if review.subresource == "status":
+            # Only by a path of 0.1.0, whose replicas do not judge an allocation.
+            return ticketless.validate(review, self._policies.settings)
+        if review.subresource or (ticketless.missed_mutation(review) and not review.by_released_path):
+            return await self._without_ticket(review)
         match review.kind:
             case "Pod" if review.operation == "CREATE":
                 answer = await self._pod(review)
@@ -133,19 +138,25 @@ class Handlers:
                 return await self._with_budget_warnings(answer, review, workloads.template_of(review.body))
         return Answer()
 
-    def without_verdict(self, review: Review, failure: Failure) -> Answer:
+    def without_verdict(self, review: Review, cause: Refusal | Failure, *, must_be_mutated: bool = False) -> Answer:
+        """For a review that could not be judged. With `must_be_mutated`, only Audit lets it through."""
         context = Context(review.namespace, None, self._policies.settings)
         with contained("admission"):
             context = self._policies.context(review.namespace)
-        fails_open = context.audit or review.kind in _FAIL_OPEN_KINDS or review.is_custom_workload
-        return Answer(project=context.project_name, failure=failure, fails_open=fails_open)
+        if not isinstance(cause, Failure):
+            return answer_with(Verdict((cause,)), context)
+        is_optional = not must_be_mutated and (review.kind in _FAIL_OPEN_KINDS or review.is_custom_workload)
+        return Answer(project=context.project_name, failure=cause, fails_open=context.audit or is_optional)
 
-    def refusing(self, review: Review, cause: Refusal | Failure) -> Answer:
-        """Except in Audit."""
-        context = self._policies.context(review.namespace)
-        if isinstance(cause, Failure):
-            return Answer(project=context.project_name, failure=cause, fails_open=context.audit)
-        return answer_with(Verdict((cause,)), context)
+    async def _without_ticket(self, review: Review) -> Answer:
+        settings = self._policies.settings
+        if not ticketless.can_be_vouched_for(review) or not (refusals := ticketless.refusals_of(review, settings)):
+            return Answer()
+        context = await self._reservations.live_context(review)
+        needs_no_project = context.policy is None and settings.unassigned_namespaces == "Allow"
+        return answer_with(
+            Verdict(() if needs_no_project and isinstance(refusals[0], NotMutated) else refusals), context
+        )
 
     def _pod_update(self, pod: Pod, old: Pod) -> Answer:
         keys = label_keys_of(model for stored in self._policies.projects.values() for model in stored.project.models)
@@ -184,7 +195,8 @@ class Handlers:
         pod, user = review.pod, await self._user_of_pod(review)
 
         def judge(context: Context) -> Decision:
-            grant, verdict = decide(pod, self._with_nodes(context), mutated=not context.audit)
+            context = self._with_nodes(context)
+            grant, verdict = decide(pod, context, mutated=not context.audit)
             refusals = verdict.refusals or tuple(tampering_refusals(pod, grant, context))
             return Decision(grant, Verdict(refusals))
 
@@ -237,7 +249,11 @@ class Handlers:
         parent = await self._creators.workload_of(review) if review.kind == "Job" and old is None else None
         patch = users.record_operations(body, old=old, requester=requester, parent=parent, settings=settings)
         warnings = users.record_warnings(body, old=old, requester=requester, settings=settings)
-        return Answer(Verdict(warnings=tuple(warnings)), patch=list(patch))
+        # A controller's copy has a little more, and nobody to tell.
+        is_too_large = review.grown_size > _MAX_WORKLOAD_BYTES and requester not in users.CONTROLLERS
+        verdict = Verdict((_TOO_LARGE_TO_EDIT,) if is_too_large else (), tuple(warnings))
+        answer = answer_with(verdict, self._policies.context(review.namespace))
+        return answer._replace(patch=list(patch)) if answer.is_allowed else answer
 
     async def _quota_view(self, review: Review, user: str | None) -> Answer:
         context = (await self._reservations.live_context(review))._replace(user=user)

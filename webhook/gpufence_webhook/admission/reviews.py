@@ -42,6 +42,8 @@ class Review(NamedTuple):
     user_info: Json | None
     size: int = 0
     """In bytes."""
+    grown_size: int = 0
+    """Of the object alone, if it is larger than its old version."""
     by_released_path: bool = False
     """It came by a path of 0.1.0, whose replicas are therefore still there, or on their way back."""
 
@@ -82,8 +84,8 @@ class Answer(NamedTuple):
     """The answer to a query. It goes as a refusal, which no later admission step can get in front of."""
     needs_ticket: bool = True
     """False for a pod that turns out to have nothing to do with GPUs."""
-    verified: bool = True
-    """False if anyone who was shown an exposed path could have sent the review."""
+    unless_vouched: str = ""
+    """The key of the voucher that has the last word."""
 
     @property
     def result(self) -> str:
@@ -125,6 +127,7 @@ def parse_review(payload: bytes) -> Review:
             old_body=request.get("oldObject"),
             user_info=request.get("userInfo"),
             size=len(payload),
+            grown_size=_grown_size(payload),
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise MalformedReviewError(f"not an AdmissionReview request: {type(error).__name__}: {error}") from error
@@ -137,11 +140,18 @@ def parse_review(payload: bytes) -> Review:
 
 
 def parse_head(start: bytes) -> Review | None:
-    """What the first bytes of a large review say, without its user and objects. The API server sends those last."""
-    head, found, _ = start.partition(b',"userInfo":')
-    with suppress(MalformedReviewError):
-        return parse_review(head + b',"object":{}}}') if found else None
+    """What the first bytes of a large review say. The API server sends the user, and then the objects, last."""
+    for field in (b',"object":', b',"userInfo":'):
+        head, found, _ = start.partition(field)
+        with suppress(MalformedReviewError):
+            if found:
+                return parse_review(head + b',"object":{}}}')
     return None
+
+
+def _grown_size(payload: bytes) -> int:
+    begins, ends = payload.find(b',"object":'), payload.rfind(b'},"oldObject":')
+    return ends - begins if ends - begins > len(payload) - ends else 0
 
 
 def encode_answer(review: Review, answer: Answer) -> bytes:

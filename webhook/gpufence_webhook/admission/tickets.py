@@ -17,6 +17,7 @@ import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import orjson
 
@@ -24,13 +25,14 @@ from gpufence.admission.patch import map_operations
 from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
-from gpufence.kube.events import create_event
 from gpufence.kube.objects import Json, annotations_of, labels_of
+from gpufence_webhook.admission.own_events import create_own_event
 from gpufence_webhook.admission.reviews import Answer, Review
 from gpufence_webhook.admission.secret_paths import SecretPaths
 
 _KINDS = ("Pod", "ResourceClaim", "ResourceClaimTemplate")
 _TICKET = re.compile(r"([0-9a-f]{32})([0-9a-f]{24})?")
+_TICKET_IN_JSON = re.compile(f'"(?:{re.escape(names.TICKET_ANNOTATION)}|selfLink)":"{_TICKET.pattern}"'.encode())
 _CREDENTIAL_ID = "authentication.kubernetes.io/credential-id"
 # Those whose source we have read. From 1.37 on, a server-side apply clears selfLink before validation.
 _RELEASES_THAT_KEEP_SELF_LINK = re.compile(r"v1\.3[0-7]\.")
@@ -38,6 +40,14 @@ _VERSION_SECONDS = 600
 _NEAR_ETCD_LIMIT_BYTES = 2**20
 # Longer than the API server lets a create take, and shorter than it keeps an Event.
 _NONCE_SECONDS = 120
+
+
+class Ticket(NamedTuple):
+    """As an object shows it."""
+
+    signature: str
+    nonce: str
+    """Empty unless it must be spent."""
 
 
 class Tickets:
@@ -78,33 +88,39 @@ class Tickets:
             patch += _after(answer.patch, f"/metadata/{field}", sent, wanted)
         return answer._replace(patch=patch)
 
-    async def redeem(self, review: Review) -> bool:
-        """Whether the review has a ticket that is still good."""
+    async def signed_ticket(self, review: Review) -> Ticket | None:
+        """The review's ticket, if we gave it to this caller."""
         metadata = review.body.get("metadata") or {}
         shown = annotations_of(review.body).get(names.TICKET_ANNOTATION) or metadata.get("selfLink")
         if not isinstance(shown, str) or not (match := _TICKET.fullmatch(shown)):
+            return None
+        ticket = Ticket(*match.groups(""))
+        return ticket if await self._is_signed(ticket, review) else None
+
+    async def is_in(self, start: bytes, head: Review) -> bool:
+        """Whether the first bytes of a review have a signed ticket. `head` is what they say."""
+        match = _TICKET_IN_JSON.search(start)
+        return match is not None and await self._is_signed(Ticket(*map(bytes.decode, match.groups(b""))), head)
+
+    async def spend(self, ticket: Ticket, review: Review) -> bool:
+        """Whether it was still good. An Event can be created only once, by whichever replica."""
+        if not ticket.nonce:
+            return True
+        if self._api.clock.now() - int(ticket.nonce[:8], 16) > _NONCE_SECONDS:
             return False
-        signature, nonce = match.groups("")
-
-        def signed_it(path: str) -> bool:
-            return hmac.compare_digest(signature, _signature(review, path, nonce=nonce))
-
-        return await self._paths.any_secret("mutate", signed_it) and (not nonce or await self._spend(nonce, review))
-
-    async def _spend(self, nonce: str, review: Review) -> bool:
-        """An Event can be created once, by any replica, and needs no cleaning up. It is in our own namespace, where
-        no tenant can delete it."""
-        if self._api.clock.now() - int(nonce[:8], 16) > _NONCE_SECONDS:
-            return False
-        lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "name": names.LEASE_NAME}
-        return await create_event(
+        return await create_own_event(
             self._api,
-            lease | {"namespace": self._namespace},
-            name=f"gpufence.ticket.{nonce}",
+            self._namespace,
+            name=f"gpufence.ticket.{ticket.nonce}",
             reason="TicketSpent",
             message=f"A {review.kind} in {review.namespace} has come to validation. Its ticket cannot be used again.",
-            kind="Normal",
         )
+
+    async def _is_signed(self, ticket: Ticket, review: Review) -> bool:
+        def signed_it(path: str) -> bool:
+            return hmac.compare_digest(ticket.signature, _signature(review, path, nonce=ticket.nonce))
+
+        return await self._paths.any_secret("mutate", signed_it)
 
 
 def is_ticketed(review: Review) -> bool:
