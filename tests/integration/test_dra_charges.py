@@ -11,6 +11,7 @@ from devtools.waiting import wait_for
 from gpufence.api import names
 from tests.builders import container
 from tests.claims import claim, claims_in, share, using, whole
+from tests.ledgers import read_ledger
 from tests.lines import message_of
 from tests.models import model
 from tests.rights import without_right
@@ -97,15 +98,40 @@ def test_one_pod_that_is_not_stuck_keeps_a_claim_charged(new_team, node, rest):
     assert team.create(**using(source), nodeName=node).ok
 
 
-def test_so_does_a_pod_that_came_before_the_claim_and_would_not_pay_for_it(new_team, node, rest):
+def test_a_pod_that_has_not_recorded_a_claim_can_share_it_though_the_quota_is_full(new_team, node, rest):
     team = new_team(quota={"gpus": 1}, whenFull="Wait")
     source = claim(whole(), namespace=team.namespace)
     early = create_on(node, team, source, schedulingGates=[{"name": "example.com/later"}])
     rest.create(source).checked()
+    first = create_on(node, team, source)
+    wait_for(lambda: rest.get(path_of(first))["spec"].get("nodeName"))
+    rest.patch(path_of(early), {"spec": {"schedulingGates": []}}).checked()
+    wait_for(lambda: rest.get(path_of(early))["spec"].get("nodeName"))
+    team.wait_for_use(gpus=1)
+
+
+@pytest.mark.parametrize("cause", ["it came before the claim", "an outage"])
+def test_but_it_takes_over_a_stranded_claim_only_within_the_quota(installation, new_team, node, rest, cause):
+    team = new_team(quota={"gpus": 1}, whenFull="Wait")
+    source = claim(whole(), namespace=team.namespace)
+    if cause == "an outage":
+        installation.webhooks[0].process.kill()
+    heir = create_on(node, team, source, schedulingGates=[{"name": "example.com/later"}])
+    if cause == "an outage":
+        installation.start_webhooks(1)
+    rest.create(source).checked()
     lose(node, team, [create_on(node, team, source)])
-    team.wait_for_use(gpus=1, pods=0, seconds=15)
-    rest.delete(path_of(early)).checked()
-    team.wait_for_use(gpus=0)
+    team.wait_for_use(gpus=0, seconds=15)
+    other = team.create().checked()
+    team.wait_for_use(gpus=1)
+
+    rest.patch(path_of(heir), {"spec": {"schedulingGates": []}}).checked()
+    wait_for(lambda: "in use 1 of 1" in str(rest.get(path_of(heir))["status"]), seconds=20)
+    assert (len(claims_in(team)[0]["status"]["reservedFor"]), team.status()["used"]["gpus"]) == (1, 1)
+    rest.delete(path_of(other)).checked()
+    wait_for(lambda: rest.get(path_of(heir))["spec"].get("nodeName"))
+    team.wait_for_use(gpus=1)
+    wait_for(lambda: read_ledger(team)["reservations"] == [], seconds=15)
 
 
 def test_a_pod_with_another_claim_that_is_missing_still_pays_for_a_stranded_one(new_team, node, rest):

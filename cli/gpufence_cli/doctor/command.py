@@ -6,7 +6,7 @@ from gpufence.errors import UnhealthyError
 from gpufence.inventory import Inventory
 from gpufence.kube.client import Api
 from gpufence.kube.objects import Pod
-from gpufence.requests.consumers import bears_on_claims
+from gpufence.requests.consumers import may_strand_a_claim
 from gpufence.requests.pods import read_request
 from gpufence_cli.cluster import VIEWER_HINT, live_pods, require
 from gpufence_cli.cluster_state import read_claims, read_cluster_state
@@ -71,7 +71,7 @@ async def _gather(api: Api) -> Facts:
 
     def concerns_us(pod: Pod) -> bool:
         request = read_request(pod, state.settings)
-        is_ours = request.uses_gpus or request.problems or bears_on_claims(pod)
+        is_ours = request.uses_gpus or request.problems or may_strand_a_claim(pod)
         return bool(is_ours) and pod["metadata"]["namespace"] not in state.settings.exempt
 
     found = await require(live_pods(api, "/api/v1/pods", keep=concerns_us), "pods in every namespace")

@@ -17,7 +17,7 @@ from gpufence.quota.claim_index import Claim, ClaimIndex
 from gpufence.quota.dimensions import MEMORY
 from gpufence.quota.gangs import FINDING
 from gpufence.quota.usage import NOTHING
-from gpufence.requests.consumers import bears_on_claims
+from gpufence.requests.consumers import may_strand_a_claim
 from gpufence.requests.models import pinned_model
 from gpufence.requests.pods import read_request
 from gpufence.requests.preemption import is_preemptible, lender_of
@@ -82,7 +82,7 @@ async def show_pods(api: Api, target: Target, *, project: str | None, user: str 
         return pod["metadata"]["uid"] in measured or read_request(pod, state.settings).uses_gpus
 
     def matters(pod: Pod) -> bool:
-        return uses_gpus(pod) or bears_on_claims(pod)
+        return uses_gpus(pod) or may_strand_a_claim(pod)
 
     path = "/api/v1/pods"
     pods = await if_allowed(live_pods(api, path, keep=matters)) if everywhere else None

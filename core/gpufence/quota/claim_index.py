@@ -6,11 +6,11 @@ waits, while it is in use. Pods and claims come by two watches, and either may b
 the claims that only their use charges, and those count even if the claim has not been seen.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Container
 from typing import NamedTuple
 
-from gpufence.quota.consumers import Consumer, SharedClaim, State
+from gpufence.quota.consumers import Consumer, SharedClaim
 from gpufence.quota.usage import Usage
 
 
@@ -38,11 +38,10 @@ class ClaimIndex:
         self._charged: defaultdict[str, dict[str, Claim]] = defaultdict(dict)
         self._sharers: defaultdict[str, dict[str, Consumer]] = defaultdict(dict)
         self._owners: set[str] = set()
+        self._terminating_pods: set[str] = set()
         self._stuck_pods: set[str] = set()
         self._were_stuck: dict[str, set[str]] = {}
         """By claim: its stuck pods that have ended since. Kubernetes takes a moment more to free it."""
-        self._wanted_unpaid: Counter[tuple[str, str]] = Counter()
-        """How many live pods name each claim without having recorded it."""
 
     def get(self, namespace: str, name: str) -> Claim | None:
         return self._claims.get((namespace, name))
@@ -86,19 +85,29 @@ class ClaimIndex:
 
     def is_charged_by_itself(self, claim: Claim) -> bool:
         """For one whose `is_charged` is true."""
-        return claim.pod_uid not in self._owners and not self._is_stranded(claim)
+        return claim.pod_uid not in self._owners and not self.is_stranded(claim)
 
     def is_paid_for(self, claim: SharedClaim, charged: Container[str]) -> bool:
         """`charged` is from charged_in."""
         return claim.uid in charged or claim.pod_uid in self._owners
 
-    def _is_stranded(self, claim: Claim) -> bool:
-        """Kubernetes frees no claim of a pod that is stuck Terminating. Any other pod could still join it, unasked."""
+    def is_stranded(self, claim: Claim) -> bool:
+        """Kubernetes frees no claim of a pod that is stuck Terminating. A pod that joins it needs its quota afresh."""
+        return self._is_left_to(self._stuck_pods, claim)
+
+    def stays_charged(self, claim: Claim) -> bool:
+        """Whether it is charged, and not about to be stranded."""
+        return claim.is_charged and not self._is_left_to(self._terminating_pods, claim)
+
+    def _is_left_to(self, pods: set[str], claim: Claim) -> bool:
         were_stuck = self._were_stuck.get(claim.uid, set())
-        is_left = bool(claim.kept_by or were_stuck) and claim.kept_by - were_stuck <= self._stuck_pods
-        return is_left and not self._wanted_unpaid[claim.namespace, claim.name]
+        return bool(claim.kept_by or were_stuck) and claim.kept_by - were_stuck <= pods
 
     def _observe_stranding(self, old: Consumer | None, new: Consumer | None) -> None:
+        if old is not None:
+            self._terminating_pods.discard(old.uid)
+        if new is not None and (new.is_stuck or (new.is_charged and new.grace_end is not None)):
+            self._terminating_pods.add(new.uid)
         if old is not None and old.is_stuck:
             self._stuck_pods.remove(old.uid)
             if new is None or new.uid != old.uid or not (new.is_stuck or new.is_charged):
@@ -107,12 +116,3 @@ class ClaimIndex:
                         self._were_stuck.setdefault(claim.uid, set()).add(old.uid)
         if new is not None and new.is_stuck:
             self._stuck_pods.add(new.uid)
-        if wanted := _unpaid_wishes(old):
-            self._wanted_unpaid -= wanted
-        self._wanted_unpaid.update(_unpaid_wishes(new))
-
-
-def _unpaid_wishes(pod: Consumer | None) -> Counter[tuple[str, str]]:
-    if pod is None or pod.state is State.ENDED:
-        return Counter()
-    return Counter((pod.namespace, name) for name in pod.shape.unrecorded_claims)

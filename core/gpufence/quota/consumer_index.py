@@ -108,7 +108,9 @@ class ConsumerIndex:
     def has_seen(self, reservation: Reservation) -> bool:
         """Whether the sum now accounts for a reservation's pod, by counting it or by knowing that it has ended."""
         if claim := self._claim_named_by(reservation):
-            return claim.is_charged if claim.uid == reservation.uid else reservation.uid in self._gone_at
+            return (
+                self.claims.stays_charged(claim) if claim.uid == reservation.uid else reservation.uid in self._gone_at
+            )
         consumer = self._consumers.get((reservation.namespace, reservation.name))
         if consumer is not None and consumer.uid == reservation.uid:
             return not consumer.is_waiting
@@ -116,7 +118,8 @@ class ConsumerIndex:
 
     def with_namesake(self, reservation: Reservation, project: Project) -> Reservation:
         """Note in a reservation what the sum already has under its name."""
-        if (claim := self._claim_named_by(reservation)) and claim.is_charged and not claim.pod_uid:
+        claim = self._claim_named_by(reservation)
+        if claim and claim.is_charged and not claim.pod_uid and not self.claims.is_stranded(claim):
             return reservation._replace(overlap=claim.charge, overlap_user=claim.user)
         consumer = self._consumers.get((reservation.namespace, reservation.name))
         if consumer is None or not consumer.is_charged or consumer.shape.lender:

@@ -44,8 +44,6 @@ class Shape(NamedTuple):
     owns_claims: bool = False
     """Its charge includes claims that are made for it."""
     shared_claims: tuple[SharedClaim, ...] = ()
-    unrecorded_claims: tuple[str, ...] = ()
-    """The names of claims that it may get without paying for them, since they came after it."""
     templates: tuple[str, ...] = ()
     """The claim templates of gpufence's own that it needs."""
     is_preemptible: bool = False

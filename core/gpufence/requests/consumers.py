@@ -25,7 +25,6 @@ from gpufence.quota.usage import NOTHING
 from gpufence.requests.gangs import gang_of
 from gpufence.requests.grants import ContainerGrant, Grant, charge_of, resolve
 from gpufence.requests.models import needs_of, pinned_model, wanted_model
-from gpufence.requests.pod_claims import recorded_uses
 from gpufence.requests.pods import GpuRequest, read_request
 from gpufence.requests.preemption import is_preemptible, lender_of
 from gpufence.requests.templates import templates_named_by
@@ -42,7 +41,7 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
     if metadata["namespace"] in settings.exempt and not is_gated:
         return None
     if not (request := read_request(pod, settings)).uses_gpus and not is_gated:
-        return _with_late_claims(pod) if bears_on_claims(pod) else None
+        return _with_late_claims(pod) if may_strand_a_claim(pod) else None
     basis = basis_of(pod, request)
     shape = Shape(
         basis if is_gated else basis._replace(model=pinned_model(pod)),
@@ -54,7 +53,6 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
         shared_claims=tuple(
             SharedClaim(use.uid, use.charge, use.pod_uid) for use in request.claims if use.kind == "shared"
         ),
-        unrecorded_claims=_unrecorded(pod) if request.claims else (),
         templates=templates_named_by(pod),
         is_preemptible=is_preemptible(pod),
         lender=lender_of(pod),
@@ -83,20 +81,13 @@ def pod_consumer(pod: Pod, settings: Settings) -> Consumer | None:
     )
 
 
-def bears_on_claims(pod: Pod) -> bool:
-    """Even one that is charged nothing may have got a GPU claim since, or yet get one. ClaimIndex must know of it."""
-    return bool(pod["spec"].get("resourceClaims") and ("deletionTimestamp" in pod["metadata"] or _unrecorded(pod)))
-
-
-def _unrecorded(pod: Pod) -> tuple[str, ...]:
-    unknown = {use.name for use in recorded_uses(pod) if use.kind == "unknown"}
-    entries = (entry for entry in pod["spec"].get("resourceClaims") or () if entry.get("name") in unknown)
-    return tuple(name for entry in entries if (name := entry.get("resourceClaimName")))
+def may_strand_a_claim(pod: Pod) -> bool:
+    """Even one that is charged nothing may have got a GPU claim since. ClaimIndex must know if it is stuck."""
+    return bool(pod["spec"].get("resourceClaims")) and "deletionTimestamp" in pod["metadata"]
 
 
 def _with_late_claims(pod: Pod) -> Consumer:
-    metadata, basis = pod["metadata"], ChargeBasis(NOTHING, 0, 0, 0, mutated=True)
-    shape = Shape(basis, user="", unrecorded_claims=_unrecorded(pod))
+    metadata, shape = pod["metadata"], Shape(ChargeBasis(NOTHING, 0, 0, 0, mutated=True), user="")
     state, node = State.ENDED if has_ended(pod) else State.ADMITTED, pod["spec"].get("nodeName", "")
     return Consumer(metadata["uid"], metadata["namespace"], metadata["name"], shape, state, node, grace_end_of(pod))
 

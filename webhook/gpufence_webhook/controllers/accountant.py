@@ -234,7 +234,7 @@ class Accountant:
         if name := reservation.claim_name:
             body = await self._api.find(f"{names.DRA_PATH}/namespaces/{reservation.namespace}/resourceclaims/{name}")
             claim = claim_record(body) if body else None
-            # For a claim that is charged only while in use, it is the allocation that was to be stored.
-            return claim is None or claim.uid != reservation.uid or not claim.is_charged
+            # For a claim that is charged only while in use, it is that use which was to be stored.
+            return claim is None or claim.uid != reservation.uid or not self.pods.consumers.claims.stays_charged(claim)
         pod = await self._api.find(f"/api/v1/namespaces/{reservation.namespace}/pods/{reservation.name}")
         return pod is None or pod["metadata"]["uid"] != reservation.uid
