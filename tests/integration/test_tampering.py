@@ -15,6 +15,7 @@ from tests.ledgers import read_ledger
 from tests.teams import new_namespace
 
 _ENV = "/spec/containers/0/env"
+_COSTLY = {"limits": {f"{'.'.join(['a' * 57] * 4)}/{'b' * 57}{n:05}": "0" for n in range(3200)}}
 TRICKS = {
     "drop-variables": [{"op": "add", "path": _ENV, "value": []}],
     "all-devices": [{"op": "add", "path": f"{_ENV}/-", "value": {"name": names.DEVICES_VARIABLE, "value": "all"}}],
@@ -29,9 +30,14 @@ TRICKS = {
         {"op": "add", "path": "/spec/affinity", "value": {}},
         {"op": "add", "path": "/metadata/annotations/padding", "value": "<" * 100_000},
     ],
+    "pad-and-drop-affinity": [
+        {"op": "add", "path": "/spec/affinity", "value": {}},
+        {"op": "add", "path": "/spec/containers/0", "value": container("padding", gpus=None, resources=_COSTLY)},
+    ],
     "add-key": [{"op": "add", "path": "/metadata/annotations", "value": {names.PREEMPTIBLE_ANNOTATION: "true"}}],
     "add-container": [{"op": "add", "path": "/spec/containers/-", "value": container("added")}],
 }
+UNDOING = ["drop-variables", "all-devices", "raise-cap", "drop-label", "other-user"]
 
 
 class Meddler(BaseHTTPRequestHandler):
@@ -79,9 +85,7 @@ def team(cluster, new_team, rest):
     server.shutdown()
 
 
-@pytest.mark.parametrize(
-    "trick", [trick for trick in TRICKS if trick not in ("add-container", "add-key", "drop-ticket", "drop-affinity")]
-)
+@pytest.mark.parametrize("trick", UNDOING)
 def test_a_webhook_with_the_last_word_gets_the_pod_refused(team, installation, trick):
     decisions = "gpufence_admission_decisions_total"
     before = installation.webhooks[0].metric(decisions, reason="NotMutated")
@@ -91,7 +95,7 @@ def test_a_webhook_with_the_last_word_gets_the_pod_refused(team, installation, t
     assert read_ledger(team)["reservations"] == []
 
 
-@pytest.mark.parametrize("trick", [trick for trick in TRICKS if trick != "add-key"])
+@pytest.mark.parametrize("trick", [*UNDOING, "add-container", "drop-ticket", "drop-affinity"])
 def test_what_a_webhook_does_once_is_put_right(team, trick):
     stored = team.create(memory="2Gi", labels={"trick": trick, "again": "Never"}, dry_run=True).checked()
     for each in stored["spec"]["containers"]:
@@ -109,6 +113,12 @@ def test_an_author_cannot_make_our_second_call_fail_unnoticed(team, rest):
     body = team.pod(memory="2Gi", labels={"trick": "drop-affinity", "again": "Never"})
     response = rest.create(body | {"status": {"message": "<" * 1_350_000}})
     assert (response.status, "8 MiB" in response.message) == (403, True)
+
+
+def test_nor_skip_it_with_more_than_the_api_server_will_search_for_gpus(team, rest):
+    """The other webhook puts the padding in front, where the first call did not have to look."""
+    response = team.create(memory="2Gi", labels={"trick": "pad-and-drop-affinity", "again": "Never"}, dry_run=True)
+    assert response.checked()["spec"]["affinity"]["nodeAffinity"]
 
 
 def test_one_that_removes_the_ticket_is_named_as_a_cause(team):
@@ -141,3 +151,21 @@ def test_a_late_gpu_is_admitted_where_pods_need_no_project(team, installation, r
     installation.install({"unassignedNamespaces": "Allow"})
     assert len(rest.create(late_gpu_pod(new_namespace(rest))).checked()["spec"]["containers"]) == 2
     assert rest.create(late_gpu_pod(team.namespace)).status == 403
+
+
+def test_one_that_drops_our_affinity_gets_the_pod_refused_if_it_could_then_land_where_its_cap_does_not_hold(team, rest):
+    """The same is left of a pod whose second call has failed."""
+
+    def create(**fields):
+        return team.create(memory="2Gi", labels={"trick": "drop-affinity", "again": "IfNeeded"}, dry_run=True, **fields)
+
+    for sharing in ("mps", "none"):
+        assert create().ok
+        metadata = {"name": sharing, "labels": {names.SHARING_LABEL: sharing, "pool": sharing}}
+        status = {"allocatable": {"nvidia.com/gpu": "4"}}
+        rest.create({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status}).checked()
+    (response,) = wait_for(lambda: [each for each in [create()] if not each.ok], seconds=10)
+    assert (response.status, "/spec/affinity" in response.message) == (403, True)
+    assert create(nodeSelector={"pool": "mps"}).ok
+    assert team.create(memory="2Gi", dry_run=True).ok
+    rest.delete("/api/v1/nodes").checked()
