@@ -319,7 +319,7 @@ def fill_annotations(rest, pod):
     rest.patch(path_of(pod), {"metadata": {"annotations": {"a": "x" * (256 * 2**10 - taken - 1)}}}).checked()
 
 
-def test_a_borrower_without_room_for_our_annotations_is_released_and_reported_if_it_is_in_the_way(pool, rest):
+def test_a_borrower_without_room_for_our_annotations_is_released_and_evicted_all_the_same(pool, rest):
     lender, borrower = pool(1, 1)
     busy = lender.create(**ENDS).checked()
     wait_for_released(lender, 1)
@@ -328,8 +328,8 @@ def test_a_borrower_without_room_for_our_annotations_is_released_and_reported_if
     rest.delete(path_of(busy)).checked()
     wait_for_loans(lender, 1)
     lender.create(**ENDS).checked()
-    blocked = wait_for(lambda: find_condition(rest.get(lender.path), "PreemptionBlocked"))
-    assert f"a pod in namespace {borrower.namespace}" in blocked["message"]
+    wait_for_released(lender, 1)
+    assert [pod["metadata"]["name"] for pod in borrower.live_pods()] == ["home"]
 
 
 def test_a_loan_whose_release_is_refused_shows_in_every_view(cluster, pool, rest):

@@ -6,6 +6,7 @@ import pytest
 
 from gpufence.api import names
 from gpufence.kube.conditions import find_condition
+from gpufence.kube.errors import ApiError
 from gpufence.quota.codec import decode_ledger
 from gpufence.quota.dimensions import GPUS
 from gpufence.quota.policy import Project
@@ -107,23 +108,19 @@ def test_a_loan_stands_while_its_release_may_still_happen(clock, pool, status, s
 
 
 @pytest.mark.parametrize("moves_home", [False, True])
-@pytest.mark.parametrize(("needed", "victims"), [(1, ["older"]), (2, [])])
-def test_a_borrower_that_takes_no_mark_is_passed_over_or_reported_like_one_with_a_budget(
-    clock, pool, moves_home, needed, victims
-):
+@pytest.mark.parametrize(("needed", "victims"), [(1, ["loan"]), (2, ["loan", "older"])])
+def test_a_borrower_that_takes_no_mark_is_evicted_all_the_same(clock, pool, moves_home, needed, victims):
     pool.borrow("older", gpus=1)
     pool.borrow(gpus=1)
     pool.api.failing[PATCH] = 403
     if moves_home:
         pool.store.delete("pods", "own", "home")
         # For its first minute, the lender counts on the move.
-        clock.advance(2 if victims else 80)
+        clock.advance(80)
         assert [grant.name for grant in pool.ledger("home").reservations] == ["loan"]
     pool.add_waiting_pod("lenders", namespace="lender", gpus=needed)
     clock.advance(100)
-    assert (evicted(pool), is_blocked(pool, "lender")) == (victims, not victims)
-    marked = [pod for pod in pool.store.all("pods") if names.PREEMPTED_AT_ANNOTATION in pod["metadata"]["annotations"]]
-    assert [pod["metadata"]["name"] for pod in marked] == victims
+    assert (evicted(pool), is_blocked(pool, "lender")) == (victims, False)
 
 
 def test_no_running_loan_is_evicted_for_room_that_a_lapse_is_about_to_give(clock, pool):
@@ -163,16 +160,55 @@ def test_a_new_leader_releases_no_loan_whose_lapse_may_yet_land(clock, pool):
     assert (late, pool.released()) == ([], ["lenders", "own"])
 
 
-def test_a_gang_is_not_marked_at_all_if_one_member_takes_no_mark(clock, pool):
+def test_a_gang_is_evicted_whole_though_one_member_takes_no_mark(clock, pool):
     for name in ("first", "loan"):
         pool.add_waiting_pod(name, namespace="home", annotations=PREEMPTIBLE | PAIR)
     clock.advance(2)
     pool.api.failing[PATCH] = 403
-    before = pool.store.find("pods", "first", "home")
     pool.add_waiting_pod("lenders", namespace="lender")
-    clock.advance(30)
-    assert (pool.store.find("pods", "first", "home"), is_blocked(pool, "lender")) == (before, True)
-    assert "GPUPreempted" not in [event["reason"] for event in pool.store.all("events")]
+    clock.advance(5)
+    assert evicted(pool) == ["first", "loan"]
+
+
+@pytest.mark.parametrize("crash", [False, True], ids=["one leader", "a failover"])
+@pytest.mark.parametrize("status", [403, 500])
+def test_a_gang_that_is_spared_stays_whole_though_its_marks_cannot_be_removed(clock, pool, status, crash):
+    for name in ("first", "loan"):
+        pool.add_waiting_pod(name, namespace="home", annotations=PREEMPTIBLE | PAIR)
+    clock.advance(2)
+    request = pool.api.request
+
+    async def budget_comes_at_the_last_moment(method, path, *more, **options):
+        if path.endswith("/eviction") and not options.get("params") and not pool.store.protected:
+            pool.store.protected.add(path.split("/")[-2])
+            pool.api.failing |= dict.fromkeys([PATCH, ("PATCH", "/api/v1/namespaces/home/pods/first")], status)
+        return await request(method, path, *more, **options)
+
+    pool.api.request = budget_comes_at_the_last_moment
+    pool.add_waiting_pod("lenders", namespace="lender")
+    clock.seconds_until(lambda: pool.store.protected)
+    if crash:
+        pool.leader.stop()
+        pool.start_replica()
+    clock.advance(100)
+    assert (evicted(pool), is_blocked(pool, "lender")) == ([], True)
+
+
+def test_a_gang_without_room_for_its_release_time_still_has_a_start_timeout(clock):
+    cluster = Cluster(clock)
+    cluster.add_project("home", ["home"], **member(2), queue={"gangStartTimeout": "1m"})
+    api = cluster.start_replica().api
+    request = api.request
+
+    async def annotations_are_full(method, path, body=None, *more, **options):
+        if method == "PATCH" and body.get("metadata", {}).get("annotations"):
+            raise ApiError(422, "metadata.annotations: Too long")
+        return await request(method, path, body, *more, **options)
+
+    api.request = annotations_are_full
+    for name in ("first", "second"):
+        cluster.add_waiting_pod(name, namespace="home", annotations=PREEMPTIBLE | PAIR)
+    assert 59 < clock.seconds_until(lambda: "GPUGangNotStarted" in str(cluster.store.all("events")), step=1) < 70
 
 
 def test_a_gang_is_taken_back_though_the_release_of_its_replacement_is_refused(clock, pool):
@@ -189,16 +225,19 @@ def test_a_gang_is_taken_back_though_the_release_of_its_replacement_is_refused(c
     assert clock.seconds_until(lambda: evicted(pool) == ["first"], step=1) < 100
 
 
-def test_no_pod_is_evicted_without_the_mark_that_keeps_its_room(clock):
+def test_the_room_of_a_victim_that_takes_no_mark_goes_to_no_hold(clock):
     cluster = Cluster(clock)
     cluster.add_project("home", ["home"], **member(1), holdAfterStop="1h")
     leader = cluster.start_replica()
     cluster.add_waiting_pod("loan", namespace="home", annotations=PREEMPTIBLE)
     clock.advance(2)
+    victim = cluster.store.find("pods", "loan", "home")
+    cluster.store.save("pods", victim | {"spec": victim["spec"] | {"nodeName": "node"}})
     leader.api.failing[PATCH] = 422
     cluster.add_waiting_pod("urgent", namespace="home", user="bob", priority=9)
-    clock.advance(5)
-    assert (evicted(cluster), is_blocked(cluster, "home")) == ([], True)
+    clock.seconds_until(lambda: evicted(cluster) == ["loan"])
+    cluster.store.delete("pods", "loan", "home")
+    assert clock.seconds_until(lambda: "urgent" in cluster.released()) < 1
 
 
 @pytest.mark.parametrize(("when_full", "is_recalled"), [("Refuse", True), ("OfALaterRelease", False)])

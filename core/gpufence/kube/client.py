@@ -77,10 +77,9 @@ class Api:
                 return None
             raise
 
-    async def patch(self, path: str, body: Json, *, strategic: bool = False, dry_run: bool = False) -> Json:
+    async def patch(self, path: str, body: Json, *, strategic: bool = False) -> Json:
         content_type = f"application/{'strategic-' if strategic else ''}merge-patch+json"
-        params = {"dryRun": "All"} if dry_run else None
-        return await self.request("PATCH", path, body, params=params, content_type=content_type)
+        return await self.request("PATCH", path, body, content_type=content_type)
 
     async def request(
         self,

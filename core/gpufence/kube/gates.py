@@ -50,13 +50,11 @@ def _owns_selector(manager: Json) -> bool:
     return "f:nodeSelector" in manager.get("fieldsV1", {}).get("f:spec", {})
 
 
-async def patch_pod(
-    api: Api, pod: PodReference, metadata: Json, spec: Json | None = None, *, dry_run: bool = False
-) -> Json | None:
+async def patch_pod(api: Api, pod: PodReference, metadata: Json, spec: Json | None = None) -> Json | None:
     """Return the pod, or None if it is gone. A UID cannot change, so the patch fails on a later pod of its name."""
     patch = {"metadata": {"uid": pod.uid, **metadata}} | ({"spec": spec} if spec else {})
     try:
-        return await api.patch(pod.path, patch, strategic=True, dry_run=dry_run)
+        return await api.patch(pod.path, patch, strategic=True)
     except ApiError as error:
         if error.status == 404 or (error.status in (409, 422) and _OTHER_UID.search(str(error))):
             return None

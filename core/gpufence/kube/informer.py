@@ -10,7 +10,7 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import AbstractContextManager, aclosing, contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 import structlog
@@ -21,6 +21,7 @@ from gpufence.kube.errors import ApiError
 from gpufence.kube.objects import Body, Json
 
 Record = TypeVar("Record")
+_Listener = TypeVar("_Listener")
 Listener = Callable[[Record | None, Record | None], None]
 """Given the old record and the new one."""
 
@@ -32,6 +33,15 @@ log = structlog.get_logger()
 
 def version_of(body: Body) -> int:
     return int(body["metadata"]["resourceVersion"])
+
+
+@contextmanager
+def listening(listeners: list[_Listener], listener: _Listener) -> Iterator[None]:
+    listeners.append(listener)
+    try:
+        yield
+    finally:
+        listeners.remove(listener)
 
 
 def _key(body: Body) -> str:
@@ -77,14 +87,9 @@ class Informer(Generic[Record]):
         """Since the API server was last heard from. A quiet but healthy watch stays under about a minute."""
         return time.monotonic() - self._heard_at
 
-    @contextmanager
-    def subscription(self, listener: Listener[Record]) -> Iterator[None]:
+    def subscription(self, listener: Listener[Record]) -> AbstractContextManager[None]:
         """The listener hears of changes from now on, and not of the records that are there already."""
-        self._listeners.append(listener)
-        try:
-            yield
-        finally:
-            self._listeners.remove(listener)
+        return listening(self._listeners, listener)
 
     async def relist(self) -> None:
         """Return once a consistent list that began after this call has replaced the records."""

@@ -97,6 +97,14 @@ def unfinished(consumers: ConsumerIndex) -> list[Unit]:
     return [unit for unit in found if unit.pods]
 
 
+def is_whole_gang(unit: Unit, consumers: ConsumerIndex) -> bool:
+    """Whether it has lost no member yet, so that sparing it is still of use."""
+    members = consumers.waiting.members_of(*unit.gang) if unit.gang else ()
+    memberships = [pod.membership for pod in members if pod.membership]
+    succeeded = sum(each.has_succeeded for each in memberships)
+    return bool(memberships) and len(unit.pods) + succeeded >= max(each.gang.size for each in memberships)
+
+
 class Preemptor:
     """Chooses for one project, from the pods that are charged to it."""
 

@@ -42,6 +42,9 @@ class PodCache:
         self._wanted = asyncio.Event()
         self.consumers = ConsumerIndex(nodes.find_models)
         self._model_keys: frozenset[str] = frozenset()
+        self._released_at: dict[str, float] = {}
+        self._preempted_at: dict[str, float | None] = {}
+        """These two by UID. They stand whatever a pod's annotations say, since a write to those can be refused."""
         convert = partial(pod_consumer, settings=settings)
         self.informer = Informer(api, "/api/v1/pods", convert=convert, on_change=self._pod_changed)
         self.claims = Informer(
@@ -68,7 +71,29 @@ class PodCache:
             for pod in self.informer.records.values():
                 self._count(pod.namespace, pod.name, pod, version=self.informer.version + 1)
 
+    def note_released(self, pod: Consumer, *, at: float) -> None:
+        if self._is_known(pod):
+            self._released_at[pod.uid] = at
+            self._count_again(pod)
+
+    def note_preempted(self, pod: Consumer, *, at: float | None) -> None:
+        """None if it is spared after all."""
+        if self._is_known(pod):
+            self._preempted_at[pod.uid] = at
+            self._count_again(pod)
+
+    def _is_known(self, pod: Consumer) -> bool:
+        latest = self.consumers.get(pod.namespace, pod.name)
+        return latest is not None and latest.uid == pod.uid
+
+    def _count_again(self, pod: Consumer) -> None:
+        stored = self.informer.records[f"{pod.namespace}/{pod.name}"]
+        self._count(pod.namespace, pod.name, stored, version=self.informer.version + 1)
+
     def _pod_changed(self, old: Consumer | None, new: Consumer | None) -> None:
+        if old and not (new and new.uid == old.uid):
+            self._released_at.pop(old.uid, None)
+            self._preempted_at.pop(old.uid, None)
         if pod := new or old:
             # In the first list, a pod's beginning is no news.
             version = self.informer.version if self.informer.synced.is_set() else 0
@@ -97,6 +122,11 @@ class PodCache:
     def _count(self, namespace: str, name: str, pod: Consumer | None, *, version: int) -> None:
         now, before = self._clock.now(), self.consumers.get(namespace, name)
         if pod is not None:
+            if pod.uid in self._released_at or pod.uid in self._preempted_at:
+                pod = pod._replace(
+                    released_at=None if pod.is_waiting else self._released_at.get(pod.uid, pod.released_at),
+                    preempted_at=self._preempted_at.get(pod.uid, pod.preempted_at),
+                )
             node = self._nodes.states.get(pod.node)
             ready = node is not None and node.ready
             pod = pod.as_of(

@@ -7,7 +7,7 @@ collected, and settled together before anyone reads the assignments.
 import asyncio
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -21,7 +21,7 @@ from gpufence.bugs import contained
 from gpufence.errors import UnreadableError
 from gpufence.kube.client import Api
 from gpufence.kube.controller import Controller
-from gpufence.kube.informer import Informer
+from gpufence.kube.informer import Informer, listening
 from gpufence.kube.objects import Json, labels_of
 from gpufence.quota.assignments import Assignments
 from gpufence.quota.codec import decode_ledger, is_of_later_format
@@ -110,13 +110,8 @@ class PolicyCache:
         self._settle()
         return self._assignments
 
-    @contextmanager
-    def subscription(self, listener: Listener) -> Iterator[None]:
-        self._listeners.append(listener)
-        try:
-            yield
-        finally:
-            self._listeners.remove(listener)
+    def subscription(self, listener: Listener) -> AbstractContextManager[None]:
+        return listening(self._listeners, listener)
 
     async def relist(self) -> None:
         await asyncio.gather(*(informer.relist() for informer in self.informers.values()))

@@ -54,7 +54,7 @@ class GangStarts:
 
     def _pod_changed(self, old: Consumer | None, new: Consumer | None) -> None:
         for pod in (old, new):
-            if pod and pod.membership and pod.released_at:
+            if pod and pod.membership and not pod.is_waiting:
                 self._controller.queue.add((pod.namespace, pod.membership.gang.name))
 
     async def _reconcile(self, key: tuple[str, str]) -> float | None:

@@ -2,7 +2,8 @@
 
 A waiting pod's victims go together or not at all, in four steps. The budgets and a dry run are asked first. Each pod
 gets an Event. Each is marked, which keeps its room for the pod that waits, and lets any leader finish. Only then are
-they evicted. A mark or eviction that is refused is never forced: the pod is left out of the choice for a while.
+they evicted. A mark that is refused is kept in memory, so that no borrower can keep a loan by refusing it. An eviction
+that is refused is never forced: the pod is left out of the choice for a while.
 """
 
 import asyncio
@@ -25,7 +26,7 @@ from gpufence.kube.events import post_event
 from gpufence.kube.eviction import evict
 from gpufence.kube.gates import is_refused, patch_pod
 from gpufence.quota.consumers import Consumer
-from gpufence.quota.preemption import FINDING, Preemption, Reason, unfinished
+from gpufence.quota.preemption import FINDING, Preemption, Reason, is_whole_gang, unfinished
 from gpufence.quota.usage import NOTHING, Usage
 from gpufence_webhook.cache.policies import PolicyCache, StoredProject
 from gpufence_webhook.controllers.accountant import Accountant
@@ -136,18 +137,12 @@ class Preempter:
         return pod is None or (latest is not None and latest.uid == pod.uid and latest.is_waiting)
 
     async def _mark_and_evict(self, reasons: dict[Consumer, Reason], preemption: Preemption, project: str) -> bool:
-        now = lease_timestamp(datetime.fromtimestamp(self._api.clock.now(), UTC))
-        # A mark that is made binds any leader to evict, and taking it back can fail.
-        for pod in reasons:
-            if not await self._mark(pod, now, dry_run=True):
-                return False
+        now = self._api.clock.now()
         for pod, reason in reasons.items():
             message = _why_preempted(reason, project, preemption.preemptor)
             await self._tell(pod, reason="GPUPreempted", message=message)
         for pod in reasons:
-            if not await self._mark(pod, now):
-                await self._spare(reasons)
-                return False
+            await self._mark(pod, now)
         evicted = 0
         for pod, reason in reasons.items():
             if await self._evict(pod):
@@ -160,29 +155,34 @@ class Preempter:
         return evicted == len(reasons)
 
     async def _finish(self, _: None) -> float | None:
-        pods = [pod for unit in unfinished(self._pods.consumers) for pod in unit.pods]
-        for pod in pods:
-            if pod.uid not in self._in_hand and pod.uid not in self._protected:
-                await self._evict(pod)
-        return FIRST_SECONDS if pods else None
+        units = unfinished(self._pods.consumers)
+        for unit in units:
+            if any(pod.uid in self._in_hand for pod in unit.pods):
+                continue
+            # Whoever marked it may have meant to spare it, and failed.
+            if is_whole_gang(unit, self._pods.consumers) and await self._has_a_protected_member(unit.pods):
+                await self._spare(unit.pods)
+                continue
+            for pod in unit.pods:
+                if pod.uid not in self._protected:
+                    await self._evict(pod)
+        return FIRST_SECONDS if units else None
 
-    async def _mark(self, pod: Consumer, at: str | None, *, dry_run: bool = False) -> bool:
-        """False if that is refused. Without its mark, a victim's room would go to a hold or to its replacement."""
-        mark = {"annotations": {names.PREEMPTED_AT_ANNOTATION: at}}
+    async def _has_a_protected_member(self, pods: Sequence[Consumer]) -> bool:
+        self._protected.update(await protected_among(self._api, [pod.reference for pod in pods]))
+        return any(pod.uid in self._protected for pod in pods)
+
+    async def _mark(self, pod: Consumer, at: float | None) -> None:
+        """Without its mark, a victim's room would go to a hold or to its replacement."""
+        stamp = None if at is None else lease_timestamp(datetime.fromtimestamp(at, UTC))
         try:
-            marked = await patch_pod(self._api, pod.reference, mark, dry_run=dry_run)
+            await patch_pod(self._api, pod.reference, {"annotations": {names.PREEMPTED_AT_ANNOTATION: stamp}})
         except ApiError as error:
-            if not is_refused(error):
+            # A mark is worth another try, since another leader may need it. Sparing a pod cannot wait.
+            if stamp and not is_refused(error):
                 raise
-            self._protected[pod.uid] = (
-                f"a pod in namespace {pod.namespace} cannot be given the annotation {names.PREEMPTED_AT_ANNOTATION} "
-                f"({error.status})"
-            )
-            return False
-        if marked is not None and not dry_run:
-            # The next choice must not wait for the watch to know of it.
-            self._pods.informer.offer(marked)
-        return True
+            log.warning("cannot mark a pod", namespace=pod.namespace, name=pod.name, status=error.status)
+        self._pods.note_preempted(pod, at=at)
 
     async def _spare(self, pods: Collection[Consumer]) -> None:
         for pod in pods:

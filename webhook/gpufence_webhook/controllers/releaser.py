@@ -7,14 +7,10 @@ is therefore left to the leader.
 """
 
 import asyncio
-import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-import structlog
-
-from gpufence.admission.policy_edits import MOVE_SECONDS
 from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import lease_timestamp
@@ -22,21 +18,17 @@ from gpufence.kube.controller import Controller
 from gpufence.kube.errors import ApiError
 from gpufence.kube.events import post_event
 from gpufence.kube.gates import is_refused, patch_pod, remove_gate, remove_gate_with
-from gpufence.kube.informer import Informer
-from gpufence.kube.objects import labels_of
 from gpufence.kube.pods import PodReference
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.models import GpuModel
 from gpufence_webhook.cache.policies import PolicyCache
+from gpufence_webhook.controllers.abandonment import Abandonment
 from gpufence_webhook.controllers.accountant import Accountant
 from gpufence_webhook.metrics import Metrics
 
 _WORKERS = 16
-# A project or a webhook configuration that is being replaced is gone for a moment.
-_GONE_SECONDS = 5
 _HANDOVER_SECONDS = 1
 _CONFLICT = "the object has been modified"
-log = structlog.get_logger()
 
 
 class _Grant(NamedTuple):
@@ -51,7 +43,7 @@ def _labels_for(grant: _Grant) -> dict[str, str | None]:
 
 
 class Releaser:
-    """Two controllers: one whose keys are pods, and one that looks for abandoned namespaces."""
+    """A controller whose keys are pods."""
 
     def __init__(
         self, api: Api, policies: PolicyCache, accountant: Accountant, metrics: Metrics, *, leads: Callable[[], bool]
@@ -64,30 +56,17 @@ class Releaser:
         self._metrics = metrics
         self._leads = leads
         self._releases = Controller("release", self._release, workers=_WORKERS, max_backoff_seconds=10)
-        self._abandonment = Controller("abandoned pods", self._find_abandoned)
-        self._webhooks: Informer[bool] = Informer(
-            api,
-            names.VALIDATING_WEBHOOKS_PATH,
-            convert=bool,
-            on_change=lambda *_: self._abandonment.queue.add(None),
-            params={"fieldSelector": f"metadata.name={names.WEBHOOKS_NAME}"},
-        )
+        self._abandonment = Abandonment(api, policies, self._pods, release=self._releases.queue.add)
         self._released: set[str] = set()
         """The UIDs of pods whose gate is gone, until the watch says so too."""
-        self._abandoned_at: dict[str, float] = {}
-        self._given_up: set[str] = set()
-        """The namespaces that a live read has shown to be abandoned."""
 
     async def run(self) -> None:
         for project in self._policies.projects:
             self._project_changed(project, policy_changed=False)
         with self._policies.subscription(self._project_changed), self._pods.informer.subscription(self._pod_changed):
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._releases.run())
-                group.create_task(self._webhooks.run())
-                await self._webhooks.synced.wait()
-                self._abandonment.queue.add(None)
-                await self._abandonment.run()
+                group.create_task(self._abandonment.run())
+                await self._releases.run()
 
     def _project_changed(self, project: str, *, policy_changed: bool) -> None:
         stored = self._policies.projects.get(project)
@@ -97,8 +76,6 @@ class Releaser:
                 pod := consumers.waiting_for(grant) or consumers.borrowing_for(grant)
             ) and pod.uid not in self._released:
                 self._releases.queue.add(pod.reference)
-        if policy_changed:
-            self._abandonment.queue.add(None)
 
     def _pod_changed(self, old: Consumer | None, new: Consumer | None) -> None:
         if old and not (new and new.uid == old.uid and new.is_waiting):
@@ -107,8 +84,6 @@ class Releaser:
             self._refused.forget(old.uid)
         if new and (new.is_waiting or new.shape.lender) and self._grant_for(new):
             self._releases.queue.add(new.reference)
-        if new and new.is_waiting and self._is_abandoned(new.namespace):
-            self._abandonment.queue.add(None, after=1)
 
     async def _release(self, reference: PodReference) -> float | None:
         pod = self._pods.consumers.get(reference.namespace, reference.name)
@@ -142,7 +117,7 @@ class Releaser:
 
     async def _carry_out(self, pod: Consumer, grant: _Grant | None) -> None:
         if pod.is_waiting:
-            if grant or (pod.namespace in self._given_up and self._is_abandoned(pod.namespace) and self._leads()):
+            if grant or (self._abandonment.is_confirmed(pod.namespace) and self._leads()):
                 await self._let_go(pod, grant)
         elif grant and not grant.lender and pod.is_charged and pod.shape.lender:
             await patch_pod(self._api, pod.reference, {"labels": _labels_for(grant)})
@@ -171,9 +146,10 @@ class Releaser:
             try:
                 return await self._patch_gate(pod, grant, stamp)
             except ApiError as error:
-                # Its author has left no room for the stamp. Its minRuntime then runs from its creation.
+                # Its author may have left no room for the stamp.
                 if error.status != 422 or "metadata.annotations" not in str(error):
                     raise
+            self._pods.note_released(pod, at=now)
         return await self._patch_gate(pod, grant, None)
 
     async def _patch_gate(self, pod: Consumer, grant: _Grant | None, stamp: dict[str, str] | None) -> bool:
@@ -197,38 +173,3 @@ class Releaser:
                     return _Grant(owner, name, loan.pin)
         orphaned = self._policies.orphaned_loans() if pod.is_waiting else ()
         return next((_Grant(owner, name, loan.pin) for name, loan in orphaned if loan.uid == pod.uid), None)
-
-    def _is_switched_off(self) -> bool:
-        return self._webhooks.synced.is_set() and not self._webhooks.records
-
-    def _is_abandoned(self, namespace: str) -> bool:
-        return self._is_switched_off() or self._policies.assignments.owner_of(namespace) is None
-
-    async def _find_abandoned(self, _: None) -> float | None:
-        now, waiting = time.monotonic(), self._pods.consumers.waiting
-        abandoned = set(filter(self._is_abandoned, waiting.namespaces))
-        self._abandoned_at = {namespace: self._abandoned_at.get(namespace, now) for namespace in abandoned}
-        self._given_up &= abandoned
-        for namespace, since in self._abandoned_at.items():
-            if namespace not in self._given_up and now - since >= _GONE_SECONDS:
-                await self._give_up_if_confirmed(namespace, seconds=now - since)
-            for pod in waiting.pods_in(namespace) if namespace in self._given_up else ():
-                self._releases.queue.add(pod.reference)
-        return _GONE_SECONDS if abandoned else None
-
-    async def _give_up_if_confirmed(self, namespace: str, *, seconds: float) -> None:
-        """A gate cannot be put back, so this goes by live reads."""
-        if await self._api.find(f"{names.VALIDATING_WEBHOOKS_PATH}/{names.WEBHOOKS_NAME}") is not None:
-            if (await self._policies.live_context(namespace)).policy is not None:
-                return
-            if seconds < MOVE_SECONDS and await self._has_left_a_project(namespace):
-                return
-        log.warning("releasing pods that no quota concerns any more", namespace=namespace)
-        self._given_up.add(namespace)
-
-    async def _has_left_a_project(self, namespace: str) -> bool:
-        """As against one whose project has been deleted."""
-        for record in self._pods.consumers.waiting.pods_in(namespace)[:1]:
-            pod = await self._api.find(record.reference.path)
-            return labels_of(pod or {}).get(names.PROJECT_LABEL) in self._policies.projects
-        return False

@@ -61,7 +61,7 @@ class Recounter:
         """It has been deleted."""
         for by_project in (self.counted_at, self.seconds_to_count, self._withdrawals):
             by_project.pop(project, None)
-        self.refused.still_lapsing(project, None)
+        self.refused.note_stored(project, None)
 
     def recount(self, stored: StoredProject) -> Ledger | None:
         """For a write, which must end with `note_written`. Return None when this replica is in no position to say."""
@@ -83,8 +83,8 @@ class Recounter:
     def may_rely_on(self, lender: str) -> bool:
         """Whether no other leader can let its loans lapse: not a successor, and not a last write of the one before."""
         stored = self._policies.projects.get(lender)
-        is_ours = stored is None or stored.ledger is None or stored.ledger.stamp[:2] == tuple(self._epoch)
-        return is_ours and self._election.leads(self._epoch)
+        is_inherited = stored and stored.ledger and self._is_of_another_term(stored.ledger)
+        return not is_inherited and self._election.leads(self._epoch)
 
     def preemptions(self, stored: StoredProject, *, protected: Container[str]) -> Preemptions | None:
         if (view := self._view()) is None or (ledger := self._recount(stored, view)) is None:
@@ -116,7 +116,8 @@ class Recounter:
         project, policies = stored.project, self._policies
         owned = policies.assignments.namespaces_of(project.name) - policies.namespaces_in_later_ledgers()
         others, neighbours = policies.ledgers(besides=project.name), self._neighbours_of(stored)
-        neighbours = neighbours._replace(lapsed=self.refused.still_lapsing(project.name, stored.ledger))
+        self.refused.note_stored(project.name, stored.ledger)
+        neighbours = neighbours._replace(lapsed=self.refused.lapsing_from(project.name))
         try:
             return recount(stored.ledger, view, project=project, owned=owned, others=others, neighbours=neighbours)
         except BehindError:
@@ -161,13 +162,16 @@ class Recounter:
 
     def _withdrawn(self, stored: StoredProject) -> frozenset[str]:
         """The acceptances in a stored ledger that no lender may rely on."""
-        if stored.ledger and stored.ledger.stamp[:2] != tuple(self._epoch):
+        if stored.ledger and self._is_of_another_term(stored.ledger):
             # A write of the last leader's may still be on its way.
             return stored.ledger.borrowing
         last = self._withdrawals.get(stored.project.name)
         if last and last.from_version == _version_of(stored) and time.monotonic() < last.lands_by:
             return last.uids
         return frozenset()
+
+    def _is_of_another_term(self, ledger: Ledger) -> bool:
+        return (ledger.stamp.lease_uid, ledger.stamp.term) != tuple(self._epoch)
 
     def _not_stored_yet(self) -> Iterator[str]:
         """The UIDs of the grants and loans whose write may still fail."""

@@ -35,10 +35,10 @@ class RefusedPatches:
     def is_lapsing(self, uid: str) -> bool:
         return uid in self._lapsing
 
-    def still_lapsing(self, lender: str, stored: Ledger | None) -> frozenset[str]:
+    def lapsing_from(self, lender: str) -> frozenset[str]:
+        return frozenset(uid for uid, name in self._lapsing.items() if name == lender)
+
+    def note_stored(self, lender: str, ledger: Ledger | None) -> None:
         """Once a loan has left the stored ledger, its pod may get a new one."""
-        ours = frozenset(uid for uid, name in self._lapsing.items() if name == lender)
-        gone = ours.difference(loan.uid for loan in stored.loans) if stored and ours else ours
-        for uid in gone:
+        for uid in self.lapsing_from(lender).difference(loan.uid for loan in (ledger.loans if ledger else ())):
             del self._lapsing[uid]
-        return ours - gone
