@@ -197,6 +197,13 @@ def test_a_deadline_that_its_user_has_shortened_gets_no_scale_past_its_record(te
         assert (stored["spec"]["replicas"], stored["metadata"]["annotations"][CREATOR]) != (3, "alice")
 
 
+def test_a_scale_that_conflicts_takes_no_workload_over(team, accounts):
+    path = one_of_alices(team, accounts, "Deployment")
+    stale = accounts["bob"].get(f"{path}/scale") | {"spec": {"replicas": 3}}
+    stale["metadata"]["resourceVersion"] = "1"
+    assert (accounts["bob"].request("PUT", f"{path}/scale", stale).status, creator(team.rest, path)) == (409, "alice")
+
+
 def test_a_workload_that_has_lost_its_gpus_can_be_scaled_by_a_colleague(team, accounts):
     path = one_of_alices(team, accounts, "Deployment")
     accounts["alice"].patch(path, {"spec": containers(gpus=None)}).checked()

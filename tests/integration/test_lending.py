@@ -304,7 +304,7 @@ def test_the_commands_show_who_runs_on_whose_quota(cluster, pool, rest):
     listed = json.loads(alice.gpufence("pods", "-o", "json").stdout)["pods"]
     assert {each["name"]: each["lender"] for each in listed} == {"home": None, "loan": lender.name, "waiting": None}
     assert "\nloan " in cluster.admin.gpufence("pods", "--project", lender.name).stdout
-    sentence = f"Project {borrower.name} runs 1 pod on the quota of {lender.name}: gpus 1"
+    sentence = f"Project {borrower.name} has 1 pod on the quota of {lender.name}: gpus 1"
     for shown in (alice.gpufence("queue"), cluster.admin.gpufence("queue", "--project", lender.name)):
         assert sentence in shown.stdout
     assert "or a loan" in alice.gpufence("queue", "-o", "json").stdout

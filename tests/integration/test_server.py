@@ -113,13 +113,17 @@ def test_a_stranger_cannot_queue_for_room_in_the_name_of_other_namespaces(instal
 
 
 def test_a_workload_that_could_not_be_edited_again_is_refused(new_team, rest):
+    team = new_team()
+
     def padded(size):
-        return workload("Deployment", new_team().pod(container(env={"BLOB": "<" * (size // 6)})), replicas=0)
+        return workload("Deployment", team.pod(container(env={"BLOB": "<" * (size // 6)})), replicas=0)
 
     response = rest.create(padded(4_500_000))
     assert (response.status, "3 MiB" in response.message) == (403, True)
-    path = path_of(rest.create(padded(3_000_000)).checked())
-    rest.patch(path, {"spec": {"paused": True}}).checked()
+    sizes = range(3 * 2**20, 0, -200)
+    path = path_of(next(each for size in sizes if (each := rest.create(padded(size))).ok).body)
+    restart = {"template": {"metadata": {"annotations": {"kubectl.kubernetes.io/restartedAt": "2027-01-01T00:00:00Z"}}}}
+    rest.patch(f"{path}?fieldManager=another", {"spec": restart | {"paused": True}}).checked()
     grown = {"spec": {"template": {"spec": padded(4_500_000)["spec"]["template"]["spec"]}}}
     assert "3 MiB" in rest.patch(path, grown).message
     rest.delete(path).checked()

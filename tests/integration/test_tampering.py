@@ -21,6 +21,9 @@ TRICKS = {
     "all-devices": [{"op": "add", "path": f"{_ENV}/-", "value": {"name": names.DEVICES_VARIABLE, "value": "all"}}],
     "raise-cap": [{"op": "add", "path": f"{_ENV}/-", "value": {"name": MEMORY, "value": "0=80G"}}],
     "drop-label": [{"op": "remove", "path": "/metadata/labels/gpufence.dev~1project"}],
+    "replace-labels": [
+        {"op": "add", "path": "/metadata/labels", "value": {"trick": "replace-labels", "again": "IfNeeded"}}
+    ],
     "other-user": [{"op": "add", "path": "/metadata/annotations/gpufence.dev~1user", "value": "bob"}],
     "drop-ticket": [
         {"op": "add", "path": "/metadata/selfLink", "value": ""},
@@ -121,6 +124,12 @@ def test_nor_skip_it_with_more_than_the_api_server_will_search_for_gpus(team, re
     assert response.checked()["spec"]["affinity"]["nodeAffinity"]
 
 
+@pytest.mark.parametrize("verb", ["create", "apply"])
+def test_one_that_replaces_all_labels_gets_no_pod_past_validation(team, rest, verb):
+    response = getattr(rest, verb)(team.pod(memory="2Gi", labels={"trick": "replace-labels", "again": "IfNeeded"}))
+    assert (response.status, "another mutating webhook is undoing" in response.message) == (403, True)
+
+
 def test_one_that_removes_the_ticket_is_named_as_a_cause(team):
     response = team.create(labels={"trick": "drop-ticket", "again": "IfNeeded"})
     assert (response.status, "another webhook removed" in response.message) == (503, True)
@@ -166,6 +175,7 @@ def test_one_that_drops_our_affinity_gets_the_pod_refused_if_it_could_then_land_
         rest.create({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status}).checked()
     (response,) = wait_for(lambda: [each for each in [create()] if not each.ok], seconds=10)
     assert (response.status, "/spec/affinity" in response.message) == (403, True)
+    assert create(tolerations=[{"key": f"{'a' * 55}{n}", "operator": "Exists"} for n in range(220)]).status == 403
     assert create(nodeSelector={"pool": "mps"}).ok
     assert team.create(memory="2Gi", dry_run=True).ok
     rest.delete("/api/v1/nodes").checked()

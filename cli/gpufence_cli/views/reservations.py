@@ -65,4 +65,4 @@ def loan_entry(loan: Loan) -> Json:
 def print_loans(loans: Iterable[Loan]) -> None:
     for lender, borrower, amounts in loans:
         shown = format_amounts(amounts.to_json() | {"pods": 0})
-        say(f"Project {borrower} runs {counted(amounts[PODS], 'pod')} on the quota of {lender}: {shown}")
+        say(f"Project {borrower} has {counted(amounts[PODS], 'pod')} on the quota of {lender}: {shown}")

@@ -125,11 +125,13 @@ def has_lost_its_placement(pod: Pod, grant: Grant, reach_of: ReachOf | None) -> 
     placement = grant.placement
     if placement is None or reach_of is None or pod["spec"].get("nodeName") or not (unplaced := where_unplaced(pod)):
         return False
+    # Constraints that are too long to try rule out no node.
+    reach = reach_of(unplaced) or reach_of({"spec": {"tolerations": [{"operator": "Exists"}]}})
     return any(
         (node.sharing == "none" and not placement.allows("none"))
         or (placement.only_mps and node.sharing != "mps")
         or (placement.needs_hard_limits and not node.has_hard_limits)
-        for node in candidates(pod, grant._replace(placement=Placement()), reach_of(unplaced))
+        for node in candidates(pod, grant._replace(placement=Placement()), reach)
     )
 
 

@@ -109,10 +109,10 @@ class ClaimHandlers:
             return answer_with(verdict, context)
 
     async def _allocation(self, review: Review) -> Answer:
-        """Only after mutation does the API server look for a conflict, and keep the write to the status."""
-        stored = review.old_body or review.body
-        if review.body["metadata"].get("resourceVersion") not in (None, stored["metadata"].get("resourceVersion")):
+        if review.conflicts:
             return Answer()
+        # Only after mutation does the API server keep the write to the status.
+        stored = review.old_body or review.body
         return await self.judge(review._replace(body=stored | {"status": review.body.get("status")}))
 
     async def _for_an_unpinned_pod(self, review: Review, context: Context) -> Verdict | None:

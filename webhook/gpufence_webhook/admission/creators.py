@@ -41,7 +41,8 @@ class Creators:
         """
         before, after = (each.get("spec", {}).get("replicas", 0) for each in (review.old_body or {}, review.body))
         requester = review.username
-        if after <= before or users.scales_for_others(requester, namespace=review.namespace, settings=self._settings):
+        is_autoscaler = users.scales_for_others(requester, namespace=review.namespace, settings=self._settings)
+        if after <= before or is_autoscaler or review.conflicts:
             return Answer()
         path = workload_path(review.namespace, review.resource, (review.old_body or review.body)["metadata"]["name"])
         if (workload := await self._api.find(path)) is None:

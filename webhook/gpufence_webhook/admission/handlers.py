@@ -50,6 +50,8 @@ from gpufence_webhook.ledger.writer import LaterFormatError, LedgerWriter
 _UID_LENGTH = 36
 # The review of an edit holds a workload twice, and must be within the limit in server.py.
 _MAX_WORKLOAD_BYTES = 3 * 2**20
+# Even one at the limit can be restarted or scaled down, which adds to its managedFields.
+_SMALL_EDIT_BYTES = 16 * 2**10
 _TOO_LARGE_TO_EDIT = Malformed(container=None, source="this workload", problem="as JSON, it is over the limit of 3 MiB")
 WORKLOAD_KINDS = {kind for _, kind in workloads.TEMPLATE_PATHS}
 # As the chart's failurePolicy has it. These checks only give early news, or keep a record.
@@ -119,7 +121,7 @@ class Handlers:
         if review.subresource == "status":
             # Only by a path of 0.1.0, whose replicas do not judge an allocation.
             return ticketless.validate(review, self._policies.settings)
-        if review.subresource or (ticketless.missed_mutation(review) and not review.by_released_path):
+        if review.subresource or (ticketless.can_be_vouched_for(review) and not review.by_released_path):
             return await self._without_ticket(review)
         match review.kind:
             case "Pod" if review.operation == "CREATE":
@@ -150,7 +152,7 @@ class Handlers:
 
     async def _without_ticket(self, review: Review) -> Answer:
         settings = self._policies.settings
-        if not ticketless.can_be_vouched_for(review) or not (refusals := ticketless.refusals_of(review, settings)):
+        if not (refusals := ticketless.refusals_of(review, settings)):
             return Answer()
         context = await self._reservations.live_context(review)
         needs_no_project = context.policy is None and settings.unassigned_namespaces == "Allow"
@@ -249,8 +251,11 @@ class Handlers:
         parent = await self._creators.workload_of(review) if review.kind == "Job" and old is None else None
         patch = users.record_operations(body, old=old, requester=requester, parent=parent, settings=settings)
         warnings = users.record_warnings(body, old=old, requester=requester, settings=settings)
+        size, old_size = review.object_sizes
         # A controller's copy has a little more, and nobody to tell.
-        is_too_large = review.grown_size > _MAX_WORKLOAD_BYTES and requester not in users.CONTROLLERS
+        is_too_large = (
+            size > max(_MAX_WORKLOAD_BYTES, old_size + _SMALL_EDIT_BYTES) and requester not in users.CONTROLLERS
+        )
         verdict = Verdict((_TOO_LARGE_TO_EDIT,) if is_too_large else (), tuple(warnings))
         answer = answer_with(verdict, self._policies.context(review.namespace))
         return answer._replace(patch=list(patch)) if answer.is_allowed else answer

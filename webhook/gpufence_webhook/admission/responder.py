@@ -117,7 +117,9 @@ class Responder:
         judged_in = "mutate" if review.subresource == "status" else "validate"
         # A refusal in mutation ends the request.
         is_awaited = answer.is_allowed or (call.phase == "validate" and not answer.failure)
-        if call.phase == judged_in and is_awaited and ticketless.needs_voucher(review, self._settings):
+        if call.phase != judged_in or not is_awaited or not ticketless.needs_voucher(review, self._settings):
+            return
+        if not review.conflicts:
             await self._vouchers.leave(review, is_admitted=answer.is_allowed)
 
     def _record(self, review: Review, answer: Answer) -> None:

@@ -42,8 +42,8 @@ class Review(NamedTuple):
     user_info: Json | None
     size: int = 0
     """In bytes."""
-    grown_size: int = 0
-    """Of the object alone, if it is larger than its old version."""
+    object_sizes: tuple[int, int] = (0, 0)
+    """Roughly, of the object and of its old version."""
     by_released_path: bool = False
     """It came by a path of 0.1.0, whose replicas are therefore still there, or on their way back."""
 
@@ -55,6 +55,12 @@ class Review(NamedTuple):
     def is_custom_workload(self) -> bool:
         """Of the chart's customWorkloadGroups. Its kind may be called anything, Job and Pod too."""
         return "." in self.group and self.group not in (names.GROUP, "resource.k8s.io")
+
+    @property
+    def conflicts(self) -> bool:
+        """Whether it names another version than the old object's. The API server looks only after mutation."""
+        sent, stored = (each["metadata"].get("resourceVersion") for each in (self.body, self.old_body or self.body))
+        return bool(sent) and sent != stored
 
     @property
     def object_name(self) -> str:
@@ -127,7 +133,7 @@ def parse_review(payload: bytes) -> Review:
             old_body=request.get("oldObject"),
             user_info=request.get("userInfo"),
             size=len(payload),
-            grown_size=_grown_size(payload),
+            object_sizes=_object_sizes(payload),
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise MalformedReviewError(f"not an AdmissionReview request: {type(error).__name__}: {error}") from error
@@ -149,9 +155,9 @@ def parse_head(start: bytes) -> Review | None:
     return None
 
 
-def _grown_size(payload: bytes) -> int:
+def _object_sizes(payload: bytes) -> tuple[int, int]:
     begins, ends = payload.find(b',"object":'), payload.rfind(b'},"oldObject":')
-    return ends - begins if ends - begins > len(payload) - ends else 0
+    return ends - begins, len(payload) - ends
 
 
 def encode_answer(review: Review, answer: Answer) -> bytes:

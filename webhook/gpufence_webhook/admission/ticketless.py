@@ -53,12 +53,8 @@ def can_be_vouched_for(review: Review) -> bool:
     """An allocation, an ephemeral container, or a pod that only a later webhook has made our concern."""
     if review.subresource:
         return (review.kind, review.subresource) in (("ResourceClaim", "status"), ("Pod", "ephemeralcontainers"))
-    return missed_mutation(review) and not _has_records(review.pod)
-
-
-def missed_mutation(review: Review) -> bool:
     is_new_pod = review.kind == "Pod" and review.operation == "CREATE" and not review.is_custom_workload
-    return is_new_pod and labels_of(review.body).keys().isdisjoint((names.TICKET_LABEL, names.PROJECT_LABEL))
+    return is_new_pod and names.TICKET_LABEL not in labels_of(review.body) and not _has_records(review.pod)
 
 
 def needs_voucher(review: Review, settings: Settings) -> bool:

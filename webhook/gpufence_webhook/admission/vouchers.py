@@ -92,8 +92,7 @@ def key_of(review: Review) -> str:
     content: object = review.body
     if review.subresource == "status":
         # It is judged in mutation, before the API server has put back all else that the writer sent.
-        sent, stored = review.body["metadata"], (review.old_body or review.body)["metadata"]
-        version = sent.get("resourceVersion") or stored.get("resourceVersion")
-        content = stored.get("uid"), version, (review.body.get("status") or {}).get("reservedFor")
+        stored = (review.old_body or review.body)["metadata"]
+        content = stored.get("uid"), stored.get("resourceVersion"), (review.body.get("status") or {}).get("reservedFor")
     subject = (review.kind, review.subresource, review.namespace, review.user_info, content)
     return hashlib.sha256(orjson.dumps(subject, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
