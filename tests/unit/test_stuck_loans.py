@@ -34,6 +34,11 @@ class Pool(Cluster):
         self.add_waiting_pod(name, namespace="home", gpus=gpus, annotations=PREEMPTIBLE)
         self.clock.advance(2)
 
+    def borrow_as_a_gang(self, *members):
+        for name in members:
+            self.add_waiting_pod(name, namespace="home", annotations=PREEMPTIBLE | PAIR)
+        self.clock.advance(2)
+
     def is_evicted(self):
         return "deletionTimestamp" in self.store.find("pods", "loan", "home")["metadata"]
 
@@ -160,38 +165,84 @@ def test_a_new_leader_releases_no_loan_whose_lapse_may_yet_land(clock, pool):
     assert (late, pool.released()) == ([], ["lenders", "own"])
 
 
-def test_a_gang_is_evicted_whole_though_one_member_takes_no_mark(clock, pool):
-    for name in ("first", "loan"):
-        pool.add_waiting_pod(name, namespace="home", annotations=PREEMPTIBLE | PAIR)
-    clock.advance(2)
-    pool.api.failing[PATCH] = 403
+def at_the_first_eviction(pool, *, before=lambda name: None, after=lambda: None):
+    """Returns once the lender's pod has brought it about. A dry run does not count."""
+    request, seen = pool.api.request, []
+
+    async def watched(method, path, *more, **options):
+        if seen or not path.endswith("/eviction") or options.get("params"):
+            return await request(method, path, *more, **options)
+        seen.append(path)
+        before(path.split("/")[-2])
+        answer = await request(method, path, *more, **options)
+        after()
+        return answer
+
+    pool.api.request = watched
     pool.add_waiting_pod("lenders", namespace="lender")
-    clock.advance(5)
+    pool.clock.seconds_until(lambda: seen)
+
+
+@pytest.mark.parametrize("unmarked", ["first", "loan"])
+@pytest.mark.parametrize("crash", [False, True], ids=["one leader", "a failover"])
+def test_a_gang_is_evicted_whole_though_one_member_takes_no_mark(clock, pool, unmarked, crash):
+    pool.borrow_as_a_gang("first", "loan")
+    pool.api.failing["PATCH", f"/api/v1/namespaces/home/pods/{unmarked}"] = 403
+    at_the_first_eviction(pool, after=pool.leader.crash if crash else lambda: None)
+    pool.start_replica()
+    clock.advance(60)
     assert evicted(pool) == ["first", "loan"]
 
 
 @pytest.mark.parametrize("crash", [False, True], ids=["one leader", "a failover"])
 @pytest.mark.parametrize("status", [403, 500])
 def test_a_gang_that_is_spared_stays_whole_though_its_marks_cannot_be_removed(clock, pool, status, crash):
-    for name in ("first", "loan"):
-        pool.add_waiting_pod(name, namespace="home", annotations=PREEMPTIBLE | PAIR)
-    clock.advance(2)
-    request = pool.api.request
+    def a_budget_comes(name):
+        pool.store.protected.add(name)
+        pool.api.failing |= dict.fromkeys([PATCH, ("PATCH", "/api/v1/namespaces/home/pods/first")], status)
 
-    async def budget_comes_at_the_last_moment(method, path, *more, **options):
-        if path.endswith("/eviction") and not options.get("params") and not pool.store.protected:
-            pool.store.protected.add(path.split("/")[-2])
-            pool.api.failing |= dict.fromkeys([PATCH, ("PATCH", "/api/v1/namespaces/home/pods/first")], status)
-        return await request(method, path, *more, **options)
-
-    pool.api.request = budget_comes_at_the_last_moment
-    pool.add_waiting_pod("lenders", namespace="lender")
-    clock.seconds_until(lambda: pool.store.protected)
+    pool.borrow_as_a_gang("first", "loan")
+    at_the_first_eviction(pool, before=a_budget_comes)
     if crash:
         pool.leader.stop()
         pool.start_replica()
     clock.advance(100)
     assert (evicted(pool), is_blocked(pool, "lender")) == ([], True)
+
+
+def test_a_mark_that_could_not_be_removed_at_once_evicts_nobody_after_a_later_failover(clock, pool):
+    def a_budget_comes(name):
+        pool.store.protected.add(name)
+        pool.api.failing[PATCH] = 500
+
+    pool.borrow()
+    at_the_first_eviction(pool, before=a_budget_comes)
+    clock.advance(3)
+    pool.store.delete("pods", "lenders", "lender")
+    pool.api.failing.clear()
+    pool.store.protected.clear()
+    clock.advance(60)
+    pool.leader.stop()
+    pool.start_replica()
+    clock.advance(60)
+    assert evicted(pool) == []
+
+
+@pytest.mark.parametrize("members", [["first", "loan"], ["first", "loan", "third"]], ids=["its size", "more"])
+def test_a_gang_that_has_lost_a_member_is_not_spared_though_it_looks_whole(clock, members):
+    def a_budget_covers_the_rest(name):
+        pool.store.protected |= set(members) - {name}
+        pool.api.lag("pods")
+
+    pool = Pool(clock, gpus=len(members))
+    pool.borrow_as_a_gang(*members)
+    at_the_first_eviction(pool, before=a_budget_covers_the_rest)
+    clock.advance(2)
+    pool.api.lag()
+    clock.advance(30)
+    pool.store.protected.clear()
+    clock.advance(100)
+    assert evicted(pool) == members
 
 
 def test_a_gang_without_room_for_its_release_time_still_has_a_start_timeout(clock):
@@ -212,9 +263,7 @@ def test_a_gang_without_room_for_its_release_time_still_has_a_start_timeout(cloc
 
 
 def test_a_gang_is_taken_back_though_the_release_of_its_replacement_is_refused(clock, pool):
-    for name in ("first", "second"):
-        pool.add_waiting_pod(name, namespace="home", annotations=PREEMPTIBLE | PAIR)
-    clock.advance(2)
+    pool.borrow_as_a_gang("first", "second")
     pool.api.failing[PATCH] = 403
     for name in ("second", "own"):
         pool.store.delete("pods", name, "home")

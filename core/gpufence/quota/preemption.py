@@ -100,6 +100,8 @@ def unfinished(consumers: ConsumerIndex) -> list[Unit]:
 def is_whole_gang(unit: Unit, consumers: ConsumerIndex) -> bool:
     """Whether it has lost no member yet, so that sparing it is still of use."""
     members = consumers.waiting.members_of(*unit.gang) if unit.gang else ()
+    if any(pod.preempted_at is not None and pod.grace_end is not None for pod in members):
+        return False
     memberships = [pod.membership for pod in members if pod.membership]
     succeeded = sum(each.has_succeeded for each in memberships)
     return bool(memberships) and len(unit.pods) + succeeded >= max(each.gang.size for each in memberships)

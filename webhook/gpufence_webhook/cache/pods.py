@@ -82,6 +82,11 @@ class PodCache:
             self._preempted_at[pod.uid] = at
             self._count_again(pod)
 
+    def spared_but_marked(self) -> list[Consumer]:
+        spared = {uid for uid, at in self._preempted_at.items() if at is None}
+        stored = self.informer.records.values() if spared else ()
+        return [pod for pod in stored if pod.uid in spared and pod.preempted_at is not None and pod.grace_end is None]
+
     def _is_known(self, pod: Consumer) -> bool:
         latest = self.consumers.get(pod.namespace, pod.name)
         return latest is not None and latest.uid == pod.uid

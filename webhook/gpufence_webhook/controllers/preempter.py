@@ -27,6 +27,7 @@ from gpufence.kube.eviction import evict
 from gpufence.kube.gates import is_refused, patch_pod
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.preemption import FINDING, Preemption, Reason, is_whole_gang, unfinished
+from gpufence.quota.units import Unit
 from gpufence.quota.usage import NOTHING, Usage
 from gpufence_webhook.cache.policies import PolicyCache, StoredProject
 from gpufence_webhook.controllers.accountant import Accountant
@@ -59,6 +60,8 @@ class Preempter:
         self._protected = protected_pods()
         self._told: TTLCache[tuple[str, str], bool] = TTLCache(math.inf, _EVENT_SECONDS, timer=time.monotonic)
         self._in_hand: set[str] = set()
+        self._past_sparing: set[str] = set()
+        """The UIDs of victims whose fellows have been evicted, which the watch may not show yet, or any more."""
         self._findings: dict[str, list[tuple[str, ...]]] = {}
 
     async def run(self) -> None:
@@ -141,13 +144,13 @@ class Preempter:
         for pod, reason in reasons.items():
             message = _why_preempted(reason, project, preemption.preemptor)
             await self._tell(pod, reason="GPUPreempted", message=message)
-        for pod in reasons:
-            await self._mark(pod, now)
+        is_stored = {pod: await self._mark(pod, now) for pod in reasons}
         evicted = 0
-        for pod, reason in reasons.items():
-            if await self._evict(pod):
+        # Another leader can finish only while a pod is left whose mark is stored.
+        for pod in sorted(reasons, key=is_stored.__getitem__):
+            if await self._evict(pod, along_with=reasons):
                 evicted += 1
-                self._metrics.preemptions.labels(project, reason.value).inc()
+                self._metrics.preemptions.labels(project, reasons[pod].value).inc()
             elif not evicted and pod.uid in self._protected:
                 # Nothing has been lost yet, so all of them can be spared.
                 await self._spare(reasons)
@@ -155,26 +158,33 @@ class Preempter:
         return evicted == len(reasons)
 
     async def _finish(self, _: None) -> float | None:
+        self._past_sparing.intersection_update(self._pods.consumers.preemptible.preempted)
+        # The next leader would evict these.
+        for pod in self._pods.spared_but_marked():
+            if pod.uid not in self._in_hand and pod in self._pods.spared_but_marked():
+                await self._mark(pod, None)
         units = unfinished(self._pods.consumers)
         for unit in units:
             if any(pod.uid in self._in_hand for pod in unit.pods):
                 continue
-            # Whoever marked it may have meant to spare it, and failed.
-            if is_whole_gang(unit, self._pods.consumers) and await self._has_a_protected_member(unit.pods):
+            if await self._is_better_spared(unit):
                 await self._spare(unit.pods)
                 continue
             for pod in unit.pods:
                 if pod.uid not in self._protected:
-                    await self._evict(pod)
-        return FIRST_SECONDS if units else None
+                    await self._evict(pod, along_with=unit.pods)
+        return FIRST_SECONDS if units or self._pods.spared_but_marked() else None
 
-    async def _has_a_protected_member(self, pods: Sequence[Consumer]) -> bool:
-        self._protected.update(await protected_among(self._api, [pod.reference for pod in pods]))
-        return any(pod.uid in self._protected for pod in pods)
+    async def _is_better_spared(self, unit: Unit) -> bool:
+        """A whole gang that cannot be evicted whole. Whoever marked it may have meant to spare it, and failed."""
+        if not is_whole_gang(unit, self._pods.consumers) or any(pod.uid in self._past_sparing for pod in unit.pods):
+            return False
+        self._protected.update(await protected_among(self._api, [pod.reference for pod in unit.pods]))
+        return any(pod.uid in self._protected for pod in unit.pods)
 
-    async def _mark(self, pod: Consumer, at: float | None) -> None:
-        """Without its mark, a victim's room would go to a hold or to its replacement."""
-        stamp = None if at is None else lease_timestamp(datetime.fromtimestamp(at, UTC))
+    async def _mark(self, pod: Consumer, at: float | None) -> bool:
+        """Return whether it is stored. Without its mark, a victim's room would go to a hold or to its replacement."""
+        is_stored, stamp = True, None if at is None else lease_timestamp(datetime.fromtimestamp(at, UTC))
         try:
             await patch_pod(self._api, pod.reference, {"annotations": {names.PREEMPTED_AT_ANNOTATION: stamp}})
         except ApiError as error:
@@ -182,13 +192,15 @@ class Preempter:
             if stamp and not is_refused(error):
                 raise
             log.warning("cannot mark a pod", namespace=pod.namespace, name=pod.name, status=error.status)
+            is_stored = False
         self._pods.note_preempted(pod, at=at)
+        return is_stored
 
     async def _spare(self, pods: Collection[Consumer]) -> None:
         for pod in pods:
             await self._mark(pod, None)
 
-    async def _evict(self, pod: Consumer) -> bool:
+    async def _evict(self, pod: Consumer, *, along_with: Collection[Consumer]) -> bool:
         if not self._leads():
             return False
         try:
@@ -203,6 +215,7 @@ class Preempter:
             if pod.membership is None:
                 await self._mark(pod, None)
             return False
+        self._past_sparing.update(each.uid for each in along_with)
         log.info("preempted", namespace=pod.namespace, name=pod.name)
         return True
 
