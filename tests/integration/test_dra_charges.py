@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from functools import partial
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.claims import claim, claims_in, share, using, whole
 from tests.ledgers import read_ledger
 from tests.lines import message_of
 from tests.models import model
+from tests.pools import PREEMPTIBLE, new_pool
 from tests.rights import without_right
 
 DRA = True
@@ -41,11 +43,15 @@ def node(rest):
 def create_on(node, team, source, **fields):
     anywhere = [{"operator": "Exists"}]
     fields = {"nodeSelector": {"name": node}, "tolerations": anywhere, "terminationGracePeriodSeconds": 1} | fields
-    return team.create(**using(source), **fields).checked()
+    return team.create(**using(source) | fields).checked()
+
+
+def is_bound(rest, pod):
+    return rest.get(path_of(pod))["spec"].get("nodeName")
 
 
 def lose(node, team, pods):
-    wait_for(lambda: all(team.rest.get(path_of(pod))["spec"].get("nodeName") for pod in pods))
+    wait_for(lambda: all(is_bound(team.rest, pod) for pod in pods))
     team.wait_for_use(gpus=1)
     conditions = [{"type": "Ready", "status": "Unknown"}]
     team.rest.patch(f"/api/v1/nodes/{node}/status", {"status": {"conditions": conditions}}).checked()
@@ -92,7 +98,7 @@ def test_one_pod_that_is_not_stuck_keeps_a_claim_charged(new_team, node, rest):
     team = new_team(quota={"gpus": 1}, whenFull="Wait")
     source = rest.create(claim(whole(), namespace=team.namespace)).checked()
     stuck, staying = (create_on(node, team, source) for _ in range(2))
-    wait_for(lambda: rest.get(path_of(staying))["spec"].get("nodeName"))
+    wait_for(lambda: is_bound(rest, staying))
     lose(node, team, [stuck])
     team.wait_for_use(gpus=1, pods=1, seconds=15)
     assert team.create(**using(source), nodeName=node).ok
@@ -104,9 +110,9 @@ def test_a_pod_that_has_not_recorded_a_claim_can_share_it_though_the_quota_is_fu
     early = create_on(node, team, source, schedulingGates=[{"name": "example.com/later"}])
     rest.create(source).checked()
     first = create_on(node, team, source)
-    wait_for(lambda: rest.get(path_of(first))["spec"].get("nodeName"))
+    wait_for(lambda: is_bound(rest, first))
     rest.patch(path_of(early), {"spec": {"schedulingGates": []}}).checked()
-    wait_for(lambda: rest.get(path_of(early))["spec"].get("nodeName"))
+    wait_for(lambda: is_bound(rest, early))
     team.wait_for_use(gpus=1)
 
 
@@ -129,9 +135,61 @@ def test_but_it_takes_over_a_stranded_claim_only_within_the_quota(installation, 
     wait_for(lambda: "in use 1 of 1" in str(rest.get(path_of(heir))["status"]), seconds=20)
     assert (len(claims_in(team)[0]["status"]["reservedFor"]), team.status()["used"]["gpus"]) == (1, 1)
     rest.delete(path_of(other)).checked()
-    wait_for(lambda: rest.get(path_of(heir))["spec"].get("nodeName"))
+    wait_for(lambda: is_bound(rest, heir))
     team.wait_for_use(gpus=1)
     wait_for(lambda: read_ledger(team)["reservations"] == [], seconds=15)
+
+
+def test_a_claim_that_keeps_its_devices_after_a_failed_bind_is_not_asked_for_twice(new_team, node, rest):
+    devices = [{"name": f"gpu-{number}", "attributes": {"type": {"string": "gpu"}}} for number in range(3)]
+    rest.patch(f"{names.DRA_PATH}/resourceslices/{node}", {"spec": {"devices": devices}}).checked()
+    team = new_team(quota={"gpus": 3}, whenFull="Wait")
+    other = team.create().checked()
+    team.wait_for_use(gpus=1)
+    late = [claim(whole(count=count), namespace=team.namespace) for count in (2, 1)]
+    entries = [*using(late[0])["resourceClaims"], {"name": "more", "resourceClaimName": late[1]["metadata"]["name"]}]
+    pod = create_on(node, team, late[0], resourceClaims=entries)
+    for each in late:
+        rest.create(each).checked()
+    wait_for(lambda: "in use 3 of 3" in str(rest.get(path_of(pod))["status"]))
+    rest.delete(path_of(other)).checked()
+    wait_for(lambda: is_bound(rest, pod), seconds=30)
+
+
+def test_a_pod_that_has_ended_is_not_given_a_claim_again(new_team, node, rest):
+    """Kubernetes tries to, over and over, which would bring a stranded claim back into the sum."""
+    team = new_team(quota={"gpus": 1}, whenFull="Wait")
+    source = rest.create(claim(whole(), namespace=team.namespace)).checked()
+    ended, stuck = pods = [create_on(node, team, source) for _ in range(2)]
+    wait_for(lambda: all(is_bound(rest, pod) for pod in pods))
+    rest.patch(f"{path_of(ended)}/status", {"status": {"phase": "Succeeded"}}).checked()
+    lose(node, team, [stuck])
+    consumers = [{"resource": "pods"} | {key: pod["metadata"][key] for key in ("name", "uid")} for pod in pods]
+    rejoin = partial(rest.patch, f"{path_of(source)}/status", {"status": {"reservedFor": consumers}})
+    wait_for(lambda: "has ended" in rejoin().message, seconds=15)
+    team.wait_for_use(gpus=0, seconds=15)
+    rest.delete(path_of(ended)).checked()
+
+
+def test_sharing_a_claim_costs_no_event_and_leaves_its_metadata_alone(new_team, node, rest):
+    team = new_team(quota={"gpus": 1}, whenFull="Wait")
+    source = rest.create(claim(whole(), namespace=team.namespace)).checked()
+    pods = [create_on(node, team, source) for _ in range(3)]
+    wait_for(lambda: all(is_bound(rest, pod) for pod in pods))
+    assert team.namespace not in str(rest.items(f"/api/v1/namespaces/{names.DEFAULT_NAMESPACE}/events"))
+    assert rest.get(path_of(source))["metadata"]["annotations"] == source["metadata"]["annotations"]
+
+
+def test_a_pod_that_would_outlast_a_loan_in_the_borrowers_claim_needs_its_own_quota(new_team, node, rest):
+    home, _ = new_pool(new_team, 1, 1)
+    home.create().checked()
+    home.wait_for_use(gpus=1)
+    source = rest.create(claim(whole(), namespace=home.namespace, template=True)).checked()
+    borrower = create_on(node, home, source, annotations=PREEMPTIBLE)
+    wait_for(lambda: is_bound(rest, borrower))
+    made = {"kind": "ResourceClaim"} | claims_in(home)[0]
+    assert "in use 1 of 1" in home.create(**using(made), nodeName=node).message
+    assert "needs more gpus" in message_of(rest, create_on(node, home, made))
 
 
 def test_a_pod_with_another_claim_that_is_missing_still_pays_for_a_stranded_one(new_team, node, rest):

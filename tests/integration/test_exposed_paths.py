@@ -307,6 +307,8 @@ def test_a_claim_gets_no_device_unless_mutation_has_reserved_it(new_team, rest):
 
     def allocate():
         path = path_of(rest.create(claim(whole(), namespace=team.namespace)).checked())
+        # Its author can store what mutation would leave on the write.
+        rest.patch(path, {"metadata": {"annotations": {names.TICKET_ANNOTATION: "0" * 16}}}).checked()
         return rest.patch(f"{path}/status", ALLOCATED)
 
     with calls_failing(rest, "allocations"):
@@ -323,8 +325,6 @@ def test_an_allocation_is_judged_by_the_stored_claim_and_one_that_conflicts_take
     wait_for(lambda: "a" in rest.get(f"{path_of(first)}?resourceVersion=0")["metadata"]["labels"])
     assert rest.request("PUT", f"{path_of(first)}/status", first | ALLOCATED).status == 409
     assert read_ledger(team)["reservations"] == []
-    vouchers = rest.items(f"/api/v1/namespaces/{names.DEFAULT_NAMESPACE}/events?fieldSelector=reason=ReviewJudged")
-    assert team.namespace not in str(vouchers)
     rest.patch(f"{path_of(first)}/status", ALLOCATED).checked()
     # The API server ignores a spec in a write to the status, but only after mutation.
     smaller = {"spec": claim(whole(count=1))["spec"]}

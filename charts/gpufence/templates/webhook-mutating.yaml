@@ -120,12 +120,23 @@ webhooks:
     sideEffects: None
   {{- end }}
 
-  # Reserves the claim's quota. If this fails, its namesake in validation finds no voucher.
+  # Reserves the claim's quota, and gives the write a new ticket. The API server drops that before validation.
   - name: allocations.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.allocationRules" . | nindent 4 }}
     failurePolicy: Ignore
     sideEffects: NoneOnDryRun
+  {{- if ne .Values.mode "Audit" }}
+
+  # As for pods.
+  - name: unmutated-allocations.gpufence.dev
+    {{- include "gpufence.exposedWebhook" (list . "mutate") | nindent 4 }}
+    {{- include "gpufence.allocationRules" . | nindent 4 }}
+      - name: no-new-ticket
+        expression: object.metadata.?annotations[?'{{ $ticket }}'] == oldObject.metadata.?annotations[?'{{ $ticket }}']
+    failurePolicy: Fail
+    sideEffects: None
+  {{- end }}
 
   # Makes a person who scales a GPU workload up its creator. A Scale does not say whether its workload has GPUs.
   # It changes no Scale, and is here so that it comes before the policies that look for its record.

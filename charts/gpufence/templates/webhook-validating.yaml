@@ -77,12 +77,6 @@ webhooks:
     failurePolicy: {{ $failurePolicy }}
     sideEffects: NoneOnDryRun
 
-  - name: allocations.gpufence.dev
-    {{- include "gpufence.exposedWebhook" (list . "validate") | nindent 4 }}
-    {{- include "gpufence.allocationRules" . | nindent 4 }}
-    failurePolicy: {{ $failurePolicy }}
-    sideEffects: None
-
   # Fails open: the tighter value wins whatever is stored, and a project must be editable during an outage.
   - name: policies.gpufence.dev
     {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}

@@ -52,6 +52,8 @@ class ClaimIndex:
             self._charged[old.namespace].pop(old.uid, None)
             if new is None or new.uid != old.uid or not new.is_charged:
                 self._were_stuck.pop(old.uid, None)
+            elif new.kept_by and old.uid in self._were_stuck:
+                self._were_stuck[old.uid] &= new.kept_by
         if new is not None:
             self._claims[new.namespace, new.name] = new
             if new.is_charged:
@@ -63,7 +65,8 @@ class ClaimIndex:
             self._sharers.get(old.namespace, {}).pop(old.uid, None)
         self._observe_stranding(old, new)
         if new is not None and new.is_charged:
-            if new.shape.owns_claims:
+            # A loan can end before the other pods in its claim do, so those pay for it themselves.
+            if new.shape.owns_claims and not new.shape.lender:
                 self._owners.add(new.uid)
             if new.shape.shared_claims:
                 self._sharers[new.namespace][new.uid] = new

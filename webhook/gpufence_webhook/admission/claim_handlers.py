@@ -3,7 +3,7 @@
 A claim is paid for in one of three ways, and its mutation says which: by the pod that it was made for; while it is in
 use, in a project that waits or for a pod that did not record it; or from its creation. Whatever a user swaps in
 between, no claim gets a device without passing the ledger: the last chance is the write that allocates it, or adds
-a pod to it. That write can carry no ticket, so it is judged in mutation, and validation only looks for its voucher.
+a pod to it. No ticket in that write would reach validation, so it is judged in mutation.
 """
 
 import asyncio
@@ -20,12 +20,14 @@ from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.kube.objects import OBJECT_NAME, Json, Pod, annotations_of, labels_of
-from gpufence.kube.pods import grace_end_of
+from gpufence.kube.pods import grace_end_of, has_ended
 from gpufence.quantities import QuantityError
 from gpufence.quota.ledger import CLAIM_PREFIX, Reservation
 from gpufence.quota.reserving import Create
-from gpufence.refusals import NoModel
+from gpufence.refusals import Malformed, NoModel
+from gpufence.requests.claims import claim_record
 from gpufence.requests.pod_claims import MAX_RECORDED, ClaimUse
+from gpufence.requests.preemption import lender_of
 from gpufence.requests.templates import Template, templates_named_by
 from gpufence_webhook.admission.reserving import Reservations
 from gpufence_webhook.admission.reviews import Answer, Review, answer_with
@@ -33,6 +35,7 @@ from gpufence_webhook.cache.policies import PolicyCache
 
 # The latest to get a claim. If these are all past their grace period, a new pod reserves the claim's quota afresh.
 _MAX_CONSUMERS_READ = 8
+_HAS_ENDED = Malformed(container=None, source="reservedFor", problem="the pod that would get this claim has ended")
 
 
 class ClaimHandlers:
@@ -57,7 +60,7 @@ class ClaimHandlers:
                 await self._policies.dra.ensure_template(namespace, name)
 
     async def mutate(self, review: Review) -> Answer:
-        if review.subresource == "status":
+        if review.is_allocation:
             return await self._allocation(review)
         if review.old_body is not None:
             return Answer(patch=list(metadata_operations(review.body, review.old_body)))
@@ -72,8 +75,6 @@ class ClaimHandlers:
 
     async def judge(self, review: Review) -> Answer:
         claim, user = review.body, annotations_of(review.body).get(names.USER_ANNOTATION)
-        if review.subresource == "status" and await self._is_paid_for(review):
-            return Answer()
         if not review.subresource and review.username not in claims.MAKERS:
             # As mutation did. Whoever has a ticket of their own could send us any annotation.
             user = user_of_pod(review.pod, requester=review.username, workload=None, settings=self._policies.settings)
@@ -111,8 +112,15 @@ class ClaimHandlers:
     async def _allocation(self, review: Review) -> Answer:
         if review.conflicts:
             return Answer()
-        # Only after mutation does the API server keep the write to the status.
         stored = review.old_body or review.body
+        added = (each for each in _consumers_of(review.body) if each not in _consumers_of(review.old_body or {}))
+        pods = [pod for each in added if (pod := await self._pod(review.namespace, each))]
+        # Kubernetes adds such a pod and removes it again for as long as another keeps the claim.
+        if pods and all(map(has_ended, pods)):
+            return answer_with(Verdict((_HAS_ENDED,)), self._policies.context(review.namespace))
+        if any(claims.is_recorded_by(pod, stored) for pod in pods) or await self._stays_charged(review.old_body or {}):
+            return Answer()
+        # Only after mutation does the API server keep the write to the status.
         return await self.judge(review._replace(body=stored | {"status": review.body.get("status")}))
 
     async def _for_an_unpinned_pod(self, review: Review, context: Context) -> Verdict | None:
@@ -156,10 +164,10 @@ class ClaimHandlers:
         return _unknown(entry)
 
     async def _is_in_use(self, claim: Json, *, until: float) -> bool:
-        """By a pod whose grace period, if it has begun, lasts that long."""
+        """On its own project's quota, by a pod whose grace period, if it has begun, lasts that long."""
         for consumer in reversed(_consumers_of(claim)[-_MAX_CONSUMERS_READ:]):
             pod = await self._pod(claim["metadata"]["namespace"], consumer)
-            if pod is not None and (grace_end_of(pod) or math.inf) >= until:
+            if pod and not has_ended(pod) and not lender_of(pod) and (grace_end_of(pod) or math.inf) >= until:
                 return True
         return False
 
@@ -167,14 +175,11 @@ class ClaimHandlers:
         owners = (each for each in review.body["metadata"].get("ownerReferences") or () if each["kind"] == "Pod")
         return await self._pod(review.namespace, owner) if (owner := next(owners, None)) else None
 
-    async def _is_paid_for(self, review: Review) -> bool:
-        """Whether a pod that is being given a claim was admitted with it, or it stays charged for another pod."""
-        before = _consumers_of(review.old_body or {})
-        for consumer in _consumers_of(review.body):
-            pod = await self._pod(review.namespace, consumer) if consumer not in before else None
-            if pod is not None and claims.is_recorded_by(pod, review.body):
-                return True
-        return await self._is_in_use(review.old_body or {}, until=math.inf)
+    async def _stays_charged(self, claim: Json) -> bool:
+        if _consumers_of(claim):
+            return await self._is_in_use(claim, until=math.inf)
+        # After a failed bind, the scheduler leaves it its devices.
+        return bool(claim and (record := claim_record(claim)) and record.is_charged)
 
     async def _pod(self, namespace: str, reference: Json) -> Pod | None:
         if not OBJECT_NAME.fullmatch(reference["name"]):

@@ -118,10 +118,8 @@ class Handlers:
             return Answer()
         if review.is_custom_workload:
             return self._custom_workload(review)
-        if review.subresource == "status":
-            # Only by a path of 0.1.0, whose replicas do not judge an allocation.
-            return ticketless.validate(review, self._policies.settings)
-        if review.subresource or (ticketless.can_be_vouched_for(review) and not review.by_released_path):
+        # A replica of 0.1.0 gives no ticket.
+        if ticketless.can_be_vouched_for(review) and (review.subresource or not review.by_released_path):
             return await self._without_ticket(review)
         match review.kind:
             case "Pod" if review.operation == "CREATE":
@@ -133,7 +131,7 @@ class Handlers:
                 return await self._project(review)
             case "MPSConfig":
                 return await self._config(review)
-            case "ResourceClaim" | "ResourceClaimTemplate":
+            case "ResourceClaim" | "ResourceClaimTemplate" if review.operation == "CREATE":
                 return await self._claims.judge(review)
             case kind if kind in WORKLOAD_KINDS:
                 answer = await self._workload(review)

@@ -59,9 +59,9 @@ class Responder:
             return self._unproven_answer(call, review)
         if call.phase == "mutate":
             answer = self._tickets.issue(answer, review, path=call.path)
-        if not call.is_exposed:
+        elif not call.is_exposed:
             with contained("admission", kind=review.kind, namespace=review.namespace):
-                await self._leave_voucher(call, review, answer)
+                await self._leave_voucher(review, answer)
         self._metrics.latency.labels(call.phase, _kind_of(review)).observe(time.perf_counter() - began)
         if call.phase == "validate" or answer.result not in ("admitted", "replied"):
             self._record(review, answer)
@@ -113,13 +113,8 @@ class Responder:
             self._metrics.unproven.inc()
         return answer
 
-    async def _leave_voucher(self, call: Call, review: Review, answer: Answer) -> None:
-        judged_in = "mutate" if review.subresource == "status" else "validate"
-        # A refusal in mutation ends the request.
-        is_awaited = answer.is_allowed or (call.phase == "validate" and not answer.failure)
-        if call.phase != judged_in or not is_awaited or not ticketless.needs_voucher(review, self._settings):
-            return
-        if not review.conflicts:
+    async def _leave_voucher(self, review: Review, answer: Answer) -> None:
+        if (answer.is_allowed or not answer.failure) and ticketless.needs_voucher(review, self._settings):
             await self._vouchers.leave(review, is_admitted=answer.is_allowed)
 
     def _record(self, review: Review, answer: Answer) -> None:

@@ -57,6 +57,11 @@ class Review(NamedTuple):
         return "." in self.group and self.group not in (names.GROUP, "resource.k8s.io")
 
     @property
+    def is_allocation(self) -> bool:
+        """A write that gives a claim its devices, or one more pod."""
+        return self.kind == "ResourceClaim" and self.subresource == "status"
+
+    @property
     def conflicts(self) -> bool:
         """Whether it names another version than the old object's. The API server looks only after mutation."""
         sent, stored = (each["metadata"].get("resourceVersion") for each in (self.body, self.old_body or self.body))

@@ -44,8 +44,8 @@ _FIELD_MANAGER = "gpufence-paths"
 _SECRET_PATH = re.compile(r"/(mutate|validate)/(exposed/)?[0-9a-f]{32}")
 # The chart's webhooks that fail closed. By name, so that one whose failurePolicy an admin changes keeps working.
 _EXPOSED: dict[Phase, set[str]] = {
-    "mutate": {"copies", "unmutated-pods", "unmutated-claims"},
-    "validate": {"pods", "unlabelled-pods", "ephemeral-containers", "claims", "allocations"},
+    "mutate": {"copies", "unmutated-pods", "unmutated-claims", "unmutated-allocations"},
+    "validate": {"pods", "unlabelled-pods", "ephemeral-containers", "claims"},
 }
 _REPLICAS = {"labelSelector": "app.kubernetes.io/name=gpufence,app.kubernetes.io/component=webhook", **LIVE_PODS}
 # Its replicas serve only /mutate and /validate.

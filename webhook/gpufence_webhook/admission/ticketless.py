@@ -28,7 +28,8 @@ _RECORDS = {
 
 def mutate(review: Review, settings: Settings) -> Answer:
     """Called before mutation for an object that brings a ticket, and after it for one that has got none."""
-    if removal := list(key_operations("/metadata/labels", labels_of(review.body), names.TICKET_LABEL, None)):
+    removal = list(key_operations("/metadata/labels", labels_of(review.body), names.TICKET_LABEL, None))
+    if removal and review.operation == "CREATE":
         return Answer(patch=[*removal, *annotation_operations(review.body, {names.TICKET_ANNOTATION: None})])
     return Answer() if review.kind == "Pod" and _needs_no_ticket(review.pod, settings) else try_again(settings)
 
@@ -50,24 +51,21 @@ def try_again(settings: Settings) -> Answer:
 
 
 def can_be_vouched_for(review: Review) -> bool:
-    """An allocation, an ephemeral container, or a pod that only a later webhook has made our concern."""
+    """An ephemeral container, or a pod that only a later webhook has made our concern."""
     if review.subresource:
-        return (review.kind, review.subresource) in (("ResourceClaim", "status"), ("Pod", "ephemeralcontainers"))
+        return review.subresource == "ephemeralcontainers"
     is_new_pod = review.kind == "Pod" and review.operation == "CREATE" and not review.is_custom_workload
     return is_new_pod and names.TICKET_LABEL not in labels_of(review.body) and not _has_records(review.pod)
 
 
 def needs_voucher(review: Review, settings: Settings) -> bool:
     # A dry run may leave none, and stores nothing.
-    if review.dry_run or settings.mode == "Audit" or not can_be_vouched_for(review):
-        return False
-    return review.subresource == "status" or bool(refusals_of(review, settings))
+    is_enforced = not review.dry_run and settings.mode != "Audit"
+    return is_enforced and can_be_vouched_for(review) and bool(refusals_of(review, settings))
 
 
 def refusals_of(review: Review, settings: Settings) -> tuple[Refusal, ...]:
-    """Of one that can be vouched for, wherever it is enforced. An allocation's are given in mutation."""
-    if review.subresource == "status":
-        return ()
+    """Of one that can be vouched for, wherever it is enforced."""
     if review.subresource:
         known = {each["name"] for each in (review.old_body or {}).get("spec", {}).get("ephemeralContainers") or ()}
         added = (each for each in review.pod["spec"].get("ephemeralContainers") or () if each["name"] not in known)

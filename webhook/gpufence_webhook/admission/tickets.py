@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import orjson
 
-from gpufence.admission.patch import map_operations
+from gpufence.admission.patch import annotation_operations, map_operations
 from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
@@ -67,6 +67,10 @@ class Tickets:
 
     def issue(self, answer: Answer, review: Review, *, path: str) -> Answer:
         """Add the ticket to mutation's answer."""
+        if review.is_allocation and answer.is_allowed:
+            # It is not stored, and only the chart's next webhook looks at it, to see that it has changed.
+            changed = annotation_operations(review.body, {names.TICKET_ANNOTATION: secrets.token_hex(8)})
+            return answer._replace(patch=list(changed))
         if not (is_ticketed(review) and answer.is_allowed and answer.needs_ticket):
             return answer
         patch, annotation = list(answer.patch), None

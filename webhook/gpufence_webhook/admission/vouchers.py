@@ -1,5 +1,5 @@
-"""What stands in for a ticket where an object can carry none: a write to a subresource, or a pod that had no GPU yet
-when mutation was due.
+"""What stands in for a ticket where an object can carry none: an ephemeral container, or a pod that had no GPU yet when
+mutation was due.
 
 Such a request is judged by a webhook that has a secret path, and therefore fails open. It leaves its verdict as a
 voucher, and the webhook that fails closed only waits for that. The two calls may reach different replicas, so a voucher
@@ -28,7 +28,7 @@ from gpufence_webhook.admission.reviews import Review
 _REASON = "ReviewJudged"
 _PREFIX = "gpufence.voucher."
 _ADMITTED, _REFUSED = "admitted", "refused"
-# Longer than a webhook is given to answer, and shorter than the reservation that an allocation's voucher rests on.
+# Longer than a webhook is given to answer.
 _VALID_SECONDS = 15
 # What is left of the API server's patience after a verdict that came at its deadline.
 _WRITE_SECONDS = 1.5
@@ -60,7 +60,7 @@ class Vouchers:
         voucher, verdict = _Voucher(key_of(review), is_admitted), _ADMITTED if is_admitted else _REFUSED
         self._note(voucher)
         name = f"{_PREFIX}{voucher.key}.{verdict}.{secrets.token_hex(4)}"
-        message = f"A write to a {review.kind} in {review.namespace} was {verdict}. This tells the other replicas."
+        message = f"A write to a pod in {review.namespace} was {verdict}. This tells the other replicas."
         try:
             async with asyncio.timeout(_WRITE_SECONDS):
                 await create_own_event(self._api, self._namespace, name=name, reason=_REASON, message=message)
@@ -89,10 +89,5 @@ class Vouchers:
 
 def key_of(review: Review) -> str:
     """The same in each call for one write."""
-    content: object = review.body
-    if review.subresource == "status":
-        # It is judged in mutation, before the API server has put back all else that the writer sent.
-        stored = (review.old_body or review.body)["metadata"]
-        content = stored.get("uid"), stored.get("resourceVersion"), (review.body.get("status") or {}).get("reservedFor")
-    subject = (review.kind, review.subresource, review.namespace, review.user_info, content)
+    subject = (review.subresource, review.namespace, review.user_info, review.body)
     return hashlib.sha256(orjson.dumps(subject, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
