@@ -165,7 +165,7 @@ def test_a_new_leader_releases_no_loan_whose_lapse_may_yet_land(clock, pool):
     assert (late, pool.released()) == ([], ["lenders", "own"])
 
 
-def at_the_first_eviction(pool, *, before=lambda name: None, after=lambda: None):
+def at_the_first_eviction(pool, *, gpus=1, before=lambda name: None, after=lambda: None):
     """Returns once the lender's pod has brought it about. A dry run does not count."""
     request, seen = pool.api.request, []
 
@@ -179,7 +179,7 @@ def at_the_first_eviction(pool, *, before=lambda name: None, after=lambda: None)
         return answer
 
     pool.api.request = watched
-    pool.add_waiting_pod("lenders", namespace="lender")
+    pool.add_waiting_pod("lenders", namespace="lender", gpus=gpus)
     pool.clock.seconds_until(lambda: seen)
 
 
@@ -243,6 +243,53 @@ def test_a_gang_that_has_lost_a_member_is_not_spared_though_it_looks_whole(clock
     pool.store.protected.clear()
     clock.advance(100)
     assert evicted(pool) == members
+
+
+def test_a_whole_gang_is_spared_though_another_victim_has_gone(clock):
+    pool = Pool(clock, gpus=3)
+    pool.borrow_as_a_gang("first", "second")
+    pool.borrow(gpus=1)
+    at_the_first_eviction(pool, gpus=3, before=lambda _: pool.store.protected.update(["first", "second"]))
+    clock.advance(60)
+    pool.store.delete("pods", "lenders", "lender")
+    pool.store.protected.discard("first")
+    clock.advance(200)
+    assert evicted(pool) == ["loan"]
+
+
+def test_a_mark_that_can_never_be_removed_costs_a_call_a_minute(clock, pool):
+    def a_budget_comes(name):
+        pool.store.protected.add(name)
+        pool.api.failing[PATCH] = 403
+
+    pool.borrow()
+    at_the_first_eviction(pool, before=a_budget_comes)
+    pool.store.delete("pods", "lenders", "lender")
+    clock.advance(120)
+    pool.api.calls.clear()
+    clock.advance(600)
+    assert 0 < pool.api.calls.count(PATCH) <= 10
+
+
+def test_a_pod_whose_loan_has_just_lapsed_is_released_on_another_lenders(clock, pool):
+    pool.api.failing[PATCH] = 403
+    pool.borrow()
+    pool.add_project("other", ["other"], **member(2))
+    clock.advance(120)
+    lapse, request = [], pool.api.request
+
+    async def answers_the_lapse_late(method, path, body=None, *more, **options):
+        is_lenders = method == "PUT" and path.endswith("lender/status")
+        answer = await request(method, path, body, *more, **options)
+        if is_lenders and not lapse and not decode_ledger(body["status"]["ledger"]).loans:
+            lapse.append(path)
+            pool.api.failing.clear()
+            await asyncio.sleep(3)
+        return answer
+
+    pool.api.request = answers_the_lapse_late
+    pool.add_waiting_pod("lenders", namespace="lender", gpus=2)
+    assert clock.seconds_until(lambda: "loan" in pool.released(), step=1) < 60
 
 
 def test_a_gang_without_room_for_its_release_time_still_has_a_start_timeout(clock):

@@ -58,10 +58,11 @@ class Preempter:
         self._controller = Controller("preemption", self._reconcile, workers=4, pause_seconds=_PAUSE_SECONDS)
         self._finisher = Controller("unfinished preemptions", self._finish, max_backoff_seconds=FIRST_SECONDS)
         self._protected = protected_pods()
+        self._kept_its_mark = protected_pods()
         self._told: TTLCache[tuple[str, str], bool] = TTLCache(math.inf, _EVENT_SECONDS, timer=time.monotonic)
         self._in_hand: set[str] = set()
         self._past_sparing: set[str] = set()
-        """The UIDs of victims whose fellows have been evicted, which the watch may not show yet, or any more."""
+        """The UIDs of victims whose gang has lost a member, which the watch may not show yet, or any more."""
         self._findings: dict[str, list[tuple[str, ...]]] = {}
 
     async def run(self) -> None:
@@ -148,7 +149,8 @@ class Preempter:
         evicted = 0
         # Another leader can finish only while a pod is left whose mark is stored.
         for pod in sorted(reasons, key=is_stored.__getitem__):
-            if await self._evict(pod, along_with=reasons):
+            fellows = next(victim.pods for victim in preemption.victims if pod in victim.pods)
+            if await self._evict(pod, along_with=fellows):
                 evicted += 1
                 self._metrics.preemptions.labels(project, reasons[pod].value).inc()
             elif not evicted and pod.uid in self._protected:
@@ -159,10 +161,7 @@ class Preempter:
 
     async def _finish(self, _: None) -> float | None:
         self._past_sparing.intersection_update(self._pods.consumers.preemptible.preempted)
-        # The next leader would evict these.
-        for pod in self._pods.spared_but_marked():
-            if pod.uid not in self._in_hand and pod in self._pods.spared_but_marked():
-                await self._mark(pod, None)
+        await self._remove_stale_marks()
         units = unfinished(self._pods.consumers)
         for unit in units:
             if any(pod.uid in self._in_hand for pod in unit.pods):
@@ -174,6 +173,14 @@ class Preempter:
                 if pod.uid not in self._protected:
                     await self._evict(pod, along_with=unit.pods)
         return FIRST_SECONDS if units or self._pods.spared_but_marked() else None
+
+    async def _remove_stale_marks(self) -> None:
+        """The next leader would evict these pods."""
+        for pod in self._pods.spared_but_marked():
+            # It may have been chosen again meanwhile.
+            is_due = pod.uid not in self._kept_its_mark and pod in self._pods.spared_but_marked()
+            if is_due and pod.uid not in self._in_hand and not await self._mark(pod, None):
+                self._kept_its_mark[pod.uid] = "refused"
 
     async def _is_better_spared(self, unit: Unit) -> bool:
         """A whole gang that cannot be evicted whole. Whoever marked it may have meant to spare it, and failed."""

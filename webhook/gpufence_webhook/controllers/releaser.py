@@ -91,7 +91,8 @@ class Releaser:
             return None
         grant = self._grant_for(pod)
         if grant and grant.lender and self._refused.is_lapsing(pod.uid):
-            return None
+            # This may be a new loan already, of which nothing will tell again.
+            return _HANDOVER_SECONDS
         if grant and grant.lender and not self._accountant.recounter.may_rely_on(grant.lender):
             return _HANDOVER_SECONDS
         try:
