@@ -354,3 +354,17 @@ def test_an_ephemeral_container_gets_no_devices_unless_a_secret_path_has_admitte
         wait_for(lambda: (probe := debug("?dryRun=All")).ok and not probe.warnings)
         assert debug().status == 503
     wait_for(lambda: debug().status == status)
+
+
+def test_the_metadata_in_an_allocation_gets_it_past_no_webhook(new_team, rest):
+    team = new_team(quota={"gpus": 1}, whenFull="Wait")
+    team.create().checked()
+    team.wait_for_use(gpus=1)
+    stored = rest.apply(claim(whole(), namespace=team.namespace)).checked()
+    path, consumers = f"{path_of(stored)}/status", [{"resource": "pods", "name": "any", "uid": UID}]
+    as_its_own = {"metadata": {"annotations": {names.POD_UID_ANNOTATION: UID}}}
+    assert rest.patch(path, as_its_own | {"status": ALLOCATED["status"] | {"reservedFor": consumers}}).status == 403
+    del stored["metadata"]["annotations"][names.TICKET_ANNOTATION]
+    with calls_failing(rest, "allocations"):
+        wait_for(lambda: rest.patch(f"{path}?dryRun=All", ALLOCATED).status == 503)
+        assert rest.request("PUT", path, stored | ALLOCATED).status == 503

@@ -162,5 +162,5 @@ matchConditions:
   - name: not-for-its-own-pod
     expression: >-
       object.?status.?reservedFor.orValue([]).map(consumer, consumer.uid)
-      != [object.metadata.?annotations[?'{{ include "gpufence.podUidAnnotation" . }}'].orValue('')]
+      != [oldObject.metadata.?annotations[?'{{ include "gpufence.podUidAnnotation" . }}'].orValue('')]
 {{- end -}}

@@ -133,7 +133,9 @@ webhooks:
     {{- include "gpufence.exposedWebhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.allocationRules" . | nindent 4 }}
       - name: no-new-ticket
-        expression: object.metadata.?annotations[?'{{ $ticket }}'] == oldObject.metadata.?annotations[?'{{ $ticket }}']
+        expression: >-
+          object.metadata.?annotations[?'{{ $ticket }}'].orValue('')
+          in ['', oldObject.metadata.?annotations[?'{{ $ticket }}'].orValue('')]
     failurePolicy: Fail
     sideEffects: None
   {{- end }}
