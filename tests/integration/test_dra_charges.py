@@ -181,15 +181,22 @@ def test_sharing_a_claim_costs_no_event_and_leaves_its_metadata_alone(new_team, 
 
 
 def test_a_pod_that_would_outlast_a_loan_in_the_borrowers_claim_needs_its_own_quota(new_team, node, rest):
-    home, _ = new_pool(new_team, 1, 1)
-    home.create().checked()
+    home, lender = new_pool(new_team, 1, 1)
+    own = home.create().checked()
     home.wait_for_use(gpus=1)
     source = rest.create(claim(whole(), namespace=home.namespace, template=True)).checked()
     borrower = create_on(node, home, source, annotations=PREEMPTIBLE)
     wait_for(lambda: is_bound(rest, borrower))
     made = {"kind": "ResourceClaim"} | claims_in(home)[0]
     assert "in use 1 of 1" in home.create(**using(made), nodeName=node).message
-    assert "needs more gpus" in message_of(rest, create_on(node, home, made))
+    joiner = create_on(node, home, made)
+    assert "needs more gpus" in message_of(rest, joiner)
+    rest.delete(path_of(own)).checked()
+    wait_for(lambda: is_bound(rest, joiner))
+    # Both count at home from then on, for one GPU.
+    rest.delete(lender.path).checked()
+    wait_for(lambda: names.LENDER_LABEL not in rest.get(path_of(borrower))["metadata"]["labels"], seconds=15)
+    home.wait_for_use(gpus=1, pods=2)
 
 
 def test_a_pod_with_another_claim_that_is_missing_still_pays_for_a_stranded_one(new_team, node, rest):

@@ -7,11 +7,17 @@ the claims that only their use charges, and those count even if the claim has no
 """
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
-from gpufence.quota.consumers import Consumer, SharedClaim
+from gpufence.quota.consumers import Consumer, Shape, SharedClaim
 from gpufence.quota.usage import Usage
+
+_IsLoan = Callable[[Shape], bool]
+
+
+def _has_lender(shape: Shape) -> bool:
+    return bool(shape.lender)
 
 
 class Claim(NamedTuple):
@@ -37,7 +43,7 @@ class ClaimIndex:
         self._claims: dict[tuple[str, str], Claim] = {}
         self._charged: defaultdict[str, dict[str, Claim]] = defaultdict(dict)
         self._sharers: defaultdict[str, dict[str, Consumer]] = defaultdict(dict)
-        self._owners: set[str] = set()
+        self._owners: dict[str, Shape] = {}
         self._terminating_pods: set[str] = set()
         self._stuck_pods: set[str] = set()
         self._were_stuck: dict[str, set[str]] = {}
@@ -61,17 +67,16 @@ class ClaimIndex:
 
     def observe_pod(self, old: Consumer | None, new: Consumer | None) -> None:
         if old is not None:
-            self._owners.discard(old.uid)
+            self._owners.pop(old.uid, None)
             self._sharers.get(old.namespace, {}).pop(old.uid, None)
         self._observe_stranding(old, new)
         if new is not None and new.is_charged:
-            # A loan can end before the other pods in its claim do, so those pay for it themselves.
-            if new.shape.owns_claims and not new.shape.lender:
-                self._owners.add(new.uid)
+            if new.shape.owns_claims:
+                self._owners[new.uid] = new.shape
             if new.shape.shared_claims:
                 self._sharers[new.namespace][new.uid] = new
 
-    def charged_in(self, namespace: str) -> dict[str, tuple[Usage, str]]:
+    def charged_in(self, namespace: str, is_loan: _IsLoan = _has_lender) -> dict[str, tuple[Usage, str]]:
         """Return each charge that comes on top of the pods' own, with its user, by the claim's UID."""
         charges: dict[str, tuple[Usage, str]] = {}
         if namespace not in self._charged and namespace not in self._sharers:
@@ -79,20 +84,20 @@ class ClaimIndex:
         # A claim that only its use charges is the user's of its oldest pod.
         for pod in sorted(self._sharers.get(namespace, {}).values(), key=lambda pod: pod.created, reverse=True):
             for shared in pod.shape.shared_claims:
-                if shared.pod_uid not in self._owners:
+                if not self._owner_pays(shared.pod_uid, is_loan):
                     charges[shared.uid] = shared.charge, pod.shape.user
         for claim in self._charged.get(namespace, {}).values():
-            if self.is_charged_by_itself(claim):
+            if self.is_charged_by_itself(claim, is_loan):
                 charges.setdefault(claim.uid, (claim.charge, claim.user))
         return charges
 
-    def is_charged_by_itself(self, claim: Claim) -> bool:
+    def is_charged_by_itself(self, claim: Claim, is_loan: _IsLoan = _has_lender) -> bool:
         """For one whose `is_charged` is true."""
-        return claim.pod_uid not in self._owners and not self.is_stranded(claim)
+        return not self._owner_pays(claim.pod_uid, is_loan) and not self.is_stranded(claim)
 
     def is_paid_for(self, claim: SharedClaim, charged: Container[str]) -> bool:
         """`charged` is from charged_in."""
-        return claim.uid in charged or claim.pod_uid in self._owners
+        return claim.uid in charged or self._owner_pays(claim.pod_uid, _has_lender)
 
     def is_stranded(self, claim: Claim) -> bool:
         """Kubernetes frees no claim of a pod that is stuck Terminating. A pod that joins it needs its quota afresh."""
@@ -101,6 +106,10 @@ class ClaimIndex:
     def stays_charged(self, claim: Claim) -> bool:
         """Whether it is charged, and not about to be stranded."""
         return claim.is_charged and not self._is_left_to(self._terminating_pods, claim)
+
+    def _owner_pays(self, pod_uid: str, is_loan: _IsLoan) -> bool:
+        """A loan can end before the other pods in its claim do, so those pay for it themselves."""
+        return pod_uid in self._owners and not is_loan(self._owners[pod_uid])
 
     def _is_left_to(self, pods: set[str], claim: Claim) -> bool:
         were_stuck = self._were_stuck.get(claim.uid, set())

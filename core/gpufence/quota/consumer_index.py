@@ -6,6 +6,7 @@ a while those that have gone, because a pod can come and go before the accountan
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Iterable
+from functools import partial
 from typing import NamedTuple
 
 from gpufence.quota.claim_index import Claim, ClaimIndex
@@ -128,14 +129,15 @@ class ConsumerIndex:
 
     def tally(self, namespaces: Collection[str], project: Project, *, lenders: Container[str] = ()) -> Tally:
         """`lenders` are the projects that exist. A pod whose lender does not is charged to its own project."""
+        is_loan = partial(is_borrowed, home=project.name, lenders=lenders)
         borrowed: dict[str, Usage] = {}
         used, uncapped, users, endless = NOTHING, 0, dict[str, Usage](), NOTHING
         for namespace in namespaces:
-            for charge, user in self.claims.charged_in(namespace).values():
+            for charge, user in self.claims.charged_in(namespace, is_loan).values():
                 used, users[user] = used.plus(charge), users.get(user, NOTHING).plus(charge)
             for shape, count in self._charged.get(namespace, {}).items():
                 charge = shape.basis.charge(project).times(count)
-                if is_borrowed(shape, home=project.name, lenders=lenders):
+                if is_loan(shape):
                     borrowed[shape.lender] = borrowed.get(shape.lender, NOTHING).plus(charge)
                 else:
                     used = used.plus(charge)
