@@ -130,6 +130,8 @@ def test_uninstall_then_audit_over_running_pods_then_enforce_under_another_name_
 
     release.uninstall()
     running_pod(waiting, "lone")
+    left = rest.items("/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings")
+    assert [each["metadata"]["name"].endswith("-idle") for each in left] == [True] * 4
     assert "gpufence.dev" not in str({part: rest.get(node)["metadata"][part] for part in ("labels", "annotations")})
     running_pod(team, "kept-off")
     assert variables(team.create(shell(), name="unfenced").checked()) == {}
