@@ -15,7 +15,7 @@ from tests.claims import claim, claims_in, share, using, whole
 from tests.ledgers import read_ledger
 from tests.lines import message_of
 from tests.models import model
-from tests.pools import PREEMPTIBLE, new_pool
+from tests.pools import PREEMPTIBLE, new_pool, wait_for_loans
 from tests.rights import without_right
 
 DRA = True
@@ -194,9 +194,9 @@ def test_a_pod_that_would_outlast_a_loan_in_the_borrowers_claim_needs_its_own_qu
     rest.delete(path_of(own)).checked()
     wait_for(lambda: is_bound(rest, joiner))
     # Both count at home from then on, for one GPU.
-    rest.delete(lender.path).checked()
     wait_for(lambda: names.LENDER_LABEL not in rest.get(path_of(borrower))["metadata"]["labels"], seconds=15)
     home.wait_for_use(gpus=1, pods=2)
+    wait_for_loans(lender, 0)
 
 
 def test_a_pod_with_another_claim_that_is_missing_still_pays_for_a_stranded_one(new_team, node, rest):

@@ -52,7 +52,7 @@ def allot(member: Member, borrowers: Iterable[Member], moment: Moment) -> Ledger
         return ledger
     line = _served_line(member, moment)
     if consumers.preemptible.has_loans_in(ledger.namespaces):
-        move_home(project, ledger, line, consumers.preemptible.admitted_in(ledger.namespaces), lenders=moment.projects)
+        move_home(project, ledger, line, consumers, lenders=moment.projects)
     loans, offered = [], frozenset[str]()
     if not moment.is_audit(project) and has_idle_quota(project, line):
         pool = list(borrowers)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from gpufence.quota.consumers import Consumer, Shape, SharedClaim
-from gpufence.quota.usage import Usage
+from gpufence.quota.usage import NOTHING, Usage
 
 _IsLoan = Callable[[Shape], bool]
 
@@ -36,6 +36,14 @@ class Claim(NamedTuple):
     """The UIDs of the pods that use it, if it would end with them."""
 
 
+class ClaimCharge(NamedTuple):
+    """For a claim that no pod's own charge in that project covers."""
+
+    charge: Usage
+    user: str
+    pod_uid: str
+
+
 class ClaimIndex:
     """By namespace."""
 
@@ -48,11 +56,14 @@ class ClaimIndex:
         self._stuck_pods: set[str] = set()
         self._were_stuck: dict[str, set[str]] = {}
         """By claim: its stuck pods that have ended since. Kubernetes takes a moment more to free it."""
+        self._joined: dict[str, dict[str, Usage]] = {}
+        """What joined_claims_of has worked out since the last change, by namespace."""
 
     def get(self, namespace: str, name: str) -> Claim | None:
         return self._claims.get((namespace, name))
 
     def observe(self, old: Claim | None, new: Claim | None) -> None:
+        self._joined.clear()
         if old is not None:
             del self._claims[old.namespace, old.name]
             self._charged[old.namespace].pop(old.uid, None)
@@ -66,6 +77,7 @@ class ClaimIndex:
                 self._charged[new.namespace][new.uid] = new
 
     def observe_pod(self, old: Consumer | None, new: Consumer | None) -> None:
+        self._joined.clear()
         if old is not None:
             self._owners.pop(old.uid, None)
             self._sharers.get(old.namespace, {}).pop(old.uid, None)
@@ -76,20 +88,30 @@ class ClaimIndex:
             if new.shape.shared_claims:
                 self._sharers[new.namespace][new.uid] = new
 
-    def charged_in(self, namespace: str, is_loan: _IsLoan = _has_lender) -> dict[str, tuple[Usage, str]]:
-        """Return each charge that comes on top of the pods' own, with its user, by the claim's UID."""
-        charges: dict[str, tuple[Usage, str]] = {}
+    def charged_in(self, namespace: str, is_loan: _IsLoan = _has_lender) -> dict[str, ClaimCharge]:
+        """Return each charge that comes on top of the pods' own, by the claim's UID."""
+        charges: dict[str, ClaimCharge] = {}
         if namespace not in self._charged and namespace not in self._sharers:
             return charges
         # A claim that only its use charges is the user's of its oldest pod.
         for pod in sorted(self._sharers.get(namespace, {}).values(), key=lambda pod: pod.created, reverse=True):
             for shared in pod.shape.shared_claims:
                 if not self._owner_pays(shared.pod_uid, is_loan):
-                    charges[shared.uid] = shared.charge, pod.shape.user
+                    charges[shared.uid] = ClaimCharge(shared.charge, pod.shape.user, shared.pod_uid)
         for claim in self._charged.get(namespace, {}).values():
             if self.is_charged_by_itself(claim, is_loan):
-                charges.setdefault(claim.uid, (claim.charge, claim.user))
+                charges.setdefault(claim.uid, ClaimCharge(claim.charge, claim.user, claim.pod_uid))
         return charges
+
+    def joined_claims_of(self, borrower: Consumer) -> Usage:
+        """The part of a borrower's charge that other pods pay for at home."""
+        if not borrower.shape.owns_claims:
+            return NOTHING
+        if borrower.namespace not in self._joined:
+            by_pod = self._joined[borrower.namespace] = {}
+            for charge, _, pod_uid in self.charged_in(borrower.namespace).values():
+                by_pod[pod_uid] = by_pod.get(pod_uid, NOTHING).plus(charge)
+        return self._joined[borrower.namespace].get(borrower.uid, NOTHING)
 
     def is_charged_by_itself(self, claim: Claim, is_loan: _IsLoan = _has_lender) -> bool:
         """For one whose `is_charged` is true."""

@@ -123,6 +123,8 @@ class ConsumerIndex:
         if claim and claim.is_charged and not claim.pod_uid and not self.claims.is_stranded(claim):
             return reservation._replace(overlap=claim.charge, overlap_user=claim.user)
         consumer = self._consumers.get((reservation.namespace, reservation.name))
+        if borrower := self.borrowing_for(reservation):
+            return reservation._replace(overlap=self.claims.joined_claims_of(borrower), overlap_user="")
         if consumer is None or not consumer.is_charged or consumer.shape.lender:
             return reservation._replace(overlap=NOTHING, overlap_user="")
         return reservation._replace(overlap=consumer.shape.basis.charge(project), overlap_user=consumer.shape.user)
@@ -133,7 +135,7 @@ class ConsumerIndex:
         borrowed: dict[str, Usage] = {}
         used, uncapped, users, endless = NOTHING, 0, dict[str, Usage](), NOTHING
         for namespace in namespaces:
-            for charge, user in self.claims.charged_in(namespace, is_loan).values():
+            for charge, user, _ in self.claims.charged_in(namespace, is_loan).values():
                 used, users[user] = used.plus(charge), users.get(user, NOTHING).plus(charge)
             for shape, count in self._charged.get(namespace, {}).items():
                 charge = shape.basis.charge(project).times(count)

@@ -43,7 +43,7 @@ class Reservation(NamedTuple):
     charge: Usage
     user: str = ""
     overlap: Usage = NOTHING
-    """The charge of a live pod of the same name, which is in the sum already."""
+    """What the sum has of it already: a live pod of the same name, or a borrower's claims that others have joined."""
     overlap_user: str = ""
     pin: GpuModel | None = None
     """The model of a grant. It has its labels with it, so that it can be finished after any edit to the project."""

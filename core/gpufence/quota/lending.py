@@ -8,6 +8,7 @@ counted in both for a moment, and never in neither.
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from gpufence.quota.charges import ChargeBasis
+from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.dimensions import GPUS, MEMORY, THREADS
 from gpufence.quota.lanes import Lane
@@ -115,10 +116,10 @@ def _is_on_a_model_of(project: Project, pod: Consumer) -> bool:
 
 
 def move_home(
-    project: Project, ledger: Ledger, line: Line, pods: Iterable[Consumer], *, lenders: Container[str]
+    project: Project, ledger: Ledger, line: Line, consumers: ConsumerIndex, *, lenders: Container[str]
 ) -> None:
     """Grant a project's own quota to those of its pods that run on loans, the first to be evicted first."""
-    granted = ledger.granted
+    granted, pods = ledger.granted, consumers.preemptible.admitted_in(ledger.namespaces)
     on_loan = (pod for pod in pods if pod.shape.lender and not pod.is_leaving and pod.uid not in granted)
     for unit in sorted(units_of(on_loan), key=lambda unit: -unit.since):
         # A pod whose lender is gone is in the sum already. It stays a loan while it keeps the project over its quota.
@@ -138,6 +139,8 @@ def move_home(
         if project.models and not all(_is_on_a_model_of(project, pod) for pod in unit.pods):
             # It is on a model that only its lender has.
             continue
-        if line.may_grant_more and line.has_room_for(total(grant.charge for grant in grants), priority=_LAST):
+        grants = [consumers.with_namesake(grant, project) for grant in grants]
+        needed = total(grant.charge.beyond(grant.overlap) for grant in grants)
+        if line.may_grant_more and line.has_room_for(needed, priority=_LAST):
             for grant in grants:
                 line.reserve(grant)

@@ -1,0 +1,54 @@
+"""A claim that was made for a pod on a loan, and that another pod has joined. It is one device, and counts once."""
+
+from devtools.pool import Pool
+from gpufence.quota.consumer_index import ConsumerIndex
+from gpufence.quota.consumers import SharedClaim
+from gpufence.quota.dimensions import GPUS
+from gpufence.quota.ledger import Reservation
+from gpufence.quota.usage import NOTHING
+from tests.builders import usage
+from tests.pools import member
+
+
+def add(pool, name, gpus, **shape):
+    pool.add(name, "home", gpus)
+    pool.put(name, pool.pods[name]._replace(shape=pool.pods[name].shape._replace(**shape)))
+    pool.serve()
+
+
+def with_joiner(*, borrowed):
+    """The joiner waits for the only GPU at home, which "own" has. It wants one of the borrower's GPUs."""
+    pool = Pool({"lender": member(2), "home": member(1)})
+    add(pool, "own", 1)
+    add(pool, "borrower", borrowed, is_preemptible=True, owns_claims=True)
+    add(pool, "joiner", 0, shared_claims=(SharedClaim("claim", usage(gpus=1), "borrower"),))
+    assert (pool.pods["borrower"].shape.lender, pool.pods["joiner"].is_waiting) == ("lender", True)
+    pool.put("own", None)
+    assert pool.serve() == ["joiner"]
+    return pool
+
+
+def test_the_borrower_moves_home_on_the_quota_that_the_joiner_has_taken():
+    pool = with_joiner(borrowed=1)
+    assert pool.pods["borrower"].shape.lender == ""
+    assert (pool.ledgers["home"].used[GPUS], pool.ledgers["lender"].lent[GPUS]) == (1, 0)
+
+
+def test_it_stays_on_its_loan_while_the_rest_of_it_does_not_fit_and_counts_once_if_the_lender_goes():
+    pool = with_joiner(borrowed=2)
+    assert pool.pods["borrower"].shape.lender == "lender"
+    pool.delete_project("lender")
+    pool.serve()
+    assert pool.ledgers["home"].used[GPUS] == 2
+
+
+def test_its_grant_takes_the_whole_charge_if_the_joiner_ends_before_the_move():
+    pool, index = with_joiner(borrowed=2), ConsumerIndex()
+    for pod in pool.pods.values():
+        index.observe(None, pod, now=0)
+    home, grant = pool.projects["home"], Reservation("borrower", "home", "borrower", usage(gpus=2))
+    assert index.with_namesake(grant, home).overlap == usage(gpus=1)
+    # A new pod of its name would get claims of its own.
+    assert index.with_namesake(grant._replace(uid="another"), home).overlap == NOTHING
+    index.observe(pool.pods["joiner"], None, now=0)
+    assert index.with_namesake(grant, home).overlap == NOTHING
