@@ -44,6 +44,12 @@ async def require(request: Awaitable[Result], what: str) -> Result:
     return result
 
 
+async def may_create_pods(api: Api, namespace: str) -> bool:
+    asked = {"spec": {"resourceAttributes": {"namespace": namespace, "verb": "create", "resource": "pods"}}}
+    review = await api.request("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", asked)
+    return bool(review["status"]["allowed"])
+
+
 async def live_pods(api: Api, path: str, *, keep: Callable[[Pod], object]) -> list[Pod]:
     """The others are dropped as they arrive, since anyone can make their pods large."""
     return [pod async for pod in api.each(path, LIVE_PODS) if keep(pod)]

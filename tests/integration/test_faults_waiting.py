@@ -1,5 +1,6 @@
 """The line under crashes, freezes, moves and races, and its ways out."""
 
+import json
 import signal
 from functools import partial
 
@@ -98,6 +99,31 @@ def test_a_pod_beyond_the_lines_length_is_refused_but_not_a_newcomers(new_team, 
     assert "exceeded quota" in team.create().message
     assert bind(rest, "bob", "edit", team.namespace).create(team.pod()).ok
     team.delete_pods()
+
+
+def test_available_and_check_tell_an_admin_when_their_answer_is_not_being_enforced(
+    cluster, installation, new_team, rest
+):
+    team = new_team(quota={"gpus": 1})
+
+    def warned():
+        where, manifest = ("-n", team.namespace), json.dumps(team.pod())
+        done = (
+            cluster.admin.gpufence("available", *where),
+            cluster.admin.gpufence("check", "-f-", *where, stdin=manifest),
+        )
+        assert [each.returncode for each in done] == [0, 0]
+        return ["switched off" in each.stderr for each in done]
+
+    assert warned() == [False, False]
+    for webhook in installation.webhooks:
+        webhook.process.kill()
+    assert warned() == [True, True]
+    for path in CONFIGURATIONS.values():
+        rest.delete(path).checked()
+    wait_for(lambda: team.create(dry_run=True).ok)
+    assert warned() == [True, True]
+    installation.start_webhooks(REPLICAS)
 
 
 def test_the_emergency_switch_releases_everyone_with_or_without_a_webhook(cluster, installation, new_team, rest):

@@ -19,6 +19,7 @@ from gpufence_cli.check.manifests import CONFIG, NAMESPACE, PROJECT, read_manife
 from gpufence_cli.check.policies import add_policy
 from gpufence_cli.cluster import on_cluster
 from gpufence_cli.cluster_state import ClusterState, ask_reach, has_live_pod, own_name, read_cluster_state
+from gpufence_cli.enforcement import warn_unless_enforced
 from gpufence_cli.failures import BAD_INPUT, REFUSED, complain
 from gpufence_cli.options import Format, Target
 from gpufence_cli.rendering import format_amounts, is_for_programs, print_document, say
@@ -93,6 +94,9 @@ async def _cluster_world(api: Api, wanted: Sequence[str | None]) -> tuple[Cluste
     for namespace in state.answers.keys() - state.settings.exempt:
         # Raises where nothing could be learnt, which would otherwise read as having no project.
         state.quota_view(namespace, user)
+    # These are the namespaces that exist, for someone who may read projects. Admission is off in all or in none.
+    if in_a_project := [name for name in state.labels if state.context(name).policy]:
+        await warn_unless_enforced(api, min(in_a_project))
     return state, user
 
 

@@ -6,6 +6,7 @@ from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.quantities import format_duration
 from gpufence.settings import Settings
+from gpufence_cli.cluster import may_create_pods
 from gpufence_cli.cluster_state import ask_webhook
 from gpufence_cli.doctor.checks import Outcome
 
@@ -24,7 +25,7 @@ async def check_webhook(api: Api, settings: Settings) -> list[Outcome]:
         problem = str(error)
     if view is not None:
         answers = Outcome(_ANSWERS, "ok", [])
-    elif not await _may_create_pods(api, namespace):
+    elif not await may_create_pods(api, namespace):
         answers = Outcome(
             _ANSWERS, "skipped", [f"you may not create pods in namespace {namespace}"], "Choose another with -n."
         )
@@ -33,12 +34,6 @@ async def check_webhook(api: Api, settings: Settings) -> list[Outcome]:
 
     told = {"the CA": view.ca_expires_at, "the serving certificate": view.certificate_expires_at} if view else {}
     return [answers, _certificates({name: at for name, at in told.items() if at})]
-
-
-async def _may_create_pods(api: Api, namespace: str) -> bool:
-    asked = {"spec": {"resourceAttributes": {"namespace": namespace, "verb": "create", "resource": "pods"}}}
-    review = await api.request("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", asked)
-    return bool(review["status"]["allowed"])
 
 
 def _certificates(expiries: dict[str, float]) -> Outcome:

@@ -10,6 +10,7 @@ from gpufence.quota.policy import Policy
 from gpufence.quota.usage import NOTHING
 from gpufence.text import counted, listed, quoted
 from gpufence_cli.cluster_state import own_name, read_cluster_state
+from gpufence_cli.enforcement import warn_unless_enforced
 from gpufence_cli.failures import REFUSED, complain
 from gpufence_cli.options import Format
 from gpufence_cli.rendering import is_for_programs, print_document, say
@@ -27,6 +28,8 @@ async def find_quota_view(api: Api, user: str | None = None) -> tuple[QuotaView,
     if (policy := view.context().policy) is None:
         why = "is exempt from gpufence" if api.namespace in state.settings.exempt else "belongs to no GPUProject"
         raise UnhealthyError(f"namespace {api.namespace} {why}: choose one of your project's with -n")
+    if not state.answers:
+        await warn_unless_enforced(api, api.namespace)
     return view, policy, bool(state.answers)
 
 
