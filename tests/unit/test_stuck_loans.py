@@ -257,6 +257,21 @@ def test_a_whole_gang_is_spared_though_another_victim_has_gone(clock):
     assert evicted(pool) == ["loan"]
 
 
+@pytest.mark.parametrize("gang", [False, True], ids=["single pods", "a gang"])
+def test_after_a_refused_eviction_every_victim_that_is_still_whole_is_spared(clock, gang):
+    pool = Pool(clock, gpus=3)
+    if gang:
+        pool.borrow_as_a_gang("first", "second")
+    else:
+        for name in ("first", "second"):
+            pool.borrow(name, gpus=1)
+    pool.borrow(gpus=1)
+    # The youngest goes first, and then a budget covers the next.
+    at_the_first_eviction(pool, gpus=3, before=lambda _: pool.store.protected.add("second"))
+    clock.advance(200)
+    assert evicted(pool) == ["loan"]
+
+
 def test_a_mark_that_can_never_be_removed_costs_a_call_a_minute(clock, pool):
     def a_budget_comes(name):
         pool.store.protected.add(name)

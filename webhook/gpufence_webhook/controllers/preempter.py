@@ -146,18 +146,22 @@ class Preempter:
             message = _why_preempted(reason, project, preemption.preemptor)
             await self._tell(pod, reason="GPUPreempted", message=message)
         is_stored = {pod: await self._mark(pod, now) for pod in reasons}
-        evicted = 0
+        evicted, spared = set[Consumer](), list[Consumer]()
         # Another leader can finish only while a pod is left whose mark is stored.
         for pod in sorted(reasons, key=is_stored.__getitem__):
+            if pod in spared:
+                continue
             fellows = next(victim.pods for victim in preemption.victims if pod in victim.pods)
             if await self._evict(pod, along_with=fellows):
-                evicted += 1
+                evicted.add(pod)
                 self._metrics.preemptions.labels(project, reasons[pod].value).inc()
-            elif not evicted and pod.uid in self._protected:
-                # Nothing has been lost yet, so all of them can be spared.
-                await self._spare(reasons)
-                break
-        return evicted == len(reasons)
+            elif pod.uid in self._protected and evicted.isdisjoint(fellows):
+                # The rest would be for nothing, so only a gang that has lost a member is finished.
+                spared = [
+                    each for victim in preemption.victims if evicted.isdisjoint(victim.pods) for each in victim.pods
+                ]
+                await self._spare(spared)
+        return len(evicted) == len(reasons)
 
     async def _finish(self, _: None) -> float | None:
         self._past_sparing.intersection_update(self._pods.consumers.preemptible.preempted)
