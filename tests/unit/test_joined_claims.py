@@ -16,13 +16,15 @@ def add(pool, name, gpus, **shape):
     pool.serve()
 
 
-def with_joiner(*, borrowed):
+def with_joiner(*, borrowed, behind_it=None):
     """The joiner waits for the only GPU at home, which "own" has. It wants one of the borrower's GPUs."""
     pool = Pool({"lender": member(2), "home": member(1)})
     add(pool, "own", 1)
     add(pool, "borrower", borrowed, is_preemptible=True, owns_claims=True)
     add(pool, "joiner", 0, shared_claims=(SharedClaim("claim", usage(gpus=1), "borrower"),))
     assert (pool.pods["borrower"].shape.lender, pool.pods["joiner"].is_waiting) == ("lender", True)
+    if behind_it:
+        add(pool, behind_it, 1)
     pool.put("own", None)
     assert pool.serve() == ["joiner"]
     return pool
@@ -52,3 +54,28 @@ def test_its_grant_takes_the_whole_charge_if_the_joiner_ends_before_the_move():
     assert index.with_namesake(grant._replace(uid="another"), home).overlap == NOTHING
     index.observe(pool.pods["joiner"], None, now=0)
     assert index.with_namesake(grant, home).overlap == NOTHING
+
+
+def test_it_does_not_move_home_ahead_of_a_pod_that_waits_there():
+    pool = with_joiner(borrowed=1, behind_it="next")
+    pool.put("joiner", None)
+    assert (pool.serve(), pool.pods["borrower"].shape.lender) == (["next"], "lender")
+
+
+def test_a_pod_is_not_evicted_for_a_claim_that_another_pod_would_keep():
+    pool = with_joiner(borrowed=1)
+    pool.add("urgent", "home", priority=9)
+    pool.serve()
+    pool.now += 5
+    assert not pool.preempt("home").wanted
+    pool.put("joiner", None)
+    pool.serve()
+    assert [victim.pods[0].name for each in pool.preempt("home").wanted for victim in each.victims] == ["borrower"]
+
+
+def test_but_its_lender_gets_all_of_its_loan_back():
+    pool = with_joiner(borrowed=2)
+    pool.add("lenders", "lender", 2)
+    pool.serve()
+    pool.now += 5
+    assert pool.preempt("lender").wanted

@@ -84,7 +84,8 @@ def _served_line(member: Member, moment: Moment) -> Line:
     charged = moment.charged_to(member) if moment.consumers.preemptible.preempted else []
     leaving = NOTHING_FREED
     if any(pod.preempted_at is not None for pod in charged):
-        leaving = freed_by((pod for pod in charged if is_giving_back(pod, project)), project, ledger)
+        giving_back = (pod for pod in charged if is_giving_back(pod, project))
+        leaving = freed_by(giving_back, project, ledger, moment.consumers.claims)
     line = Line(ledger, project, moment.consumers, now=moment.now)
     line.serve(audit=moment.is_audit(project), leaving=leaving)
     return line

@@ -103,15 +103,15 @@ class ClaimIndex:
                 charges.setdefault(claim.uid, ClaimCharge(claim.charge, claim.user, claim.pod_uid))
         return charges
 
-    def joined_claims_of(self, borrower: Consumer) -> Usage:
-        """The part of a borrower's charge that other pods pay for at home."""
-        if not borrower.shape.owns_claims:
+    def joined_claims_of(self, pod: Consumer) -> Usage:
+        """The part of a pod's charge that other pods pay for at home while it is on a loan, or once it has ended."""
+        if not pod.shape.owns_claims:
             return NOTHING
-        if borrower.namespace not in self._joined:
-            by_pod = self._joined[borrower.namespace] = {}
-            for charge, _, pod_uid in self.charged_in(borrower.namespace).values():
+        if pod.namespace not in self._joined:
+            by_pod = self._joined[pod.namespace] = {}
+            for charge, _, pod_uid in self.charged_in(pod.namespace, is_loan=lambda _: True).values():
                 by_pod[pod_uid] = by_pod.get(pod_uid, NOTHING).plus(charge)
-        return self._joined[borrower.namespace].get(borrower.uid, NOTHING)
+        return self._joined[pod.namespace].get(pod.uid, NOTHING)
 
     def is_charged_by_itself(self, claim: Claim, is_loan: _IsLoan = _has_lender) -> bool:
         """For one whose `is_charged` is true."""

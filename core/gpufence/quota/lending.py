@@ -6,6 +6,7 @@ counted in both for a moment, and never in neither.
 """
 
 from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import cache, partial
 
 from gpufence.quota.charges import ChargeBasis
 from gpufence.quota.consumer_index import ConsumerIndex
@@ -62,9 +63,11 @@ class Borrower:
 
 def has_idle_quota(lender: Project, line: Line) -> bool:
     """A project lends nothing while any pod of its own waits for room."""
-    if not lender.pool or not line.has_room_for(_ONE_GPU, priority=_LAST):
-        return False
-    return not any(lane.pods and line.fits_its_users(lane) for lane in line.still_waiting())
+    return bool(lender.pool) and line.has_room_for(_ONE_GPU, priority=_LAST) and not _any_waits_for_room(line)
+
+
+def _any_waits_for_room(line: Line) -> bool:
+    return any(lane.pods and line.fits_its_users(lane) for lane in line.still_waiting())
 
 
 def new_loans(lender: Project, ledger: Ledger, line: Line, borrowers: Iterable[Borrower]) -> list[Reservation]:
@@ -120,6 +123,7 @@ def move_home(
 ) -> None:
     """Grant a project's own quota to those of its pods that run on loans, the first to be evicted first."""
     granted, pods = ledger.granted, consumers.preemptible.admitted_in(ledger.namespaces)
+    is_wanted = cache(partial(_any_waits_for_room, line))
     on_loan = (pod for pod in pods if pod.shape.lender and not pod.is_leaving and pod.uid not in granted)
     for unit in sorted(units_of(on_loan), key=lambda unit: -unit.since):
         # A pod whose lender is gone is in the sum already. It stays a loan while it keeps the project over its quota.
@@ -140,7 +144,10 @@ def move_home(
             # It is on a model that only its lender has.
             continue
         grants = [consumers.with_namesake(grant, project) for grant in grants]
-        needed = total(grant.charge.beyond(grant.overlap) for grant in grants)
+        needed, joined = total(grant.charge for grant in grants), total(grant.overlap for grant in grants)
+        # What others pay for already needs no room. But when they end, it is due to any pod that waits here.
+        if joined != NOTHING and not is_wanted():
+            needed = total(grant.charge.beyond(grant.overlap) for grant in grants)
         if line.may_grant_more and line.has_room_for(needed, priority=_LAST):
             for grant in grants:
                 line.reserve(grant)

@@ -15,6 +15,7 @@ from functools import reduce
 from itertools import accumulate
 from typing import NamedTuple
 
+from gpufence.quota.claim_index import ClaimIndex
 from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import Consumer
 from gpufence.quota.lanes import Lane
@@ -70,14 +71,15 @@ class Preemptions(NamedTuple):
     """When the next minRuntime ends, if a pod may be waiting for that, or when to look again at a move home."""
 
 
-def freed_by(pods: Iterable[Consumer], project: Project, ledger: Ledger) -> Freed:
+def freed_by(pods: Iterable[Consumer], project: Project, ledger: Ledger, claims: ClaimIndex) -> Freed:
     """For pods that are charged to the project."""
     freed, users = NOTHING, dict(NOTHING_FREED.users)
     for pod in pods:
         charge = pod.shape.basis.charge(project)
-        freed = freed.plus(charge)
         if pod.namespace in ledger.namespaces:
+            charge = charge.beyond(claims.joined_claims_of(pod))
             users[pod.shape.user] = users.get(pod.shape.user, NOTHING).plus(charge)
+        freed = freed.plus(charge)
     return Freed(freed, users)
 
 
@@ -153,7 +155,7 @@ class Preemptor:
             return Preemptions(again_at=self._again_at)
         line = Line(self._ledger, self._project, self._consumers, now=self._now)
         wanted, blocked = list[Preemption](), list[Preemption]()
-        line.assume_freed(freed_by(self._leaving, self._project, self._ledger))
+        line.assume_freed(freed_by(self._leaving, self._project, self._ledger, self._consumers.claims))
         for lane in line.still_waiting():
             if len(wanted) + len(blocked) >= _MAX_PREEMPTORS or not line.may_grant_more:
                 break
@@ -196,7 +198,7 @@ class Preemptor:
         return Victim(
             pods=whole.pods,
             reason=Reason.RECLAIMED if is_loan else Reason.PRIORITY,
-            freed=freed_by(unit.pods, self._project, self._ledger),
+            freed=freed_by(unit.pods, self._project, self._ledger, self._consumers.claims),
             since=whole.since,
             priority=max(pod.shape.priority for pod in whole.pods),
         )
