@@ -15,7 +15,7 @@ from tests.claims import claim, claims_in, share, using, whole
 from tests.ledgers import read_ledger
 from tests.lines import message_of
 from tests.models import model
-from tests.pools import PREEMPTIBLE, new_pool, wait_for_loans
+from tests.pools import PREEMPTIBLE, member, new_pool, wait_for_loans
 from tests.rights import without_right
 
 DRA = True
@@ -38,6 +38,11 @@ def node(rest):
         {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": metadata, "spec": spec}
     ).checked()
     return name
+
+
+def give_gpus(rest, node, count):
+    devices = [{"name": f"gpu-{number}", "attributes": {"type": {"string": "gpu"}}} for number in range(count)]
+    rest.patch(f"{names.DRA_PATH}/resourceslices/{node}", {"spec": {"devices": devices}}).checked()
 
 
 def create_on(node, team, source, **fields):
@@ -141,8 +146,7 @@ def test_but_it_takes_over_a_stranded_claim_only_within_the_quota(installation, 
 
 
 def test_a_claim_that_keeps_its_devices_after_a_failed_bind_is_not_asked_for_twice(new_team, node, rest):
-    devices = [{"name": f"gpu-{number}", "attributes": {"type": {"string": "gpu"}}} for number in range(3)]
-    rest.patch(f"{names.DRA_PATH}/resourceslices/{node}", {"spec": {"devices": devices}}).checked()
+    give_gpus(rest, node, 3)
     team = new_team(quota={"gpus": 3}, whenFull="Wait")
     other = team.create().checked()
     team.wait_for_use(gpus=1)
@@ -197,6 +201,42 @@ def test_a_pod_that_would_outlast_a_loan_in_the_borrowers_claim_needs_its_own_qu
     wait_for(lambda: names.LENDER_LABEL not in rest.get(path_of(borrower))["metadata"]["labels"], seconds=15)
     home.wait_for_use(gpus=1, pods=2)
     wait_for_loans(lender, 0)
+
+
+@pytest.mark.parametrize("allocation", ["DevicePlugin", "DRA"], ids=["its own template", "allocation: DRA"])
+def test_a_borrower_gets_a_claim_that_is_larger_than_its_own_quota(new_team, node, rest, allocation):
+    give_gpus(rest, node, 2)
+    home, lender = (new_team(**member(gpus, node), allocation=allocation) for gpus in (1, 2))
+    if allocation == "DRA":
+        there = {"nodeSelector": {"name": node}, "tolerations": [{"operator": "Exists"}]}
+        borrower = home.create(container(gpus=2), annotations=PREEMPTIBLE, **there).checked()
+    else:
+        assert (
+            "the whole quota is 1"
+            in rest.create(claim(whole(count=3), namespace=home.namespace, template=True)).message
+        )
+        source = rest.create(claim(whole(count=2), namespace=home.namespace, template=True))
+        assert "only a preemptible pod" in str(source.warnings), source.message
+        assert "the whole quota is 1" in home.create(**using(source.checked())).message
+        borrower = create_on(node, home, source.checked(), annotations=PREEMPTIBLE)
+    wait_for(lambda: is_bound(rest, borrower), seconds=20)
+    wait_for_loans(lender, 2)
+    home.wait_for_use(gpus=0)
+
+
+def test_a_claim_that_is_paid_for_at_home_is_not_asked_for_again_because_a_borrower_uses_it(new_team, node, rest):
+    give_gpus(rest, node, 5)
+    home, _ = new_pool(new_team, 1, 4)
+    own = rest.create(claim(whole(count=2), namespace=home.namespace, template=True)).checked()
+    late = claim(whole(), namespace=home.namespace)
+    entries = [*using(own)["resourceClaims"], {"name": "more", "resourceClaimName": late["metadata"]["name"]}]
+    borrow = partial(create_on, node, home, own, resourceClaims=entries, annotations=PREEMPTIBLE)
+    first, second = borrow(), borrow(schedulingGates=[{"name": "example.com/later"}])
+    rest.create(late).checked()
+    wait_for(lambda: is_bound(rest, first), seconds=30)
+    wait_for(lambda: home.status()["used"]["gpus"] == 1 and not read_ledger(home)["reservations"])
+    rest.patch(path_of(second), {"spec": {"schedulingGates": [{"name": names.QUOTA_GATE}]}}).checked()
+    wait_for(lambda: is_bound(rest, second), seconds=20)
 
 
 def test_a_pod_with_another_claim_that_is_missing_still_pays_for_a_stranded_one(new_team, node, rest):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import cast
 
+from gpufence.admission import loans
 from gpufence.admission.ceilings import claim_refusals
 from gpufence.admission.decision import Context
 from gpufence.admission.patch import annotation_operations, key_operations
@@ -47,8 +48,9 @@ def decide_claim(claim: Body, context: Context) -> tuple[ClaimRequest | None, Ve
         return None, Verdict(
             (NoProject(namespace=context.namespace, container=name, kind=claim["kind"]),) if is_denied else ()
         )
+    is_with_pod = labels_of(claim).get(names.METERING_LABEL) == "with-pod"
     # The scheduler has made it for a pod's GPU count, which has been judged.
-    if labels_of(claim).get(names.METERING_LABEL) == "with-pod" and _POD_CLAIM_ANNOTATION not in annotations_of(claim):
+    if is_with_pod and _POD_CLAIM_ANNOTATION not in annotations_of(claim):
         return request, Verdict()
     largest_mib = max(request.most_share_mib, request.largest_mig_mib)
     refusals: list[Refusal] = list(claim_refusals(name, request.charge, largest_mib, context.policy))
@@ -57,9 +59,15 @@ def decide_claim(claim: Body, context: Context) -> tuple[ClaimRequest | None, Ve
         refusals.append(
             Malformed(project=context.project_name, container=None, source="capacity", problem=problem_text)
         )
-    if not refusals and (found := excesses(headroom(context.policy.project, context.user, InUse()), request.charge)):
-        refusals.append(claim_over_quota(claim, context, found, could_fit=False))
-    return request, Verdict(tuple(refusals))
+    # Its pod has been held to a quota, which may be a lender's. Only a pod that joins it needs this project's.
+    if refusals or (is_with_pod and not (claim.get("status") or {}).get("reservedFor")):
+        return request, Verdict(tuple(refusals))
+    project = context.policy.project
+    if not (found := excesses(headroom(project, context.user, InUse()), request.charge)):
+        return request, Verdict()
+    if claim["kind"] == "ResourceClaimTemplate" and loans.could_be_lent(request.charge, project, context.lenders):
+        return request, Verdict(warnings=(loans.template_only_for_loans(found),))
+    return request, Verdict((claim_over_quota(claim, context, found, could_fit=False),))
 
 
 def claim_over_quota(claim: Body, context: Context, found: list[Excess], *, could_fit: bool) -> Refusal:

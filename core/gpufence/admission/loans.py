@@ -22,21 +22,35 @@ _IGNORE_RULE = "{action: Ignore, onPodConditions: [{type: DisruptionTarget}]}"
 
 def could_borrow(pod: Pod, grant: Grant, charge: Usage, project: Project, lenders: Sequence[Project] | None) -> bool:
     """If no other pod ran anywhere."""
-    if not project.pool or not is_preemptible(pod) or pod["spec"].get("nodeName") or _names_a_claim(grant):
+    if not is_preemptible(pod) or pod["spec"].get("nodeName") or _names_a_claim(grant):
         return False
-    if not charge.is_within(project.most_borrowed):
-        return False
-    return lenders is None or any(
-        charge.is_within(each.quota)
-        and charge.is_within(each.most_lent)
-        and can_count(each, basis_of_grant(grant, mutated=True), home=project)
-        and could_lend_a_model(pod, charge, project, each)
-        for each in lenders
+    return could_be_lent(charge, project, lenders) and (
+        lenders is None
+        or any(
+            _could_lend(each, charge)
+            and can_count(each, basis_of_grant(grant, mutated=True), home=project)
+            and could_lend_a_model(pod, charge, project, each)
+            for each in lenders
+        )
     )
+
+
+def could_be_lent(charge: Usage, project: Project, lenders: Sequence[Project] | None) -> bool:
+    """Going by the amounts alone."""
+    if not project.pool or not charge.is_within(project.most_borrowed):
+        return False
+    return lenders is None or any(_could_lend(each, charge) for each in lenders)
 
 
 def only_on_a_loan(found: Sequence[Excess]) -> str:
     return f"this is more than its project's own quota ({describe_whole_quota(found)}), so it waits for a loan."
+
+
+def template_only_for_loans(found: Sequence[Excess]) -> str:
+    return (
+        f"this is more than its project's own quota ({describe_whole_quota(found)}), "
+        "so only a preemptible pod can use it, on a loan."
+    )
 
 
 def pod_warnings(pod: Pod, grant: Grant, project: Project) -> Iterator[str]:
@@ -75,6 +89,10 @@ def job_warnings(workload: Json, template: Pod) -> Iterator[str]:
             "its pods are preemptible, and their eviction would fail this Job. "
             f"Make {_IGNORE_RULE} the first of its podFailurePolicy.rules."
         )
+
+
+def _could_lend(lender: Project, charge: Usage) -> bool:
+    return charge.is_within(lender.quota) and charge.is_within(lender.most_lent)
 
 
 def _is_about_disruptions(rule: Json) -> bool:

@@ -167,7 +167,10 @@ class ClaimHandlers:
         """On its own project's quota, by a pod whose grace period, if it has begun, lasts that long."""
         for consumer in reversed(_consumers_of(claim)[-_MAX_CONSUMERS_READ:]):
             pod = await self._pod(claim["metadata"]["namespace"], consumer)
-            if pod and not has_ended(pod) and not lender_of(pod) and (grace_end_of(pod) or math.inf) >= until:
+            if pod is None or has_ended(pod) or (grace_end_of(pod) or math.inf) < until:
+                continue
+            # A loan pays only for the claims that were made for its pod.
+            if not (lender_of(pod) and consumer["uid"] == annotations_of(claim).get(names.POD_UID_ANNOTATION)):
                 return True
         return False
 
