@@ -229,6 +229,63 @@ def test_someone_at_their_limit_gains_nothing_from_a_colleagues_deployment(membe
     assert users(team) == ["alice", "bob", "bob"]
 
 
+MINE = containers(image="mine")
+
+
+@pytest.mark.parametrize(
+    ("start", "steps"),
+    [
+        (1, [("bob", "", MINE), ("bob", "/scale", {"replicas": 8})]),
+        (1, [("bob", "", MINE), ("bob", "", {"replicas": 8})]),
+        (1, [("bob", "", MINE | {"replicas": 8})]),
+        (1, [("alice", "", MINE), ("bob", "/scale", {"replicas": 8})]),
+        (0, [("bob", "", MINE | {"paused": True}), ("bob", "/scale", {"replicas": 8})]),
+    ],
+    ids=["edit, then scale", "two edits", "one edit", "her own rollout", "paused"],
+)
+def test_whoever_scales_a_deployment_in_a_rollout_answers_for_its_old_replica_sets_too(members, rest, start, steps):
+    """Kubernetes spreads the new pods over all of them. No pod gets ready here, so the rollout stays stuck."""
+    team, *people = members(quota={"gpus": 20})
+    accounts = dict(zip(("alice", "bob"), people, strict=True))
+    path = path_of(accounts["alice"].create(workload("Deployment", team.pod(), replicas=start)).checked())
+
+    def has_settled():
+        deployment, sets = rest.get(path), rest.items(f"/apis/apps/v1/namespaces/{team.namespace}/replicasets")
+        is_seen = deployment["status"].get("observedGeneration") == deployment["metadata"]["generation"]
+        return is_seen and sets and len(users(team)) == sum(each["spec"]["replicas"] for each in sets)
+
+    for who, subresource, change in steps:
+        wait_for(has_settled)
+        hers = users(team).count("alice")
+        accounts[who].patch(path + subresource, {"spec": change}).checked()
+    wait_for(lambda: len(users(team)) >= 8 and has_settled())
+    assert users(team).count("alice") <= hers
+
+
+def test_a_replica_set_that_a_colleagues_deployment_adopts_stays_its_creators(members, rest):
+    team, alice, bob = members()
+    alice.create(workload("Deployment", team.pod(), name="hers", paused=True, replicas=3)).checked()
+    his = workload("ReplicaSet", team.pod(container(image="mine")), name="hers")
+    his["metadata"]["labels"] = {"app": "hers"}
+    bob.create(his).checked()
+    wait_for(lambda: len(users(team)) == 3)
+    assert users(team) == ["bob"] * 3
+
+
+def test_only_its_user_or_the_platform_changes_the_image_of_a_gpu_pod(team, accounts):
+    hers, on_cpus = (path_of(accounts["alice"].create(team.pod(container(gpus=n))).checked()) for n in (1, None))
+
+    def set_image(who, path):
+        change = {"spec": {"containers": [{"name": "main", "image": who}]}}
+        return accounts[who].request("PATCH", path, change, kind="strategic-merge-patch+json")
+
+    for who in ("bob", "local"):
+        assert "counts as someone else's" in set_image(who, hers).message
+    for who, path in (("bob", on_cpus), ("alice", hers), ("autoscaler", hers), ("restorer", hers)):
+        set_image(who, path).checked()
+    accounts["bob"].patch(hers, {"metadata": {"labels": {"a": "b"}}}).checked()
+
+
 def test_a_restore_by_a_trusted_account_keeps_each_creator(members, rest):
     team, alice, bob = members(perUser={"gpus": 1})
     for person in (alice, bob):
@@ -325,6 +382,16 @@ def test_while_the_webhook_is_down_other_work_needs_its_editors_name(team, accou
             accounts[who].patch(path, {"spec": change}).checked()
         accounts["alice"].patch(path, {"spec": OTHER_WORK[0]}).checked()
         accounts["bob"].patch(path, {"metadata": {"annotations": {CREATOR: "bob"}}, "spec": OTHER_WORK[1]}).checked()
+
+
+def test_while_the_webhook_is_down_a_colleagues_record_cannot_be_dropped(team, accounts, installation):
+    path, dropped = one_of_alices(team, accounts, "Deployment"), {"metadata": {"annotations": {CREATOR: None}}}
+    with outage(installation):
+        assert f"keep the annotation {CREATOR}" in accounts["bob"].patch(path, dropped).message
+        # The webhook is not called for a workload without GPUs, so it would not put that record back either.
+        on_cpus = workload("Deployment", team.pod(container(gpus=None)), annotations={CREATOR: "alice"})
+        accounts["bob"].patch(path_of(accounts["alice"].create(on_cpus).checked()), dropped).checked()
+        accounts["alice"].patch(path, dropped).checked()
 
 
 def test_while_the_webhook_is_down_exactly_the_edits_that_would_change_the_creator_are_refused(

@@ -104,7 +104,6 @@ matchConditions:
 {{- define "gpufence.workloadRules" -}}
 failurePolicy: Ignore
 timeoutSeconds: 5
-sideEffects: None
 {{ include "gpufence.namespaceSelector" . }}
 rules:
   {{- include "gpufence.workloadResources" . | nindent 2 }}

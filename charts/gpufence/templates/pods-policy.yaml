@@ -47,6 +47,16 @@ spec:
         'the annotation ' + variables.changed[0]
         + ' decides what the pod is charged or how it waits, so it cannot change: create the pod again instead'
       reason: Forbidden
+    # A pod's user cannot change, so unlike a workload, it cannot pass to whoever changes what it runs.
+    - expression: >-
+        request.?subResource.orValue('') != '' || !object.metadata.?labels[?'{{ $project }}'].hasValue()
+        || [[oldObject, object].map(pod, (pod.spec.containers + pod.spec.?initContainers.orValue([]))
+          .map(c, c.?image.orValue('')))].all(images, images[0] == images[1])
+        || variables.before[?'{{ include "gpufence.userAnnotation" . }}'].orValue('') == request.userInfo.username
+        || request.userInfo.username in {{ toJson .Values.trustedCreators }}
+        || !({{ include "gpufence.cel.isNoAutoscaler" . | indent 10 | trim }})
+      message: "this GPU pod counts as someone else's, so you cannot change its image: edit its workload, or create it again"
+      reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -165,6 +165,7 @@ webhooks:
   - name: workloads.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.workloadRules" . | nindent 4 }}
+    sideEffects: None
     reinvocationPolicy: IfNeeded
   {{- if .Values.agent.enabled }}
 

@@ -55,6 +55,7 @@ webhooks:
   - name: workloads.gpufence.dev
     {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
     {{- include "gpufence.workloadRules" . | nindent 4 }}
+    sideEffects: NoneOnDryRun
 
   {{- with .Values.customWorkloadGroups }}
   # Only warns: of a gang that can never form or fit, and of pods that would be refused.

@@ -116,6 +116,14 @@ spec:
         'whoever scales up a GPU workload, or changes what it runs, answers for it. gpufence cannot record that just '
         + 'now: try again, or also set the annotation {{ $creator }} to ' + request.userInfo.username
       reason: Forbidden
+    # The webhook would put it back.
+    - expression: >-
+        variables.creator.hasValue()
+        || variables.before.?metadata.?annotations[?'{{ $creator }}'].orValue(request.userInfo.username)
+          == request.userInfo.username
+        || !({{ include "gpufence.cel.isOurWorkload" (list . "variables.after") | indent 10 | trim }})
+      message: "gpufence cannot restore this workload's creator just now: try again, or keep the annotation {{ $creator }}"
+      reason: Forbidden
     # The webhook's own condition, whose result does not matter here. If padding takes it over CEL's budget, the API
     # server skips the webhook, but fails this.
     - expression: >-

@@ -41,6 +41,7 @@ from gpufence_webhook.admission.new_nodes import pending_mark
 from gpufence_webhook.admission.reserving import Reservations
 from gpufence_webhook.admission.reviews import Answer, Failure, Review, answer_with
 from gpufence_webhook.admission.secret_paths import SecretPaths
+from gpufence_webhook.admission.takeovers import Takeovers
 from gpufence_webhook.cache.nodes import NodeCache
 from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.cache.resource_quotas import ResourceQuotaCache
@@ -76,7 +77,8 @@ class Handlers:
         self._policies, self._nodes, self._resource_quotas, writer = replica
         self._certificate = certificate
         self._paths = paths
-        self._creators = Creators(api, self._policies.settings)
+        self._creators = Creators(api)
+        self._takeovers = Takeovers(api, self._policies.settings)
         self._reservations = Reservations(self._policies, writer)
         self._claims = ClaimHandlers(api, self._policies, self._reservations)
         self._budgets = SharedRead(api.items)
@@ -88,7 +90,7 @@ class Handlers:
         if review.kind in WORKLOAD_KINDS:
             return await self._record_creator(review)
         if review.kind == "Scale":
-            return await self._creators.record_scale(review)
+            return await self._takeovers.record_scale(review)
         if review.kind == "ResourceClaim":
             return await self._claims.mutate(review)
         if review.kind == "Node":
@@ -135,6 +137,8 @@ class Handlers:
                 return await self._claims.judge(review)
             case kind if kind in WORKLOAD_KINDS:
                 answer = await self._workload(review)
+                if answer.is_allowed:
+                    await self._takeovers.record_edit(review)
                 return await self._with_budget_warnings(answer, review, workloads.template_of(review.body))
         return Answer()
 
