@@ -9,6 +9,7 @@ from collections.abc import Container, Mapping
 from gpufence.kube.objects import Json
 from gpufence.quota.allotment import Member, preempt
 from gpufence.quota.charges import ChargeBasis
+from gpufence.quota.claim_index import Claim
 from gpufence.quota.codec import decode_ledger, encode_ledger
 from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import Consumer, Gang, Membership, Shape, State
@@ -62,6 +63,9 @@ class Pool:
         self._index.observe(self.pods.pop(name, None), pod, now=self.now, version=next(self._versions))
         if pod is not None:
             self.pods[name] = pod
+
+    def put_claim(self, claim: Claim) -> None:
+        self._index.observe_claim(self._index.claims.get(claim.namespace, claim.name), claim, now=self.now)
 
     def serve(self) -> list[str]:
         """Return the pods that are released, once nothing more can be."""

@@ -1,6 +1,9 @@
 """A claim that was made for a pod on a loan, and that another pod has joined. It is one device, and counts once."""
 
+import pytest
+
 from devtools.pool import Pool
+from gpufence.quota.claim_index import Claim
 from gpufence.quota.consumer_index import ConsumerIndex
 from gpufence.quota.consumers import SharedClaim
 from gpufence.quota.dimensions import GPUS
@@ -79,3 +82,21 @@ def test_but_its_lender_gets_all_of_its_loan_back():
     pool.serve()
     pool.now += 5
     assert pool.preempt("lender").wanted
+
+
+@pytest.mark.parametrize("has_joined", [False, True], ids=["by the pod's record", "by the claim too"])
+def test_nobody_is_evicted_for_room_that_a_claim_gives_back_with_all_its_pods(has_joined):
+    pool = Pool({"home": member(2)})
+    add(pool, "owner", 1, owns_claims=True)
+    add(pool, "joiner", 0, shared_claims=(SharedClaim("claim", usage(gpus=1), "owner"),))
+    add(pool, "bystander", 1, is_preemptible=True)
+    if has_joined:
+        pool.put_claim(
+            Claim("claim", "home", "claim", usage(gpus=1), "", "owner", True, frozenset({"owner", "joiner"}))
+        )
+    for name in ("owner", "joiner"):
+        pool.put(name, pool.pods[name]._replace(grace_end=pool.now + 30))
+    pool.add("urgent", "home", priority=9)
+    pool.serve()
+    pool.now += 5
+    assert not pool.preempt("home").wanted

@@ -272,6 +272,18 @@ def test_after_a_refused_eviction_every_victim_that_is_still_whole_is_spared(clo
     assert evicted(pool) == ["loan"]
 
 
+def test_so_it_is_after_a_refusal_in_a_gang_that_has_lost_a_member(clock):
+    pool = Pool(clock, gpus=3)
+    pool.borrow(gpus=1)
+    pool.borrow_as_a_gang("first", "second")
+    at_the_first_eviction(pool, gpus=3, before=lambda name: pool.store.protected.update({"first", "second"} - {name}))
+    clock.advance(200)
+    assert evicted(pool) in (["first"], ["second"])
+    pool.store.protected.clear()
+    clock.advance(100)
+    assert evicted(pool) == ["first", "loan", "second"]
+
+
 def test_a_mark_that_can_never_be_removed_costs_a_call_a_minute(clock, pool):
     def a_budget_comes(name):
         pool.store.protected.add(name)

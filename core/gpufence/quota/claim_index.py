@@ -7,7 +7,7 @@ the claims that only their use charges, and those count even if the claim has no
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from gpufence.quota.consumers import Consumer, Shape, SharedClaim
@@ -34,14 +34,6 @@ class Claim(NamedTuple):
     """Whatever pods there are, but for that one."""
     kept_by: frozenset[str] = frozenset()
     """The UIDs of the pods that use it, if it would end with them."""
-
-
-class ClaimCharge(NamedTuple):
-    """For a claim that no pod's own charge in that project covers."""
-
-    charge: Usage
-    user: str
-    pod_uid: str
 
 
 class ClaimIndex:
@@ -88,19 +80,19 @@ class ClaimIndex:
             if new.shape.shared_claims:
                 self._sharers[new.namespace][new.uid] = new
 
-    def charged_in(self, namespace: str, is_loan: _IsLoan = _has_lender) -> dict[str, ClaimCharge]:
-        """Return each charge that comes on top of the pods' own, by the claim's UID."""
-        charges: dict[str, ClaimCharge] = {}
+    def charged_in(self, namespace: str, is_loan: _IsLoan = _has_lender) -> dict[str, tuple[Usage, str]]:
+        """Return each charge that comes on top of the pods' own, with its user, by the claim's UID."""
+        charges: dict[str, tuple[Usage, str]] = {}
         if namespace not in self._charged and namespace not in self._sharers:
             return charges
         # A claim that only its use charges is the user's of its oldest pod.
         for pod in sorted(self._sharers.get(namespace, {}).values(), key=lambda pod: pod.created, reverse=True):
             for shared in pod.shape.shared_claims:
                 if not self._owner_pays(shared.pod_uid, is_loan):
-                    charges[shared.uid] = ClaimCharge(shared.charge, pod.shape.user, shared.pod_uid)
+                    charges[shared.uid] = shared.charge, pod.shape.user
         for claim in self._charged.get(namespace, {}).values():
             if self.is_charged_by_itself(claim, is_loan):
-                charges.setdefault(claim.uid, ClaimCharge(claim.charge, claim.user, claim.pod_uid))
+                charges.setdefault(claim.uid, (claim.charge, claim.user))
         return charges
 
     def joined_claims_of(self, pod: Consumer) -> Usage:
@@ -109,7 +101,7 @@ class ClaimIndex:
             return NOTHING
         if pod.namespace not in self._joined:
             by_pod = self._joined[pod.namespace] = {}
-            for charge, _, pod_uid in self.charged_in(pod.namespace, is_loan=lambda _: True).values():
+            for _, charge, pod_uid in self._kept_by_others(pod.namespace):
                 by_pod[pod_uid] = by_pod.get(pod_uid, NOTHING).plus(charge)
         return self._joined[pod.namespace].get(pod.uid, NOTHING)
 
@@ -128,6 +120,15 @@ class ClaimIndex:
     def stays_charged(self, claim: Claim) -> bool:
         """Whether it is charged, and not about to be stranded."""
         return claim.is_charged and not self._is_left_to(self._terminating_pods, claim)
+
+    def _kept_by_others(self, namespace: str) -> Iterable[SharedClaim]:
+        """The claims that a pod uses which they were not made for, and which is not on its way out."""
+        staying = (pod for pod in self._sharers.get(namespace, {}).values() if pod.uid not in self._terminating_pods)
+        kept = {each.uid: each for pod in staying for each in pod.shape.shared_claims}
+        for claim in self._charged.get(namespace, {}).values():
+            if self.stays_charged(claim._replace(kept_by=claim.kept_by - {claim.pod_uid})):
+                kept.setdefault(claim.uid, SharedClaim(claim.uid, claim.charge, claim.pod_uid))
+        return kept.values()
 
     def _owner_pays(self, pod_uid: str, is_loan: _IsLoan) -> bool:
         """A loan can end before the other pods in its claim do, so those pay for it themselves."""

@@ -135,7 +135,7 @@ class ConsumerIndex:
         borrowed: dict[str, Usage] = {}
         used, uncapped, users, endless = NOTHING, 0, dict[str, Usage](), NOTHING
         for namespace in namespaces:
-            for charge, user, _ in self.claims.charged_in(namespace, is_loan).values():
+            for charge, user in self.claims.charged_in(namespace, is_loan).values():
                 used, users[user] = used.plus(charge), users.get(user, NOTHING).plus(charge)
             for shape, count in self._charged.get(namespace, {}).items():
                 charge = shape.basis.charge(project).times(count)

@@ -63,6 +63,8 @@ class Preempter:
         self._in_hand: set[str] = set()
         self._past_sparing: set[str] = set()
         """The UIDs of victims whose gang has lost a member, which the watch may not show yet, or any more."""
+        self._held_up: set[str] = set()
+        """The UIDs of marked pods whose eviction was refused. No choice may count on their room between two tries."""
         self._findings: dict[str, list[tuple[str, ...]]] = {}
 
     async def run(self) -> None:
@@ -102,7 +104,8 @@ class Preempter:
         if stored is None or not self._may_preempt(stored):
             await self._report(project, ())
             return None
-        if (chosen := self._accountant.recounter.preemptions(stored, protected=dict(self._protected))) is None:
+        protected = self._held_up.union(self._protected)
+        if (chosen := self._accountant.recounter.preemptions(stored, protected=protected)) is None:
             return 1
         if chosen.wanted:
             await self._preempt(chosen.wanted, project)
@@ -155,7 +158,7 @@ class Preempter:
             if await self._evict(pod, along_with=fellows):
                 evicted.add(pod)
                 self._metrics.preemptions.labels(project, reasons[pod].value).inc()
-            elif pod.uid in self._protected and evicted.isdisjoint(fellows):
+            elif pod.uid in self._protected and not spared:
                 # The rest would be for nothing, so only a gang that has lost a member is finished.
                 spared = [
                     each for victim in preemption.victims if evicted.isdisjoint(victim.pods) for each in victim.pods
@@ -164,7 +167,8 @@ class Preempter:
         return len(evicted) == len(reasons)
 
     async def _finish(self, _: None) -> float | None:
-        self._past_sparing.intersection_update(self._pods.consumers.preemptible.preempted)
+        for uids in (self._past_sparing, self._held_up):
+            uids.intersection_update(self._pods.consumers.preemptible.preempted)
         await self._remove_stale_marks()
         units = unfinished(self._pods.consumers)
         for unit in units:
@@ -222,10 +226,12 @@ class Preempter:
             if not error.status:
                 raise
             self._protected[pod.uid] = why_refused(pod.reference, error)
+            self._held_up.add(pod.uid)
             # The rest of a gang may have gone, and so it is tried again. A pod by itself is spared.
             if pod.membership is None:
                 await self._mark(pod, None)
             return False
+        self._held_up.discard(pod.uid)
         self._past_sparing.update(each.uid for each in along_with)
         log.info("preempted", namespace=pod.namespace, name=pod.name)
         return True
