@@ -196,6 +196,7 @@ class ClaimOverQuota(Refusal):
     claim: str
     excesses: tuple[Excess, ...]
     could_fit: bool
+    could_be_lent: bool = False
 
     @property
     def reason(self) -> str:

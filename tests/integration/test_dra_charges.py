@@ -215,6 +215,8 @@ def test_a_borrower_gets_a_claim_that_is_larger_than_its_own_quota(new_team, nod
             "the whole quota is 1"
             in rest.create(claim(whole(count=3), namespace=home.namespace, template=True)).message
         )
+        by_itself = rest.create(claim(whole(count=2), namespace=home.namespace))
+        assert "To borrow it, create a claim template, and then a preemptible pod" in by_itself.message
         source = rest.create(claim(whole(count=2), namespace=home.namespace, template=True))
         assert "only a preemptible pod" in str(source.warnings), source.message
         assert "the whole quota is 1" in home.create(**using(source.checked())).message

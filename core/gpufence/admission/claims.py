@@ -65,18 +65,22 @@ def decide_claim(claim: Body, context: Context) -> tuple[ClaimRequest | None, Ve
     project = context.policy.project
     if not (found := excesses(headroom(project, context.user, InUse()), request.charge)):
         return request, Verdict()
-    if claim["kind"] == "ResourceClaimTemplate" and loans.could_be_lent(request.charge, project, context.lenders):
+    could_be_lent = not found[0].room.user and loans.could_be_lent(request.charge, project, context.lenders)
+    if could_be_lent and claim["kind"] == "ResourceClaimTemplate":
         return request, Verdict(warnings=(loans.template_only_for_loans(found),))
-    return request, Verdict((claim_over_quota(claim, context, found, could_fit=False),))
+    return request, Verdict((claim_over_quota(claim, context, found, could_fit=False, could_be_lent=could_be_lent),))
 
 
-def claim_over_quota(claim: Body, context: Context, found: list[Excess], *, could_fit: bool) -> Refusal:
+def claim_over_quota(
+    claim: Body, context: Context, found: list[Excess], *, could_fit: bool, could_be_lent: bool = False
+) -> Refusal:
     return ClaimOverQuota(
         project=context.project_name,
         namespace=context.namespace,
         claim=_name_of(claim),
         excesses=tuple(found),
         could_fit=could_fit,
+        could_be_lent=could_be_lent,
     )
 
 

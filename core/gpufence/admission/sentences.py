@@ -301,7 +301,10 @@ def _claim_over_quota(refusal: refusals.ClaimOverQuota) -> str:
     start = f"GPU quota of {quota_owner(refusal.project, refusal.excesses)} exceeded"
     claim = f"claim {quoted(refusal.claim)}"
     if not refusal.could_fit:
-        return f"{start}: {describe_whole_quota(refusal.excesses)}.\nAsk for less, or have the quota raised.\n({claim})"
+        advice = "Ask for less, or have the quota raised."
+        if refusal.could_be_lent:
+            advice += " To borrow it, create a claim template, and then a preemptible pod."
+        return f"{start}: {describe_whole_quota(refusal.excesses)}.\n{advice}\n({claim})"
     return (
         f"{start}: {describe_excesses(refusal.excesses)}.\nDelete a claim or end a pod, or see who holds it: "
         f"{_holders_command(refusal.project, refusal.namespace, None)}\n({_WORTH_RETRYING}: {claim})"
