@@ -8,6 +8,7 @@ from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence.api import names
 from tests.builders import container, workload
+from tests.other_webhooks import refusing
 from tests.rights import without_right
 from tests.teams import bind
 
@@ -262,7 +263,26 @@ def test_whoever_scales_a_deployment_in_a_rollout_answers_for_its_old_replica_se
     assert users(team).count("alice") <= hers
 
 
-def test_a_replica_set_that_a_colleagues_deployment_adopts_stays_its_creators(members, rest):
+def test_an_edit_with_more_replicas_needs_no_second_try_and_takes_nothing_over_if_it_fails(team, accounts, rest):
+    path = one_of_alices(team, accounts, "Deployment")
+    sets = f"/apis/apps/v1/namespaces/{team.namespace}/replicasets?labelSelector=app={path.rpartition('/')[2]}"
+    wait_for(
+        lambda: rest.get(path)["status"].get("unavailableReplicas") == rest.get(path)["status"].get("replicas") == 2
+    )
+    change = {"spec": MINE | {"replicas": 3}}
+    only_bobs = [{"name": "bob", "expression": "request.userInfo.username == 'bob'"}]
+    with refusing(rest, team.namespace, "UPDATE", "deployments", "apps", matchConditions=only_bobs):
+        wait_for(lambda: not accounts["bob"].patch(f"{path}?dryRun=All", change).ok)
+        assert not accounts["bob"].patch(path, change).ok
+    assert {each["metadata"]["annotations"][CREATOR] for each in (rest.get(path), *rest.items(sets))} == {"alice"}
+
+    wait_for(lambda: accounts["bob"].patch(f"{path}?dryRun=All", change).ok)
+    replacement = rest.get(path)
+    replacement["spec"]["replicas"], replacement["spec"]["template"]["spec"]["containers"][0]["image"] = 3, "mine"
+    accounts["bob"].request("PUT", path, replacement).checked()
+
+
+def test_a_replica_set_that_a_colleagues_deployment_adopts_stays_its_creators(members):
     team, alice, bob = members()
     alice.create(workload("Deployment", team.pod(), name="hers", paused=True, replicas=3)).checked()
     his = workload("ReplicaSet", team.pod(container(image="mine")), name="hers")

@@ -4,12 +4,12 @@ from collections import Counter
 
 import pytest
 
-from devtools.local.processes import free_port
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from tests.builders import container, workload
 from tests.ledgers import read_ledger
 from tests.lines import events_of, wait_for_released
+from tests.other_webhooks import refusing
 from tests.teams import in_parallel
 
 REPLICAS = 2
@@ -52,20 +52,12 @@ def test_jobs_that_retry_against_a_resource_quota_cost_no_teammate_a_refusal(new
 
 def test_jobs_that_another_webhook_refuses_cost_a_teammate_one_refusal_at_most(new_team, rest):
     team = new_team(namespaces=2, quota={"gpus": 8})
-    webhook = {
-        "name": "refuses.example.com",
-        "clientConfig": {"url": f"https://127.0.0.1:{free_port()}"},
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": team.namespace}},
-        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}],
-        "sideEffects": "None",
-        "admissionReviewVersions": ["v1"],
-    }
-    kind = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration"}
-    rest.create(kind | {"metadata": {"name": "refuses"}, "webhooks": [webhook]}).checked()
-    wait_for(lambda: not team.create(dry_run=True).ok)
-    rest.create(workload("Job", team.pod(container(gpus=8)))).checked()
-    wait_for(lambda: read_ledger(team)["reservations"])
-    statuses = teammates_statuses(team, 6, namespace=team.namespaces[1])
+    with refusing(rest, team.namespace, "CREATE", "pods"):
+        wait_for(lambda: not team.create(dry_run=True).ok)
+        job = rest.create(workload("Job", team.pod(container(gpus=8)))).checked()
+        wait_for(lambda: read_ledger(team)["reservations"])
+        statuses = teammates_statuses(team, 6, namespace=team.namespaces[1])
+        rest.delete(path_of(job)).checked()
     assert statuses[1:] == [201] * 5
     rest.delete(f"/api/v1/namespaces/{team.namespace}").checked()
 

@@ -137,6 +137,14 @@ def test_the_api_server_accepts_all_that_the_chart_renders(rest, values):
     assert [each.message or each.warnings for each in responses if not each.ok or each.warnings] == []
 
 
+def test_kubernetes_finds_no_type_error_in_a_policy(rest):
+    path = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies"
+    wait_for(lambda: all("typeChecking" in each["status"] for each in rest.items(path)), seconds=30)
+    assert {
+        each["metadata"]["name"]: found for each in rest.items(path) if (found := each["status"]["typeChecking"])
+    } == {}
+
+
 def test_the_webhooks_pods_meet_the_restricted_level(rest):
     namespace = new_namespace(rest, {"pod-security.kubernetes.io/warn": "restricted"})
     warned = {

@@ -50,8 +50,8 @@ spec:
     # A pod's user cannot change, so unlike a workload, it cannot pass to whoever changes what it runs.
     - expression: >-
         request.?subResource.orValue('') != '' || !object.metadata.?labels[?'{{ $project }}'].hasValue()
-        || [[oldObject, object].map(pod, (pod.spec.containers + pod.spec.?initContainers.orValue([]))
-          .map(c, c.?image.orValue('')))].all(images, images[0] == images[1])
+        || [[oldObject, object].map(pod, pod.spec.containers.map(c, c.?image.orValue(''))
+          + pod.spec.?initContainers.orValue([]).map(c, c.?image.orValue('')))].all(images, images[0] == images[1])
         || variables.before[?'{{ include "gpufence.userAnnotation" . }}'].orValue('') == request.userInfo.username
         || request.userInfo.username in {{ toJson .Values.trustedCreators }}
         || !({{ include "gpufence.cel.isNoAutoscaler" . | indent 10 | trim }})

@@ -19,7 +19,6 @@ rules:
   # To record who scaled one up. The policy gpufence-own-workload-keys allows nothing else.
   - {apiGroups: [""], resources: [replicationcontrollers], verbs: [patch]}
   - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [get, patch]}
-  - {apiGroups: [apps], resources: [replicasets], verbs: [list]}
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceslices, resourceclaims, resourceclaimtemplates]
     verbs: [get, list, watch]
@@ -40,5 +39,5 @@ rules:
 {{- $leases := dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") }}
 {{- $create := merge (dict "verbs" (list "create")) $leases }}
 {{- $keep := merge (dict "verbs" (list "get" "update") "resourceNames" (list "gpufence-accountant")) $leases }}
-{{- $vouchers := dict "apiGroups" (list "") "resources" (list "events") "verbs" (list "list" "watch") }}
-{{ include "gpufence.role" (list . "webhook" (list $create $keep $vouchers)) }}
+{{- $events := dict "apiGroups" (list "") "resources" (list "events") "verbs" (list "get" "list" "watch") }}
+{{ include "gpufence.role" (list . "webhook" (list $create $keep $events)) }}

@@ -58,12 +58,12 @@ def user_of_workload(workload: Json, template: Pod, settings: Settings) -> str |
 def record_operations(
     workload: Json, *, old: Json | None, requester: str, parent: Json | None, settings: Settings
 ) -> Iterator[Json]:
-    """`parent` is the workload that a controller made this one from."""
+    """`parent` is the workload whose record a controller's write gives to this one."""
     wanted: dict[str, str | None]
     if requester not in CONTROLLERS:
         wanted = {names.CREATOR_ANNOTATION: _creator(workload, old, requester, settings)}
     else:
-        # A Deployment's annotations reach its ReplicaSets by themselves. A CronJob's do not reach its Jobs.
+        # A Deployment's annotations reach its newest ReplicaSet by themselves. A CronJob's do not reach its Jobs.
         keys = (names.CREATOR_ANNOTATION, names.USER_ANNOTATION)
         wanted = {key: value for key, value in annotations_of(parent or {}).items() if key in keys}
     yield from annotation_operations(workload, wanted)

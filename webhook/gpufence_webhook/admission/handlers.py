@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, cast
 
-from gpufence.admission import policy_edits, updates, users, workloads
+from gpufence.admission import edits, policy_edits, updates, users, workloads
 from gpufence.admission.decision import Context, Decision, decide, quota_refusal
 from gpufence.admission.loans import budget_warnings
 from gpufence.admission.patch import build_patch, tampering_refusals
@@ -23,7 +23,7 @@ from gpufence.kube.budgets import budgets_path
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import lease_timestamp
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import Pod, annotations_of, controller_of, gates_of
+from gpufence.kube.objects import Json, Pod, annotations_of, controller_of, gates_of
 from gpufence.quota.headroom import InUse
 from gpufence.quota.ledger import Ledger, Reservation, in_use
 from gpufence.quota.line import is_full
@@ -250,7 +250,7 @@ class Handlers:
 
     async def _record_creator(self, review: Review) -> Answer:
         body, old, requester, settings = review.body, review.old_body, review.username, self._policies.settings
-        parent = await self._creators.workload_of(review) if review.kind == "Job" and old is None else None
+        parent = await self._inherits_from(review)
         patch = users.record_operations(body, old=old, requester=requester, parent=parent, settings=settings)
         warnings = users.record_warnings(body, old=old, requester=requester, settings=settings)
         size, old_size = review.object_sizes
@@ -261,6 +261,16 @@ class Handlers:
         verdict = Verdict((_TOO_LARGE_TO_EDIT,) if is_too_large else (), tuple(warnings))
         answer = answer_with(verdict, self._policies.context(review.namespace))
         return answer._replace(patch=list(patch)) if answer.is_allowed else answer
+
+    async def _inherits_from(self, review: Review) -> Json | None:
+        """The workload whose record this one takes, where Kubernetes does not copy that itself."""
+        body, old = review.body, review.old_body
+        if review.kind == "Job" and old is None:
+            return await self._creators.workload_of(review)
+        if review.kind == "ReplicaSet" and old is not None and edits.adds_pods(old, body):
+            deployment = await self._creators.workload_of(review)
+            return deployment if deployment and await self._takeovers.takes_over(deployment, body) else None
+        return None
 
     async def _quota_view(self, review: Review, user: str | None) -> Answer:
         context = (await self._reservations.live_context(review))._replace(user=user)
