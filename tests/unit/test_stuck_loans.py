@@ -284,6 +284,19 @@ def test_so_it_is_after_a_refusal_in_a_gang_that_has_lost_a_member(clock):
     assert evicted(pool) == ["first", "loan", "second"]
 
 
+def test_the_room_of_a_member_whose_eviction_was_refused_counts_once_its_owner_deletes_it(clock):
+    pool = Pool(clock, gpus=3)
+    pool.borrow(gpus=1)
+    pool.borrow_as_a_gang("first", "second")
+    at_the_first_eviction(pool, gpus=3, before=lambda _: pool.store.protected.add("first"))
+    clock.advance(20)
+    survivor, deleted = (pool.store.find("pods", name, "home") for name in ("first", "second"))
+    ending = {key: value for key, value in deleted["metadata"].items() if key.startswith("deletion")}
+    pool.store.save("pods", survivor | {"metadata": survivor["metadata"] | ending})
+    clock.advance(15)
+    assert evicted(pool) == ["first", "loan", "second"]
+
+
 def test_a_mark_that_can_never_be_removed_costs_a_call_a_minute(clock, pool):
     def a_budget_comes(name):
         pool.store.protected.add(name)

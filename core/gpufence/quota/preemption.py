@@ -134,7 +134,8 @@ class Preemptor:
         self._leaving = [
             pod
             for pod in charged
-            if (is_giving_back(pod, project) and pod.uid not in protected) or (pod.shape.lender and pod.uid in granted)
+            if (is_giving_back(pod, project) and (pod.grace_end is not None or pod.uid not in protected))
+            or (pod.shape.lender and pod.uid in granted)
         ]
         gone = {pod.uid for pod in self._leaving}
         staying = units_of(pod for pod in charged if _may_be_evicted(pod) and pod.uid not in gone)
