@@ -282,14 +282,31 @@ def test_an_edit_with_more_replicas_needs_no_second_try_and_takes_nothing_over_i
     accounts["bob"].request("PUT", path, replacement).checked()
 
 
-def test_a_replica_set_that_a_colleagues_deployment_adopts_stays_its_creators(members):
+def test_a_replica_set_that_a_colleagues_deployment_adopts_stays_its_creators_though_she_has_just_scaled(members):
     team, alice, bob = members()
-    alice.create(workload("Deployment", team.pod(), name="hers", paused=True, replicas=3)).checked()
+    path = path_of(alice.create(workload("Deployment", team.pod(), name="hers", paused=True, replicas=1)).checked())
+    scale(alice, path, 3).checked()
     his = workload("ReplicaSet", team.pod(container(image="mine")), name="hers")
     his["metadata"]["labels"] = {"app": "hers"}
     bob.create(his).checked()
     wait_for(lambda: len(users(team)) == 3)
     assert users(team) == ["bob"] * 3
+
+
+@pytest.mark.parametrize("subresource", ["", "/scale"])
+def test_a_scale_up_whose_event_cannot_be_written_says_so_and_keeps_its_warnings(members, installation, subresource):
+    team, alice, bob = members()
+    path = path_of(alice.create(workload("Deployment", team.pod(), replicas=1)).checked())
+    wait_for(lambda: users(team))
+    alice.patch(path, {"spec": MINE}).checked()
+    wait_for(lambda: len(users(team)) == 2)
+    with without_right(installation, "events", ("POST", f"/api/v1/namespaces/{names.DEFAULT_NAMESPACE}/events", {})):
+        warnings = str(bob.patch(path + subresource, {"spec": {"replicas": 50}}).warnings)
+    assert ("count as yours" in warnings, "old ReplicaSets" in warnings, "not checked" in warnings) == (
+        True,
+        True,
+        False,
+    )
 
 
 def test_only_its_user_or_the_platform_changes_the_image_of_a_gpu_pod(team, accounts):

@@ -19,6 +19,7 @@ rules:
   # To record who scaled one up. The policy gpufence-own-workload-keys allows nothing else.
   - {apiGroups: [""], resources: [replicationcontrollers], verbs: [patch]}
   - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [get, patch]}
+  - {apiGroups: [apps], resources: [replicasets], verbs: [list]}
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceslices, resourceclaims, resourceclaimtemplates]
     verbs: [get, list, watch]

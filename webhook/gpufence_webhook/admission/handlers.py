@@ -138,7 +138,7 @@ class Handlers:
             case kind if kind in WORKLOAD_KINDS:
                 answer = await self._workload(review)
                 if answer.is_allowed:
-                    await self._takeovers.record_edit(review)
+                    answer = answer.with_warnings(await self._takeovers.record_edit(review))
                 return await self._with_budget_warnings(answer, review, workloads.template_of(review.body))
         return Answer()
 
@@ -269,7 +269,7 @@ class Handlers:
             return await self._creators.workload_of(review)
         if review.kind == "ReplicaSet" and old is not None and edits.adds_pods(old, body):
             deployment = await self._creators.workload_of(review)
-            return deployment if deployment and await self._takeovers.takes_over(deployment, body) else None
+            return deployment if deployment and await self._takeovers.takes_over(deployment, old) else None
         return None
 
     async def _quota_view(self, review: Review, user: str | None) -> Answer:
@@ -304,7 +304,7 @@ class Handlers:
             return answer
         with suppress(ApiError):
             found = budget_warnings(pod, await self._budgets(budgets_path(review.namespace)))
-            return answer._replace(verdict=Verdict(warnings=(*answer.verdict.warnings, *found)))
+            return answer.with_warnings(found)
         return answer
 
     def _custom_workload(self, review: Review) -> Answer:

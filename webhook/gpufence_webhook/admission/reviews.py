@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple, cast
 
@@ -115,6 +115,9 @@ class Answer(NamedTuple):
     @property
     def message(self) -> str:
         return self.failure.message if self.failure else "\n".join(describe(each) for each in self.verdict.refusals)
+
+    def with_warnings(self, more: Iterable[str]) -> "Answer":
+        return self._replace(verdict=self.verdict._replace(warnings=(*self.verdict.warnings, *more)))
 
 
 def answer_with(verdict: Verdict, context: Context) -> Answer:

@@ -5,18 +5,25 @@ the scale again.
 
 In a rollout, Kubernetes spreads a Deployment's new pods over all its ReplicaSets, but copies the record only to the
 newest. Pods cannot go by the Deployment's record instead, since a Deployment adopts anyone's ReplicaSet. So a person's
-scale-up leaves an Event in our own namespace, and an old ReplicaSet that grows just after it passes to that person.
+scale-up leaves an Event in our own namespace for each ReplicaSet in use, which passes to that person when it grows.
+To write to those at once would leave them taken over by an edit that then fails.
 """
 
 import asyncio
 import hashlib
+from typing import NamedTuple
+
+import orjson
+import structlog
 
 from gpufence.admission import edits, users
 from gpufence.admission.verdict import Verdict
 from gpufence.admission.workloads import template_of, workload_path
 from gpufence.api import names
 from gpufence.kube.client import Api
-from gpufence.kube.objects import Json, annotations_of
+from gpufence.kube.errors import ApiError
+from gpufence.kube.objects import Json, annotations_of, controller_of
+from gpufence.kube.selectors import as_query
 from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
 from gpufence_webhook.admission.own_events import create_own_event, has_own_event
@@ -24,6 +31,16 @@ from gpufence_webhook.admission.reviews import Answer, Review
 
 # The policy reads the workload from a cache in the API server, which we cannot ask whether it has caught up.
 _POLICY_CACHE_SECONDS = 0.25
+_REASON = "DeploymentScaledUp"
+_NOT_NOTED = "gpufence could not record this scale-up in full: in a rollout, old ReplicaSets keep their creator."
+log = structlog.get_logger()
+
+
+class _ReplicaSet(NamedTuple):
+    created: str
+    has_pods: bool
+    event_name: str
+    """Empty if it is the person's own."""
 
 
 class Takeovers:
@@ -48,36 +65,49 @@ class Takeovers:
             record = {"uid": workload["metadata"]["uid"], "annotations": {names.CREATOR_ANNOTATION: requester}}
             await self._api.patch(path, {"metadata": record})
             await asyncio.sleep(_POLICY_CACHE_SECONDS)
-        await self._note_scale_up(workload, review)
-        warnings = () if creator == requester else (users.takeover_warning(creator or users.UNRECORDED),)
-        return Answer(Verdict(warnings=warnings))
+        takeover = () if creator == requester else (users.takeover_warning(creator or users.UNRECORDED),)
+        return Answer(Verdict(warnings=(*takeover, *await self._note_scale_up(workload, review))))
 
-    async def record_edit(self, review: Review) -> None:
-        """For one that is admitted. Should it fail later, the note matches no creator."""
+    async def record_edit(self, review: Review) -> tuple[str, ...]:
+        """For one that is admitted. Returns warnings. Should it fail later, its Events match no creator."""
         if review.old_body and not self._is_by_an_autoscaler(review) and edits.adds_pods(review.old_body, review.body):
-            await self._note_scale_up(review.body, review)
+            return await self._note_scale_up(review.body, review)
+        return ()
 
     async def takes_over(self, deployment: Json, replica_set: Json) -> bool:
-        """For a ReplicaSet that its Deployment is scaling up."""
+        """For a stored ReplicaSet that its Deployment is scaling up."""
         if (creator := _creator_of(deployment)) is None or creator == _creator_of(replica_set):
             return False
-        for minute in (self._minute(), self._minute() - 1):
-            if await has_own_event(self._api, self._settings.namespace, name=_note_name(deployment, creator, minute)):
-                return True
-        return False
+        return await has_own_event(self._api, self._settings.namespace, name=_event_name(replica_set, creator))
 
-    async def _note_scale_up(self, workload: Json, review: Review) -> None:
-        if workload["kind"] == "Deployment" and not review.dry_run:
-            await create_own_event(
-                self._api,
-                self._settings.namespace,
-                name=_note_name(workload, review.username, self._minute()),
-                reason="DeploymentScaledUp",
-                message=f"A person has scaled up a GPU Deployment in {review.namespace}, and answers for its new pods.",
+    async def _note_scale_up(self, workload: Json, review: Review) -> tuple[str, ...]:
+        if workload["kind"] != "Deployment" or review.dry_run:
+            return ()
+        message = f"A person has scaled up a GPU Deployment in {review.namespace}, and answers for its new pods."
+        try:
+            for name in await self._events_for(workload, review.username):
+                await create_own_event(self._api, self._settings.namespace, name=name, reason=_REASON, message=message)
+        except ApiError as error:
+            log.warning("cannot note a scale-up", namespace=review.namespace, error=repr(error))
+            return (_NOT_NOTED,)
+        return ()
+
+    async def _events_for(self, deployment: Json, person: str) -> list[str]:
+        """One for each ReplicaSet that may grow, and that is someone else's."""
+        metadata, spec = deployment["metadata"], deployment["spec"]
+        path = f"/apis/apps/v1/namespaces/{metadata['namespace']}/replicasets"
+        found = [
+            _ReplicaSet(
+                each["metadata"]["creationTimestamp"],
+                bool(each["spec"].get("replicas")),
+                _event_name(each, person) if _creator_of(each) != person else "",
             )
-
-    def _minute(self) -> int:
-        return int(self._api.clock.now() // 60)
+            async for each in self._api.each(path, {"labelSelector": as_query(spec["selector"])})
+            if (owner := controller_of(each)) and owner["uid"] == metadata["uid"]
+        ]
+        # Where none has pods, a paused Deployment scales its latest one.
+        growing = [each for each in found if each.has_pods] or (sorted(found)[-1:] if spec.get("paused") else [])
+        return [each.event_name for each in growing if each.event_name]
 
     def _is_by_an_autoscaler(self, review: Review) -> bool:
         return users.scales_for_others(review.username, namespace=review.namespace, settings=self._settings)
@@ -91,6 +121,9 @@ def _creator_of(workload: Json) -> str | None:
     return annotations_of(workload).get(names.CREATOR_ANNOTATION)
 
 
-def _note_name(deployment: Json, person: str, minute: int) -> str:
-    digest = hashlib.sha256(f"{deployment['metadata']['uid']}/{person}".encode()).hexdigest()
-    return f"gpufence.scale-up.{digest[:32]}.{minute}"
+def _event_name(replica_set: Json, person: str) -> str:
+    """It covers the template, so that work which is put there afterwards passes to nobody."""
+    subject = orjson.dumps(
+        (replica_set["metadata"]["uid"], replica_set["spec"]["template"], person), option=orjson.OPT_SORT_KEYS
+    )
+    return f"gpufence.scale-up.{hashlib.sha256(subject).hexdigest()[:32]}"
