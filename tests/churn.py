@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence.kube.pods import has_ended
+from tests.teams import in_parallel
 
 
 class Churn:
@@ -21,6 +22,17 @@ class Churn:
     def wait_for_creates(self, count=10, seconds=90):
         goal = self.statuses[201] + count
         wait_for(lambda: self.statuses[201] >= goal, f"{count} more pods to be admitted", seconds=seconds)
+
+    def spread_to(self, webhooks):
+        """The API server keeps its few connections, which may all lead to other replicas. A burst opens more."""
+
+        def all_take_part():
+            if all(each.metric("gpufence_admission_decisions_total") > 10 for each in webhooks):
+                return True
+            in_parallel(lambda _: self.team.create(), range(32))
+            return False
+
+        wait_for(all_take_part, "every replica to judge some pods")
 
     def work(self, seed, stop, pause, fields):
         rest, chance = self.team.rest, random.Random(seed)

@@ -20,7 +20,7 @@ def test_kill_9_of_a_standby_and_then_of_the_accountant(installation, new_team):
     with churn(team) as load:
         (accountant,) = accountants(installation)
         standby = next(each for each in installation.webhooks if each is not accountant)
-        wait_for(lambda: all(each.metric("gpufence_admission_decisions_total") for each in installation.webhooks))
+        load.spread_to(installation.webhooks)
         wait_for(lambda: any(each.metric("gpufence_ledger_conflicts_total") for each in installation.webhooks))
         standby.process.kill()
         load.wait_for_creates()
@@ -51,7 +51,7 @@ def test_sigterm_with_a_second_replica_up_fails_no_request(installation, new_tea
     team = new_team(quota={"gpus": 1000})
     with churn(team) as load:
         leaving = next(each for each in installation.webhooks if bool(each.metric("gpufence_accountant")) == leads)
-        wait_for(lambda: leaving.metric("gpufence_admission_duration_seconds_count") > 10)
+        load.spread_to([leaving])
         leaving.process.send(signal.SIGTERM)
         assert leaving.process.wait() == 0
     assert set(load.statuses) == {201}, load.messages
