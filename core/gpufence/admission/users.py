@@ -29,6 +29,16 @@ CONTROLLERS = frozenset(
 )
 
 
+def creator_of(workload: Json) -> str | None:
+    return annotations_of(workload).get(names.CREATOR_ANNOTATION)
+
+
+def record_of(workload: Json) -> dict[str, str]:
+    """The annotations that name people."""
+    keys = (names.CREATOR_ANNOTATION, names.USER_ANNOTATION)
+    return {key: value for key, value in annotations_of(workload).items() if key in keys}
+
+
 def scales_for_others(requester: str, *, namespace: str, settings: Settings) -> bool:
     """Autoscalers, queues and the like, which run outside the namespaces that they serve. A service account of the
     workload's own namespace is not one: anyone with `edit` there can act as it."""
@@ -64,8 +74,7 @@ def record_operations(
         wanted = {names.CREATOR_ANNOTATION: _creator(workload, old, requester, settings)}
     else:
         # A Deployment's annotations reach its newest ReplicaSet by themselves. A CronJob's do not reach its Jobs.
-        keys = (names.CREATOR_ANNOTATION, names.USER_ANNOTATION)
-        wanted = {key: value for key, value in annotations_of(parent or {}).items() if key in keys}
+        wanted = {**record_of(parent or {})}
     yield from annotation_operations(workload, wanted)
 
 
@@ -91,8 +100,7 @@ def _creator(workload: Json, old: Json | None, requester: str, settings: Setting
     """The chart's policy gpufence-creator guards the same record while the webhook is down. It must allow whatever
     this returns."""
     trusted = requester in settings.trusted_creators
-    given = annotations_of(workload).get(names.CREATOR_ANNOTATION)
-    recorded = annotations_of(old or {}).get(names.CREATOR_ANNOTATION)
+    given, recorded = creator_of(workload), creator_of(old or {})
     # Anyone may name themselves, and a trusted account anyone, as in a restore.
     if given and given != recorded and (trusted or given == requester):
         return given

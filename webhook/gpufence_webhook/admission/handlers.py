@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, cast
 
-from gpufence.admission import edits, policy_edits, updates, users, workloads
+from gpufence.admission import policy_edits, updates, users, workloads
 from gpufence.admission.decision import Context, Decision, decide, quota_refusal
 from gpufence.admission.loans import budget_warnings
 from gpufence.admission.patch import build_patch, tampering_refusals
@@ -23,7 +23,7 @@ from gpufence.kube.budgets import budgets_path
 from gpufence.kube.client import Api
 from gpufence.kube.conditions import lease_timestamp
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import Json, Pod, annotations_of, controller_of, gates_of
+from gpufence.kube.objects import Pod, annotations_of, controller_of, gates_of
 from gpufence.quota.headroom import InUse
 from gpufence.quota.ledger import Ledger, Reservation, in_use
 from gpufence.quota.line import is_full
@@ -31,7 +31,7 @@ from gpufence.quota.models import label_keys_of
 from gpufence.quota.policy import Project, config_of
 from gpufence.quota.reserved import reserved_in
 from gpufence.quota.reserving import Create
-from gpufence.refusals import LineFull, Malformed, NotMutated, Refusal
+from gpufence.refusals import LineFull, NotMutated, Refusal
 from gpufence.requests.preemption import is_preemptible
 from gpufence_webhook.admission import ticketless
 from gpufence_webhook.admission.claim_handlers import ClaimHandlers
@@ -49,11 +49,6 @@ from gpufence_webhook.cache.shared_read import SharedRead
 from gpufence_webhook.ledger.writer import LaterFormatError, LedgerWriter
 
 _UID_LENGTH = 36
-# The review of an edit holds a workload twice, and must be within the limit in server.py.
-_MAX_WORKLOAD_BYTES = 3 * 2**20
-# Even one at the limit can be restarted or scaled down, which adds to its managedFields.
-_SMALL_EDIT_BYTES = 16 * 2**10
-_TOO_LARGE_TO_EDIT = Malformed(container=None, source="this workload", problem="as JSON, it is over the limit of 3 MiB")
 WORKLOAD_KINDS = {kind for _, kind in workloads.TEMPLATE_PATHS}
 # As the chart's failurePolicy has it. These checks only give early news, or keep a record.
 _FAIL_OPEN_KINDS = {"GPUProject", "MPSConfig", "Scale", "Node", *WORKLOAD_KINDS}
@@ -77,8 +72,8 @@ class Handlers:
         self._policies, self._nodes, self._resource_quotas, writer = replica
         self._certificate = certificate
         self._paths = paths
-        self._creators = Creators(api)
         self._takeovers = Takeovers(api, self._policies.settings)
+        self._creators = Creators(api, self._policies, self._takeovers)
         self._reservations = Reservations(self._policies, writer)
         self._claims = ClaimHandlers(api, self._policies, self._reservations)
         self._budgets = SharedRead(api.items)
@@ -88,7 +83,7 @@ class Handlers:
         if self._is_exempt(review):
             return Answer()
         if review.kind in WORKLOAD_KINDS:
-            return await self._record_creator(review)
+            return await self._creators.mutate(review)
         if review.kind == "Scale":
             return await self._takeovers.record_scale(review)
         if review.kind == "ResourceClaim":
@@ -247,30 +242,6 @@ class Handlers:
         return users.user_of_pod(
             review.pod, requester=review.username, workload=workload, settings=self._policies.settings
         )
-
-    async def _record_creator(self, review: Review) -> Answer:
-        body, old, requester, settings = review.body, review.old_body, review.username, self._policies.settings
-        parent = await self._inherits_from(review)
-        patch = users.record_operations(body, old=old, requester=requester, parent=parent, settings=settings)
-        warnings = users.record_warnings(body, old=old, requester=requester, settings=settings)
-        size, old_size = review.object_sizes
-        # A controller's copy has a little more, and nobody to tell.
-        is_too_large = (
-            size > max(_MAX_WORKLOAD_BYTES, old_size + _SMALL_EDIT_BYTES) and requester not in users.CONTROLLERS
-        )
-        verdict = Verdict((_TOO_LARGE_TO_EDIT,) if is_too_large else (), tuple(warnings))
-        answer = answer_with(verdict, self._policies.context(review.namespace))
-        return answer._replace(patch=list(patch)) if answer.is_allowed else answer
-
-    async def _inherits_from(self, review: Review) -> Json | None:
-        """The workload whose record this one takes, where Kubernetes does not copy that itself."""
-        body, old = review.body, review.old_body
-        if review.kind == "Job" and old is None:
-            return await self._creators.workload_of(review)
-        if review.kind == "ReplicaSet" and old is not None and edits.adds_pods(old, body):
-            deployment = await self._creators.workload_of(review)
-            return deployment if deployment and await self._takeovers.takes_over(deployment, old) else None
-        return None
 
     async def _quota_view(self, review: Review, user: str | None) -> Answer:
         context = (await self._reservations.live_context(review))._replace(user=user)

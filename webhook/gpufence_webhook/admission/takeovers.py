@@ -22,7 +22,7 @@ from gpufence.admission.workloads import template_of, workload_path
 from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import Json, annotations_of, controller_of
+from gpufence.kube.objects import Json, controller_of
 from gpufence.kube.selectors import as_query
 from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
@@ -58,7 +58,7 @@ class Takeovers:
         path = workload_path(review.namespace, review.resource, (review.old_body or review.body)["metadata"]["name"])
         if (workload := await self._api.find(path)) is None:
             return Answer()
-        creator, requester = _creator_of(workload), review.username
+        creator, requester = users.creator_of(workload), review.username
         if creator is None and not self._may_use_gpus(workload):
             return Answer()
         if creator != requester and not review.dry_run:
@@ -76,7 +76,7 @@ class Takeovers:
 
     async def takes_over(self, deployment: Json, replica_set: Json) -> bool:
         """For a stored ReplicaSet that its Deployment is scaling up."""
-        if (creator := _creator_of(deployment)) is None or creator == _creator_of(replica_set):
+        if (creator := users.creator_of(deployment)) is None or creator == users.creator_of(replica_set):
             return False
         return await has_own_event(self._api, self._settings.namespace, name=_event_name(replica_set, creator))
 
@@ -100,7 +100,7 @@ class Takeovers:
             _ReplicaSet(
                 each["metadata"]["creationTimestamp"],
                 bool(each["spec"].get("replicas")),
-                _event_name(each, person) if _creator_of(each) != person else "",
+                _event_name(each, person) if users.creator_of(each) != person else "",
             )
             async for each in self._api.each(path, {"labelSelector": as_query(spec["selector"])})
             if (owner := controller_of(each)) and owner["uid"] == metadata["uid"]
@@ -115,10 +115,6 @@ class Takeovers:
     def _may_use_gpus(self, workload: Json) -> bool:
         template = template_of(workload)
         return bool(read_request(template, self._settings).containers or template["spec"].get("resourceClaims"))
-
-
-def _creator_of(workload: Json) -> str | None:
-    return annotations_of(workload).get(names.CREATOR_ANNOTATION)
 
 
 def _event_name(replica_set: Json, person: str) -> str:
