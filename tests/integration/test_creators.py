@@ -1,82 +1,27 @@
 """Who answers for a workload after an edit, a scale or a restore."""
 
-from contextlib import contextmanager
-
 import pytest
 
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence.api import names
 from tests.builders import container, workload
+from tests.colleagues import CREATOR, EDITS, RESTORER, SCALABLE, bind_accounts, containers, one_of_alices, scale
 from tests.other_webhooks import refusing
 from tests.rights import without_right
 from tests.teams import bind
 
-RESTORER = "system:serviceaccount:backup:restorer"
-AUTOSCALER = "system:serviceaccount:keda:keda-operator"
 VALUES = {"trustedCreators": [RESTORER]}
-CREATOR = names.CREATOR_ANNOTATION
-SCALABLE = ["Deployment", "StatefulSet", "ReplicaSet", "ReplicationController"]
 
 
-def containers(**fields):
-    return {"template": {"spec": {"containers": [container(**fields)]}}}
+@pytest.fixture(scope="module")
+def team(new_team):
+    return new_team(quota={"gpus": 1000})
 
 
-def annotations(values):
-    return {"template": {"metadata": {"annotations": values}}}
-
-
-RESTART = annotations({"kubectl.kubernetes.io/restartedAt": "2027-01-01T00:00:00Z"})
-OTHER_WORK = [
-    containers(image="mine"),
-    containers(command=["mine"]),
-    containers(env={"SCRIPT": "mine"}),
-    {"template": {"spec": {"volumes": [{"name": "code", "configMap": {"name": "mine"}}]}}},
-    {"template": {"spec": {"initContainers": [container("mine", gpus=None)]}}},
-]
-# Who edits one of alice's workloads, and who answers for it afterwards.
-EDITS = [
-    *(("bob", "Deployment", change, "bob") for change in OTHER_WORK),
-    ("bob", "Deployment", {"replicas": 3}, "bob"),
-    ("bob", "Deployment", containers(gpus=2), "bob"),
-    ("bob", "Deployment", annotations({names.MEMORY_ANNOTATION: "8Gi"}), "bob"),
-    ("bob", "Deployment", annotations({names.MEMORY_ANNOTATION: None}), "bob"),
-    ("bob", "Deployment", annotations({f"{names.CONTAINER_MEMORY_PREFIX}main": "8Gi"}), "bob"),
-    ("bob", "Deployment", annotations({names.THREADS_ANNOTATION: "100"}), "bob"),
-    ("bob", "Deployment", annotations({names.EXCLUSIVE_ANNOTATION: "true"}), "bob"),
-    ("bob", "Deployment", containers(resource="nvidia.com/gpu.shared"), "bob"),
-    ("bob", "Deployment", containers(ports=[{"containerPort": 80}]), "bob"),
-    ("bob", "Deployment", containers(stdin=True), "bob"),
-    ("bob", "Deployment", containers(securityContext={"runAsUser": 1001}), "bob"),
-    ("bob", "Deployment", {"template": {"spec": {"serviceAccountName": "mine"}}}, "bob"),
-    ("bob", "CronJob", {"concurrencyPolicy": "Replace"}, "bob"),
-    ("bob", "Job", {"parallelism": 3}, "bob"),
-    ("bob", "CronJob", {"schedule": "0 0 2 1 *"}, "bob"),
-    ("bob", "CronJob", {"jobTemplate": {"spec": containers(image="mine")}}, "bob"),
-    ("bob", "DaemonSet", {"template": {"spec": {"tolerations": [{"operator": "Exists"}]}}}, "bob"),
-    ("bob", "Deployment", annotations({"sidecar.example.com/image": "mine"}), "bob"),
-    ("bob", "Deployment", {"strategy": {"rollingUpdate": {"maxSurge": "100%"}}}, "bob"),
-    ("bob", "Job", {"suspend": True, "parallelism": 50}, "bob"),
-    ("bob", "CronJob", {"jobTemplate": {"spec": {"completions": 1000}}}, "bob"),
-    ("autoscaler", "Deployment", annotations({"reloader.example.com/checksum": "2"}), "alice"),
-    ("restorer", "Deployment", containers(image="from-the-backup"), "alice"),
-    ("restorer", "Deployment", containers(image="new") | {"replicas": 3}, "alice"),
-    ("local", "Deployment", {"replicas": 3}, "default"),
-    ("autoscaler", "Deployment", containers(image="mine"), "keda-operator"),
-    ("bob", "Deployment", RESTART, "alice"),
-    ("bob", "Deployment", {"replicas": 1}, "alice"),
-    ("bob", "Deployment", annotations({names.MEMORY_ANNOTATION: "1Gi"}), "alice"),
-    ("bob", "Deployment", {"template": {"spec": {"nodeSelector": {"pool": "b"}}}}, "alice"),
-    ("bob", "Job", {"suspend": True}, "alice"),
-    ("bob", "Job", {"parallelism": 1}, "alice"),
-    ("bob", "Deployment", {"strategy": {"type": "Recreate", "rollingUpdate": None}}, "alice"),
-    ("bob", "Deployment", {"strategy": {"rollingUpdate": {"maxSurge": 1}}}, "alice"),
-    ("bob", "Deployment", {"template": {"metadata": {"labels": {"a": "b"}}}}, "alice"),
-    ("bob", "Deployment", containers(resources={"limits": {"nvidia.com/gpu": "1", "cpu": "4"}}), "alice"),
-    ("autoscaler", "Deployment", {"replicas": 3}, "alice"),
-    ("restorer", "Deployment", {"replicas": 3}, "alice"),
-]
+@pytest.fixture(scope="module")
+def accounts(team, rest):
+    return bind_accounts(team, rest)
 
 
 @pytest.fixture
@@ -88,25 +33,8 @@ def members(new_team, rest):
     return make
 
 
-@pytest.fixture(scope="module")
-def team(new_team):
-    return new_team(quota={"gpus": 1000})
-
-
-@pytest.fixture(scope="module")
-def accounts(team, rest):
-    local = f"system:serviceaccount:{team.namespace}:default"
-    names = {"alice": "alice", "bob": "bob", "autoscaler": AUTOSCALER, "restorer": RESTORER, "local": local}
-    return {key: bind(rest, name, "edit", team.namespace) for key, name in names.items()}
-
-
 def creator(rest, path):
     return rest.get(path)["metadata"].get("annotations", {}).get(CREATOR, "-").rpartition(":")[2]
-
-
-def one_of_alices(team, accounts, kind, **spec):
-    two = {"Deployment": {"replicas": 2}, "Job": {"parallelism": 2}}.get(kind, {})
-    return path_of(accounts["alice"].create(workload(kind, team.pod(memory="4Gi"), **two | spec)).checked())
 
 
 def users(team):
@@ -178,10 +106,6 @@ def test_a_scale_whose_record_cannot_be_written_is_refused(team, accounts):
     response = accounts["local"].patch(f"{path}/scale", {"spec": {"replicas": 1}})
     assert (response.status, "cannot record that" in response.message) == (403, True)
     team.rest.delete(path).checked()
-
-
-def scale(account, path, replicas):
-    return account.patch(f"{path}/scale", {"spec": {"replicas": replicas}})
 
 
 def test_so_is_one_whose_workload_cannot_be_read(team, accounts, installation):
@@ -363,90 +287,3 @@ def test_the_webhook_may_change_nothing_of_a_workload_but_its_creator(team, acco
     elsewhere = workload("Deployment", team.pod(container(gpus=None), namespace="kube-system"), replicas=0)
     team.rest.create(elsewhere).checked()
     assert "only the annotation" in own.patch(path_of(elsewhere), {"spec": containers(image="mine")}).message
-
-
-@contextmanager
-def outage(installation):
-    installation.webhooks[0].process.kill()
-    try:
-        yield
-    finally:
-        installation.webhooks[0].restart()
-
-
-def test_while_the_webhook_is_down_only_scaling_up_a_colleagues_gpu_workload_is_refused(team, accounts, installation):
-    hers = [path_of(accounts["alice"].create(workload(kind, team.pod(), replicas=0)).checked()) for kind in SCALABLE]
-    on_cpus = path_of(accounts["alice"].create(workload("Deployment", team.pod(container(gpus=None)))).checked())
-    with outage(installation):
-        scale(accounts["bob"], on_cpus, 2).checked()
-        for path in hers:
-            for who in ("bob", "local"):
-                assert f"set the annotation {CREATOR} to " in scale(accounts[who], path, 1).message
-            for who, replicas in (("alice", 1), ("autoscaler", 2), ("restorer", 3), ("bob", 1)):
-                scale(accounts[who], path, replicas).checked()
-            accounts["bob"].patch(path, {"metadata": {"annotations": {CREATOR: "bob"}}}).checked()
-            wait_for(lambda path=path: scale(accounts["bob"], path, 2).ok)
-
-
-def test_that_still_holds_after_the_chart_is_installed_again(team, accounts, installation, rest):
-    """An API server does not start its cache of a policy's parameters a second time."""
-    policies = [each for each in installation.objects if each["kind"].startswith("ValidatingAdmissionPolicy")]
-    removed = [each for each in policies if "helm.sh/resource-policy" not in each["metadata"].get("annotations", {})]
-    before = one_of_alices(team, accounts, "Deployment")
-
-    def is_refused(path):
-        scale(rest, path, 0).checked()
-        return scale(accounts["bob"], path, 1).status == 403
-
-    with outage(installation):
-        wait_for(lambda: is_refused(before))
-        for body in removed:
-            rest.delete(path_of(body)).checked()
-        wait_for(lambda: not is_refused(before))
-        installation.apply_chart(VALUES)
-        after = accounts["alice"].create(workload("Deployment", team.pod(), annotations={CREATOR: "alice"})).checked()
-        wait_for(lambda: is_refused(path_of(after)), seconds=20)
-
-
-def test_while_the_webhook_is_down_other_work_needs_its_editors_name(team, accounts, installation):
-    path = path_of(accounts["alice"].create(workload("Deployment", team.pod(), replicas=2)).checked())
-    with outage(installation):
-        for change in (*OTHER_WORK, {"replicas": 3}):
-            assert f"set the annotation {CREATOR} to bob" in accounts["bob"].patch(path, {"spec": change}).message
-        erased = {"metadata": {"annotations": {CREATOR: None}}, "spec": OTHER_WORK[0]}
-        assert f"set the annotation {CREATOR} to bob" in accounts["bob"].patch(path, erased).message
-        for who, change in (("bob", RESTART), ("bob", {"replicas": 1}), ("autoscaler", {"replicas": 2})):
-            accounts[who].patch(path, {"spec": change}).checked()
-        accounts["alice"].patch(path, {"spec": OTHER_WORK[0]}).checked()
-        accounts["bob"].patch(path, {"metadata": {"annotations": {CREATOR: "bob"}}, "spec": OTHER_WORK[1]}).checked()
-
-
-def test_while_the_webhook_is_down_a_colleagues_record_cannot_be_dropped(team, accounts, installation):
-    path, dropped = one_of_alices(team, accounts, "Deployment"), {"metadata": {"annotations": {CREATOR: None}}}
-    with outage(installation):
-        assert f"keep the annotation {CREATOR}" in accounts["bob"].patch(path, dropped).message
-        # The webhook is not called for a workload without GPUs, so it would not put that record back either.
-        on_cpus = workload("Deployment", team.pod(container(gpus=None)), annotations={CREATOR: "alice"})
-        accounts["bob"].patch(path_of(accounts["alice"].create(on_cpus).checked()), dropped).checked()
-        accounts["alice"].patch(path, dropped).checked()
-
-
-def test_while_the_webhook_is_down_exactly_the_edits_that_would_change_the_creator_are_refused(
-    team, accounts, installation
-):
-    edits = [
-        *EDITS,
-        ("bob", "suspended", {"suspend": False}, "bob"),
-        ("autoscaler", "suspended", {"suspend": False}, "alice"),
-    ]
-    paths = {kind: one_of_alices(team, accounts, kind) for kind in ("Deployment", "Job", "CronJob", "DaemonSet")}
-    paths["suspended"] = one_of_alices(team, accounts, "Job", suspend=True)
-    with outage(installation):
-        wrong = []
-        for who, kind, change, answers in edits:
-            response = accounts[who].patch(f"{paths[kind]}?dryRun=All", {"spec": change})
-            if (response.status, f"set the annotation {CREATOR}" in str(response.body)) != (
-                (200, False) if answers == "alice" else (403, True)
-            ):
-                wrong.append((who, kind, change, response.status))
-        assert wrong == []

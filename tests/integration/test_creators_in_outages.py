@@ -1,0 +1,119 @@
+"""The policies that keep a workload's creator true while the webhook is down."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from devtools.local.rest import path_of
+from devtools.waiting import wait_for
+from tests.builders import container, workload
+from tests.colleagues import (
+    CREATOR,
+    EDITS,
+    OTHER_WORK,
+    RESTART,
+    RESTORER,
+    SCALABLE,
+    bind_accounts,
+    one_of_alices,
+    scale,
+)
+
+VALUES = {"trustedCreators": [RESTORER]}
+
+
+@pytest.fixture(scope="module")
+def team(new_team):
+    return new_team(quota={"gpus": 1000})
+
+
+@pytest.fixture(scope="module")
+def accounts(team, rest):
+    return bind_accounts(team, rest)
+
+
+@contextmanager
+def outage(installation):
+    installation.webhooks[0].process.kill()
+    try:
+        yield
+    finally:
+        installation.webhooks[0].restart()
+
+
+def test_while_the_webhook_is_down_only_scaling_up_a_colleagues_gpu_workload_is_refused(team, accounts, installation):
+    hers = [path_of(accounts["alice"].create(workload(kind, team.pod(), replicas=0)).checked()) for kind in SCALABLE]
+    on_cpus = path_of(accounts["alice"].create(workload("Deployment", team.pod(container(gpus=None)))).checked())
+    with outage(installation):
+        scale(accounts["bob"], on_cpus, 2).checked()
+        for path in hers:
+            for who in ("bob", "local"):
+                assert f"set the annotation {CREATOR} to " in scale(accounts[who], path, 1).message
+            for who, replicas in (("alice", 1), ("autoscaler", 2), ("restorer", 3), ("bob", 1)):
+                scale(accounts[who], path, replicas).checked()
+            accounts["bob"].patch(path, {"metadata": {"annotations": {CREATOR: "bob"}}}).checked()
+            wait_for(lambda path=path: scale(accounts["bob"], path, 2).ok)
+
+
+def test_that_still_holds_after_the_chart_is_installed_again(team, accounts, installation, rest):
+    """An API server does not start its cache of a policy's parameters a second time."""
+    policies = [each for each in installation.objects if each["kind"].startswith("ValidatingAdmissionPolicy")]
+    removed = [each for each in policies if "helm.sh/resource-policy" not in each["metadata"].get("annotations", {})]
+    before = one_of_alices(team, accounts, "Deployment")
+
+    def is_refused(path):
+        scale(rest, path, 0).checked()
+        return scale(accounts["bob"], path, 1).status == 403
+
+    with outage(installation):
+        wait_for(lambda: is_refused(before))
+        for body in removed:
+            rest.delete(path_of(body)).checked()
+        wait_for(lambda: not is_refused(before))
+        installation.apply_chart(VALUES)
+        after = accounts["alice"].create(workload("Deployment", team.pod(), annotations={CREATOR: "alice"})).checked()
+        wait_for(lambda: is_refused(path_of(after)), seconds=20)
+
+
+def test_while_the_webhook_is_down_other_work_needs_its_editors_name(team, accounts, installation):
+    path = path_of(accounts["alice"].create(workload("Deployment", team.pod(), replicas=2)).checked())
+    with outage(installation):
+        for change in (*OTHER_WORK, {"replicas": 3}):
+            assert f"set the annotation {CREATOR} to bob" in accounts["bob"].patch(path, {"spec": change}).message
+        erased = {"metadata": {"annotations": {CREATOR: None}}, "spec": OTHER_WORK[0]}
+        assert f"set the annotation {CREATOR} to bob" in accounts["bob"].patch(path, erased).message
+        for who, change in (("bob", RESTART), ("bob", {"replicas": 1}), ("autoscaler", {"replicas": 2})):
+            accounts[who].patch(path, {"spec": change}).checked()
+        accounts["alice"].patch(path, {"spec": OTHER_WORK[0]}).checked()
+        accounts["bob"].patch(path, {"metadata": {"annotations": {CREATOR: "bob"}}, "spec": OTHER_WORK[1]}).checked()
+
+
+def test_while_the_webhook_is_down_a_colleagues_record_cannot_be_dropped(team, accounts, installation):
+    path, dropped = one_of_alices(team, accounts, "Deployment"), {"metadata": {"annotations": {CREATOR: None}}}
+    with outage(installation):
+        assert f"keep the annotation {CREATOR}" in accounts["bob"].patch(path, dropped).message
+        # The webhook is not called for a workload without GPUs, so it would not put that record back either.
+        on_cpus = workload("Deployment", team.pod(container(gpus=None)), annotations={CREATOR: "alice"})
+        accounts["bob"].patch(path_of(accounts["alice"].create(on_cpus).checked()), dropped).checked()
+        accounts["alice"].patch(path, dropped).checked()
+
+
+def test_while_the_webhook_is_down_exactly_the_edits_that_would_change_the_creator_are_refused(
+    team, accounts, installation
+):
+    edits = [
+        *EDITS,
+        ("bob", "suspended", {"suspend": False}, "bob"),
+        ("autoscaler", "suspended", {"suspend": False}, "alice"),
+    ]
+    paths = {kind: one_of_alices(team, accounts, kind) for kind in ("Deployment", "Job", "CronJob", "DaemonSet")}
+    paths["suspended"] = one_of_alices(team, accounts, "Job", suspend=True)
+    with outage(installation):
+        wrong = []
+        for who, kind, change, answers in edits:
+            response = accounts[who].patch(f"{paths[kind]}?dryRun=All", {"spec": change})
+            if (response.status, f"set the annotation {CREATOR}" in str(response.body)) != (
+                (200, False) if answers == "alice" else (403, True)
+            ):
+                wrong.append((who, kind, change, response.status))
+        assert wrong == []
