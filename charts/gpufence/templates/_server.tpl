@@ -60,6 +60,8 @@ spec:
             - --port={{ $values.port }}
             - --metrics-port={{ $values.metricsPort }}
           env:
+            # Without a fixed threshold, glibc keeps the buffers of large reviews in its heap after they are freed.
+            - {name: MALLOC_MMAP_THRESHOLD_, value: "131072"}
             {{- include "gpufence.env" .root | trim | nindent 12 }}
           ports:
             - {name: https, containerPort: {{ $values.port }}}
