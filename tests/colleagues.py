@@ -20,8 +20,9 @@ def annotations(values):
 
 
 RESTART = annotations({"kubectl.kubernetes.io/restartedAt": "2027-01-01T00:00:00Z"})
+MINE = containers(image="mine")
 OTHER_WORK = [
-    containers(image="mine"),
+    MINE,
     containers(command=["mine"]),
     containers(env={"SCRIPT": "mine"}),
     {"template": {"spec": {"volumes": [{"name": "code", "configMap": {"name": "mine"}}]}}},
@@ -84,3 +85,27 @@ def one_of_alices(team, accounts, kind, **spec):
 
 def scale(account, path, replicas):
     return account.patch(f"{path}/scale", {"spec": {"replicas": replicas}})
+
+
+def members(new_team, **spec):
+    team = new_team(**spec)
+    return team, *(bind(team.rest, name, "edit", team.namespace) for name in ("alice", "bob"))
+
+
+def creator(rest, path):
+    return rest.get(path)["metadata"].get("annotations", {}).get(CREATOR, "-").rpartition(":")[2]
+
+
+def users(team):
+    return sorted(pod["metadata"].get("annotations", {}).get(names.USER_ANNOTATION, "-") for pod in team.live_pods())
+
+
+def replica_sets(team):
+    return team.rest.items(f"/apis/apps/v1/namespaces/{team.namespace}/replicasets")
+
+
+def has_settled(team, path):
+    """Whether the only Deployment of a team has all its pods."""
+    deployment, sets = team.rest.get(path), replica_sets(team)
+    is_seen = deployment["status"].get("observedGeneration") == deployment["metadata"]["generation"]
+    return is_seen and sets and len(users(team)) == sum(each["spec"]["replicas"] for each in sets)

@@ -54,6 +54,8 @@ def template() -> str:
         "userAnnotation": names.USER_ANNOTATION,
         "ticketLabel": names.TICKET_LABEL,
         "creatorAnnotation": names.CREATOR_ANNOTATION,
+        "scaleUpAnnotation": names.SCALE_UP_ANNOTATION,
+        "soleCreatorAnnotation": names.SOLE_CREATOR_ANNOTATION,
         "prepareAnnotation": REQUEST_ANNOTATION,
         "immutableAnnotations": _amounts_or(*names.RECORD_ANNOTATIONS, *names.LINE_ANNOTATIONS),
         "amountAnnotations": _amounts_or(),

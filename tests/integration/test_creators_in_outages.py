@@ -6,18 +6,26 @@ import pytest
 
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
+from gpufence.api import names
 from tests.builders import container, workload
 from tests.colleagues import (
     CREATOR,
     EDITS,
+    MINE,
     OTHER_WORK,
     RESTART,
     RESTORER,
     SCALABLE,
     bind_accounts,
+    creator,
+    has_settled,
+    members,
     one_of_alices,
+    replica_sets,
     scale,
+    users,
 )
+from tests.other_webhooks import refusing
 
 VALUES = {"trustedCreators": [RESTORER]}
 
@@ -117,3 +125,67 @@ def test_while_the_webhook_is_down_exactly_the_edits_that_would_change_the_creat
             ):
                 wrong.append((who, kind, change, response.status))
         assert wrong == []
+
+
+def in_a_rollout(new_team, editor):
+    """No pod gets ready here, so it stays in it."""
+    team, alice, bob = members(new_team, quota={"gpus": 20})
+    path = path_of(alice.create(workload("Deployment", team.pod(), replicas=1)).checked())
+    wait_for(lambda: has_settled(team, path))
+    {"alice": alice, "bob": bob}[editor].patch(path, {"spec": MINE}).checked()
+    wait_for(lambda: len(users(team)) == 2 and has_settled(team, path))
+    return team, path, alice, bob
+
+
+def test_while_the_webhook_is_down_no_scale_up_adds_pods_to_a_colleagues_old_replica_set(new_team, installation):
+    _, by_bob, _, bob = in_a_rollout(new_team, "bob")
+    _, by_alice, alice, _ = in_a_rollout(new_team, "alice")
+    team, *_ = members(new_team)
+    at_rest = one_of_alices(team, {"alice": alice}, "Deployment")
+    his_name, more = {"metadata": {"annotations": {CREATOR: "bob"}}}, {"replicas": 8}
+    with outage(installation):
+        for path, change in (
+            (f"{by_bob}/scale", {"spec": more}),
+            (by_bob, {"spec": more}),
+            (by_bob, {"spec": {"strategy": {"rollingUpdate": {"maxSurge": "500%"}}}}),
+            (by_alice, his_name | {"spec": more}),
+            (at_rest, his_name | {"spec": MINE | more}),
+        ):
+            assert "old ReplicaSets" in bob.patch(path, change).message
+
+        # Her own rollout, his scale-down, and a Deployment that has no old ReplicaSet.
+        scale(alice, by_alice, 2).checked()
+        alice.patch(by_alice, {"spec": {"replicas": 3}}).checked()
+        scale(bob, by_bob, 0).checked()
+        bob.patch(at_rest, his_name | {"spec": more}).checked()
+
+        bob.patch(by_alice, his_name).checked()
+        wait_for(lambda: "old ReplicaSets" in scale(bob, by_alice, 8).message)
+        bob.patch(by_alice, {"metadata": {"annotations": {names.SOLE_CREATOR_ANNOTATION: "bob"}}}).checked()
+        wait_for(lambda: scale(bob, by_alice, 8).ok)
+
+
+def test_a_scale_up_keeps_its_record_if_the_webhook_ends_before_kubernetes_acts_on_it(new_team, installation, rest):
+    team, path, _, bob = in_a_rollout(new_team, "alice")
+    with refusing(rest, team.namespace, "UPDATE", "replicasets", "apps"):
+        one = path_of({"apiVersion": "apps/v1", "kind": "ReplicaSet"} | replica_sets(team)[0])
+        wait_for(lambda: not rest.patch(f"{one}?dryRun=All", {}).ok)
+        scale(bob, path, 8).checked()
+        installation.webhooks[0].process.kill()
+    with outage(installation):
+        wait_for(lambda: sum(each["spec"]["replicas"] for each in replica_sets(team)) >= 8, seconds=30)
+    wait_for(lambda: has_settled(team, path), seconds=60)
+    assert users(team).count("alice") == 2
+    wait_for(lambda: names.SCALE_UP_ANNOTATION not in rest.get(path)["metadata"]["annotations"])
+    assert {creator(rest, path), *(each["metadata"]["annotations"][CREATOR] for each in replica_sets(team))} == {"bob"}
+
+
+def test_nobody_can_record_a_scale_up_in_a_colleagues_name(team, accounts, installation):
+    stored = accounts["bob"].create(workload("StatefulSet", team.pod(), replicas=0)).checked()
+    forged = {"metadata": {"annotations": {names.SCALE_UP_ANNOTATION: f"1 0 {stored['metadata']['uid']} - alice"}}}
+    assert (
+        names.SCALE_UP_ANNOTATION
+        not in accounts["bob"].patch(path_of(stored), forged).checked()["metadata"]["annotations"]
+    )
+    with outage(installation):
+        assert "cannot name someone else" in accounts["bob"].patch(path_of(stored), forged).message

@@ -22,6 +22,7 @@ from gpufence_webhook.admission.tickets import Tickets
 from gpufence_webhook.admission.vouchers import Vouchers
 from gpufence_webhook.metrics import CacheCollector
 from gpufence_webhook.replica import Replica
+from gpufence_webhook.scale_ups.settler import ScaleUpSettler
 
 log = structlog.get_logger()
 
@@ -55,6 +56,7 @@ class _Process:
         self._paths = SecretPaths(api, namespace=settings.namespace)
         self._tickets = Tickets(api, self._paths, namespace=settings.namespace)
         self._vouchers = Vouchers(api, namespace=settings.namespace)
+        self._settler = ScaleUpSettler(api)
         self._of_admission: list[Informer[Any]] = [*self._paths.informers.values(), self._vouchers.informer]
         self._listening = False
         self._draining = asyncio.Event()
@@ -68,6 +70,7 @@ class _Process:
         for informer in self._of_admission:
             self._tasks.create_task(informer.run())
         self._tasks.create_task(self._tickets.follow_version())
+        self._tasks.create_task(self._settler.run())
         self._tasks.create_task(self._until_draining(replica.stand_for_election()))
 
         registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
@@ -89,7 +92,7 @@ class _Process:
         await replica.wait_until_synced()
         for informer in self._of_admission:
             await informer.synced.wait()
-        parts = Parts(replica.policies, replica.nodes, replica.resource_quotas, replica.writer)
+        parts = Parts(replica.policies, replica.nodes, replica.resource_quotas, replica.writer, self._settler)
         handlers = Handlers(self._api, parts, self._certificate, self._paths)
         responder = Responder(handlers, self._tickets, self._vouchers, replica.policies.settings, replica.metrics)
         app = admission_app(responder, self._paths, self._tickets)

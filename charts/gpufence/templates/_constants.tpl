@@ -68,6 +68,14 @@ gpufence.dev/ticket
 gpufence.dev/creator
 {{- end -}}
 
+{{- define "gpufence.scaleUpAnnotation" -}}
+gpufence.dev/scale-up
+{{- end -}}
+
+{{- define "gpufence.soleCreatorAnnotation" -}}
+gpufence.dev/sole-creator
+{{- end -}}
+
 {{- define "gpufence.prepareAnnotation" -}}
 gpufence.dev/prepare
 {{- end -}}

@@ -25,16 +25,29 @@ spec:
   matchConditions:
     - name: its-own-workload
       expression: params.metadata.uid == oldObject.metadata.uid
-  validations:
-    - expression: >-
-        params.metadata.?annotations[?'{{ $creator }}'].orValue(request.userInfo.username) == request.userInfo.username
-        || request.dryRun || request.userInfo.username in {{ toJson $.Values.trustedCreators }}
+  variables:
+    - name: creator
+      expression: params.metadata.?annotations[?'{{ $creator }}']
+    - name: isRecordedOrNeedsNoRecord
+      expression: >-
+        !variables.creator.hasValue() || request.dryRun || request.userInfo.username in {{ toJson $.Values.trustedCreators }}
         || !({{ include "gpufence.cel.scalesUp" $ }})
         || !({{ include "gpufence.cel.isNoAutoscaler" $ | indent 10 | trim }})
+        || {{ include "gpufence.cel.hasTheirScaleUp" (list "params" "object.spec.replicas") | indent 8 | trim }}
+  validations:
+    - expression: variables.isRecordedOrNeedsNoRecord || variables.creator.value() == request.userInfo.username
       messageExpression: >-
         'whoever scales up a GPU workload answers for it. gpufence cannot record that just now: try again, or first '
         + 'set the annotation {{ $creator }} to ' + request.userInfo.username
       reason: Forbidden
+    {{- if eq $kind "Deployment" }}
+    - expression: >-
+        variables.isRecordedOrNeedsNoRecord || {{ include "gpufence.cel.isSoleCreator" "params" }}
+        || ({{ include "gpufence.cel.isAtRest" "params" | indent 10 | trim }})
+      messageExpression: >-
+        {{- include "gpufence.cel.rolloutMessage" $ | nindent 8 }}
+      reason: Forbidden
+    {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -140,7 +140,7 @@ webhooks:
     sideEffects: None
   {{- end }}
 
-  # Makes a person who scales a GPU workload up its creator. A Scale does not say whether its workload has GPUs.
+  # Records who scales a GPU workload up. A Scale does not say whether its workload has GPUs.
   # It changes no Scale, and is here so that it comes before the policies that look for its record.
   - name: scale.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
@@ -155,8 +155,8 @@ webhooks:
         operations: [UPDATE]
       - {apiGroups: [""], apiVersions: [v1], resources: [replicationcontrollers/scale], operations: [UPDATE]}
     matchConditions:
-      - name: up
-        expression: {{ include "gpufence.cel.scalesUp" . }}
+      - name: changed
+        expression: object.?spec.?replicas.orValue(0) != oldObject.?spec.?replicas.orValue(0)
       - name: not-an-autoscaler
         expression: >-
           {{- include "gpufence.cel.isNoAutoscaler" . | nindent 10 }}

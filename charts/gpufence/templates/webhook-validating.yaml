@@ -55,7 +55,7 @@ webhooks:
   - name: workloads.gpufence.dev
     {{- include "gpufence.webhook" (list . "validate") | nindent 4 }}
     {{- include "gpufence.workloadRules" . | nindent 4 }}
-    sideEffects: NoneOnDryRun
+    sideEffects: None
 
   {{- with .Values.customWorkloadGroups }}
   # Only warns: of a gang that can never form or fit, and of pods that would be refused.

@@ -56,9 +56,10 @@ spec:
         && [variables.before, variables.after].all(side,
           side.metadata.all(k, k in ['annotations', 'generation', 'managedFields']
             || variables.before.metadata[?k] == variables.after.metadata[?k])
-          && side.metadata.?annotations.orValue({}).all(k, k == '{{ include "gpufence.creatorAnnotation" $ }}'
+          && side.metadata.?annotations.orValue({}).all(k,
+            k in ['{{ include "gpufence.creatorAnnotation" $ }}', '{{ include "gpufence.soleCreatorAnnotation" $ }}', '{{ include "gpufence.scaleUpAnnotation" $ }}']
             || variables.before.metadata.?annotations[?k] == variables.after.metadata.?annotations[?k]))
-      message: gpufence may change only the annotation {{ include "gpufence.creatorAnnotation" $ }} of a workload
+      message: gpufence may change only the annotations of a workload that record who answers for it
       reason: Forbidden
 ---
 {{- $gate := include "gpufence.quotaGate" . }}

@@ -116,6 +116,24 @@ spec:
         'whoever scales up a GPU workload, or changes what it runs, answers for it. gpufence cannot record that just '
         + 'now: try again, or also set the annotation {{ $creator }} to ' + request.userInfo.username
       reason: Forbidden
+    # Only its newest ReplicaSet gets a Deployment's creator by itself, and none does if the edit makes a newer one.
+    - expression: >-
+        request.kind.kind != 'Deployment' || !variables.creator.hasValue()
+        || !variables.before.?metadata.?annotations[?'{{ $creator }}'].hasValue() || !variables.addsPods
+        || !({{ include "gpufence.cel.isNoAutoscaler" . | indent 10 | trim }})
+        || {{ include "gpufence.cel.hasTheirScaleUp" (list "variables.after" "variables.podCounts[1]") | indent 8 | trim }}
+        || {{ include "gpufence.cel.isSoleCreator" "variables.after" }}
+        || ({{ include "gpufence.cel.isAtRest" "variables.before" | indent 10 | trim }}
+          && (variables.creator == variables.before.metadata.?annotations[?'{{ $creator }}']
+            || variables.specs[0].template == variables.specs[1].template))
+      messageExpression: >-
+        {{- include "gpufence.cel.rolloutMessage" . | nindent 8 }}
+      reason: Forbidden
+    - expression: >-
+        [[variables.before, variables.after].map(w, {{ include "gpufence.cel.scaleUpOf" "w" }})].all(both,
+          size(both[1]) < 5 || both[1] == both[0] || both[1][4] == request.userInfo.username)
+      message: "the annotation {{ include "gpufence.scaleUpAnnotation" . }} is gpufence's to write, and cannot name someone else: remove it"
+      reason: Forbidden
     # The webhook would put it back.
     - expression: >-
         variables.creator.hasValue()

@@ -16,7 +16,7 @@ from gpufence.requests.pods import HARD_LIMIT_VARIABLES, PLUGIN_VARIABLES
 from gpufence.text import quoted
 
 _SET_BY_USERS = (*names.REQUEST_ANNOTATIONS, *names.LINE_ANNOTATIONS)
-_RECORDS = (*names.RECORD_ANNOTATIONS, names.CREATOR_ANNOTATION, names.TICKET_ANNOTATION)
+_RECORDS = (*names.RECORD_ANNOTATIONS, *names.WORKLOAD_RECORDS, names.TICKET_ANNOTATION)
 _LOOKS_LIKE_OURS = re.compile(r"gpu[-_.]?fen", re.I)
 
 

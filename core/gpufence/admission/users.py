@@ -8,7 +8,6 @@ workload a pod comes from, so a forged owner reference gains nothing.
 from collections.abc import Iterator
 
 from gpufence.admission import edits
-from gpufence.admission.patch import annotation_operations
 from gpufence.admission.workloads import TEMPLATE_PATHS, group_and_kind, template_of
 from gpufence.api import names
 from gpufence.kube.objects import Json, Pod, annotations_of
@@ -65,23 +64,14 @@ def user_of_workload(workload: Json, template: Pod, settings: Settings) -> str |
     return _named_user(workload, template) if creator in settings.trusted_creators else bounded_name(creator)
 
 
-def record_operations(
-    workload: Json, *, old: Json | None, requester: str, parent: Json | None, settings: Settings
-) -> Iterator[Json]:
-    """`parent` is the workload whose record a controller's write gives to this one."""
-    wanted: dict[str, str | None]
-    if requester not in CONTROLLERS:
-        wanted = {names.CREATOR_ANNOTATION: _creator(workload, old, requester, settings)}
-    else:
-        # A Deployment's annotations reach its newest ReplicaSet by themselves. A CronJob's do not reach its Jobs.
-        wanted = {**record_of(parent or {})}
-    yield from annotation_operations(workload, wanted)
-
-
 def record_warnings(workload: Json, *, old: Json | None, requester: str, settings: Settings) -> Iterator[str]:
     """For the requester, when a workload that was someone else's becomes theirs."""
     before = annotations_of(old or workload).get(names.CREATOR_ANNOTATION, requester)
-    if requester in CONTROLLERS or before == requester or _creator(workload, old, requester, settings) != requester:
+    if (
+        requester in CONTROLLERS
+        or before == requester
+        or creator_after(workload, old, requester, settings) != requester
+    ):
         return
     if old is None:
         yield (
@@ -96,7 +86,7 @@ def takeover_warning(previous_creator: str) -> str:
     return f"from now on, this workload's new GPU pods count as yours, not as those of {quoted(previous_creator)}."
 
 
-def _creator(workload: Json, old: Json | None, requester: str, settings: Settings) -> str | None:
+def creator_after(workload: Json, old: Json | None, requester: str, settings: Settings) -> str | None:
     """The chart's policy gpufence-creator guards the same record while the webhook is down. It must allow whatever
     this returns."""
     trusted = requester in settings.trusted_creators

@@ -68,6 +68,10 @@ TICKET_LABEL = TICKET_ANNOTATION
 
 # On workloads.
 CREATOR_ANNOTATION = f"{GROUP}/creator"
+SCALE_UP_ANNOTATION = f"{GROUP}/scale-up"
+SOLE_CREATOR_ANNOTATION = f"{GROUP}/sole-creator"
+"""On a Deployment: whose all its ReplicaSets in use are, where that is known."""
+WORKLOAD_RECORDS = (CREATOR_ANNOTATION, SCALE_UP_ANNOTATION, SOLE_CREATOR_ANNOTATION)
 
 # On claims. They also get the user annotation.
 METERING_LABEL = f"{GROUP}/metering"

@@ -47,6 +47,7 @@ from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.cache.resource_quotas import ResourceQuotaCache
 from gpufence_webhook.cache.shared_read import SharedRead
 from gpufence_webhook.ledger.writer import LaterFormatError, LedgerWriter
+from gpufence_webhook.scale_ups.settler import ScaleUpSettler
 
 _UID_LENGTH = 36
 WORKLOAD_KINDS = {kind for _, kind in workloads.TEMPLATE_PATHS}
@@ -62,6 +63,7 @@ class Parts(NamedTuple):
     nodes: NodeCache
     resource_quotas: ResourceQuotaCache
     writer: LedgerWriter
+    settler: ScaleUpSettler
 
 
 class Handlers:
@@ -69,11 +71,11 @@ class Handlers:
 
     def __init__(self, api: Api, replica: Parts, certificate: Certificate, paths: SecretPaths) -> None:
         self._api = api
-        self._policies, self._nodes, self._resource_quotas, writer = replica
+        self._policies, self._nodes, self._resource_quotas, writer, settler = replica
         self._certificate = certificate
         self._paths = paths
-        self._takeovers = Takeovers(api, self._policies.settings)
-        self._creators = Creators(api, self._policies, self._takeovers)
+        self._takeovers = Takeovers(api, settler, self._policies.settings)
+        self._creators = Creators(api, self._policies, self._takeovers, settler)
         self._reservations = Reservations(self._policies, writer)
         self._claims = ClaimHandlers(api, self._policies, self._reservations)
         self._budgets = SharedRead(api.items)
@@ -132,8 +134,6 @@ class Handlers:
                 return await self._claims.judge(review)
             case kind if kind in WORKLOAD_KINDS:
                 answer = await self._workload(review)
-                if answer.is_allowed:
-                    answer = answer.with_warnings(await self._takeovers.record_edit(review))
                 return await self._with_budget_warnings(answer, review, workloads.template_of(review.body))
         return Answer()
 

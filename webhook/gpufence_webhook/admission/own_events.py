@@ -9,7 +9,3 @@ async def create_own_event(api: Api, namespace: str, *, name: str, reason: str, 
     """In gpufence's namespace, where no tenant can make or delete one. False if there is one of that name already."""
     lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "name": names.LEASE_NAME, "namespace": namespace}
     return await create_event(api, lease, name=name, reason=reason, message=message, kind="Normal")
-
-
-async def has_own_event(api: Api, namespace: str, *, name: str) -> bool:
-    return await api.find(f"/api/v1/namespaces/{namespace}/events/{name}") is not None

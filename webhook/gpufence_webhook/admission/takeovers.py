@@ -1,113 +1,102 @@
-"""Recording who has scaled a workload up, where mutating their request cannot. gpufence.admission.users has the rules.
+"""Recording a person's scale-up. gpufence.admission.scale_ups says why, and what follows from the record.
 
-A Scale has no annotations, so its record is written to the workload. The API server then finds that changed, and runs
-the scale again.
-
-In a rollout, Kubernetes spreads a Deployment's new pods over all its ReplicaSets, but copies the record only to the
-newest. Pods cannot go by the Deployment's record instead, since a Deployment adopts anyone's ReplicaSet. So a person's
-scale-up leaves an Event in our own namespace for each ReplicaSet in use, which passes to that person when it grows.
-To write to those at once would leave them taken over by an edit that then fails.
+An edit takes its record along. That of a Scale is written to the workload: the API server then finds that changed, and
+runs the scale again. Where a record is needed and missing, the chart's policies refuse the scale-up.
 """
 
 import asyncio
-import hashlib
-from typing import NamedTuple
+from contextlib import suppress
 
-import orjson
-import structlog
-
-from gpufence.admission import edits, users
+from gpufence.admission import edits, scale_ups, users
+from gpufence.admission.scale_ups import ScaleUp, key_of, revision_of, size_of
 from gpufence.admission.verdict import Verdict
 from gpufence.admission.workloads import template_of, workload_path
 from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
-from gpufence.kube.objects import Json, controller_of
-from gpufence.kube.selectors import as_query
+from gpufence.kube.objects import Json
 from gpufence.requests.pods import read_request
 from gpufence.settings import Settings
-from gpufence_webhook.admission.own_events import create_own_event, has_own_event
 from gpufence_webhook.admission.reviews import Answer, Review
+from gpufence_webhook.scale_ups.settler import ScaleUpSettler
+from gpufence_webhook.scale_ups.workloads import replica_sets_of, write_records
 
 # The policy reads the workload from a cache in the API server, which we cannot ask whether it has caught up.
 _POLICY_CACHE_SECONDS = 0.25
-_REASON = "DeploymentScaledUp"
-_NOT_NOTED = "gpufence could not record this scale-up in full: in a rollout, old ReplicaSets keep their creator."
-log = structlog.get_logger()
-
-
-class _ReplicaSet(NamedTuple):
-    created: str
-    has_pods: bool
-    event_name: str
-    """Empty if it is the person's own."""
+# Settling the scale before this one takes two writes, and either can get in the way.
+_ATTEMPTS = 3
 
 
 class Takeovers:
     """For scales by people, and not by autoscalers."""
 
-    def __init__(self, api: Api, settings: Settings) -> None:
+    def __init__(self, api: Api, settler: ScaleUpSettler, settings: Settings) -> None:
         self._api = api
+        self._settler = settler
         self._settings = settings
 
     async def record_scale(self, review: Review) -> Answer:
-        """If the workload's record cannot be written, the chart's policy refuses the scale."""
-        before, after = (each.get("spec", {}).get("replicas", 0) for each in (review.old_body or {}, review.body))
-        if after <= before or self._is_by_an_autoscaler(review) or review.conflicts:
+        if self._is_by_an_autoscaler(review) or review.conflicts:
             return Answer()
-        path = workload_path(review.namespace, review.resource, (review.old_body or review.body)["metadata"]["name"])
-        if (workload := await self._api.find(path)) is None:
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(ApiError):
+                return await self._record_scale(review)
+        return await self._record_scale(review)
+
+    async def record_of_edit(self, review: Review) -> dict[str, str | None]:
+        """Empty unless the edit needs one. Every other kind has its creator from the edit itself."""
+        old, person = review.old_body, review.username
+        if review.kind != "Deployment" or old is None or not edits.adds_pods(old, review.body):
+            return {}
+        if self._is_by_an_autoscaler(review) or scale_ups.is_wholly_theirs(old, person):
+            return {}
+        return {names.SCALE_UP_ANNOTATION: (await self._scale_up(old, person, size_of(review.body))).text}
+
+    async def _record_scale(self, review: Review) -> Answer:
+        old, person = review.old_body or review.body, review.username
+        workload = await self._api.find(workload_path(review.namespace, review.resource, old["metadata"]["name"]))
+        if workload is None or (users.creator_of(workload) is None and not self._may_use_gpus(workload)):
             return Answer()
-        creator, requester = users.creator_of(workload), review.username
-        if creator is None and not self._may_use_gpus(workload):
-            return Answer()
-        if creator != requester and not review.dry_run:
-            record = {"uid": workload["metadata"]["uid"], "annotations": {names.CREATOR_ANNOTATION: requester}}
-            await self._api.patch(path, {"metadata": record})
+        # Any other size would undo a scale-up that has not been settled yet.
+        records, warnings = scale_ups.takeover_records(workload), []
+        if size_of(review.body) > size_of(old):
+            records |= await self._record_of_scale(workload, person, size_of(review.body))
+            if (creator := scale_ups.new_creator(workload) or users.creator_of(workload)) != person:
+                warnings.append(users.takeover_warning(creator or users.UNRECORDED))
+        if records and not review.dry_run:
+            self._settler.look_at(workload, after=_POLICY_CACHE_SECONDS)
+            await write_records(self._api, workload, records)
             await asyncio.sleep(_POLICY_CACHE_SECONDS)
-        takeover = () if creator == requester else (users.takeover_warning(creator or users.UNRECORDED),)
-        return Answer(Verdict(warnings=(*takeover, *await self._note_scale_up(workload, review))))
+        return Answer(Verdict(warnings=tuple(warnings)))
 
-    async def record_edit(self, review: Review) -> tuple[str, ...]:
-        """For one that is admitted. Returns warnings. Should it fail later, its Events match no creator."""
-        if review.old_body and not self._is_by_an_autoscaler(review) and edits.adds_pods(review.old_body, review.body):
-            return await self._note_scale_up(review.body, review)
-        return ()
+    async def _record_of_scale(self, workload: Json, person: str, replicas: int) -> dict[str, str | None]:
+        """Empty if the workload has the right one, as it does when the API server runs the scale again."""
+        stored = ScaleUp.on(workload)
+        if scale_ups.is_wholly_theirs(workload, person):
+            return {names.SCALE_UP_ANNOTATION: None} if stored else {}
+        wanted = await self._scale_up(workload, person, replicas)
+        if stored and stored == wanted._replace(milliseconds=stored.milliseconds):
+            return {}
+        return {names.SCALE_UP_ANNOTATION: wanted.text}
 
-    async def takes_over(self, deployment: Json, replica_set: Json) -> bool:
-        """For a stored ReplicaSet that its Deployment is scaling up."""
-        if (creator := users.creator_of(deployment)) is None or creator == users.creator_of(replica_set):
-            return False
-        return await has_own_event(self._api, self._settings.namespace, name=_event_name(replica_set, creator))
+    async def _scale_up(self, workload: Json, person: str, replicas: int) -> ScaleUp:
+        sizes = {key_of(workload): size_of(workload)}
+        if workload["kind"] == "Deployment":
+            sizes |= await self._sizes_of_those_in_use(workload)
+        if (earlier := ScaleUp.on(workload)) and earlier.person == person:
+            sizes |= {key: min(size, sizes[key]) for key, size in earlier.sizes.items() if key in sizes}
+        return ScaleUp(replicas, int(self._api.clock.now() * 1000), workload["metadata"]["uid"], sizes, person)
 
-    async def _note_scale_up(self, workload: Json, review: Review) -> tuple[str, ...]:
-        if workload["kind"] != "Deployment" or review.dry_run:
-            return ()
-        message = f"A person has scaled up a GPU Deployment in {review.namespace}, and answers for its new pods."
-        try:
-            for name in await self._events_for(workload, review.username):
-                await create_own_event(self._api, self._settings.namespace, name=name, reason=_REASON, message=message)
-        except ApiError as error:
-            log.warning("cannot note a scale-up", namespace=review.namespace, error=repr(error))
-            return (_NOT_NOTED,)
-        return ()
-
-    async def _events_for(self, deployment: Json, person: str) -> list[str]:
-        """One for each ReplicaSet that may grow, and that is someone else's."""
-        metadata, spec = deployment["metadata"], deployment["spec"]
-        path = f"/apis/apps/v1/namespaces/{metadata['namespace']}/replicasets"
+    async def _sizes_of_those_in_use(self, deployment: Json) -> dict[str, int]:
+        """The ReplicaSets that may grow: those with pods, the newest, and if it is paused without pods, the latest."""
         found = [
-            _ReplicaSet(
-                each["metadata"]["creationTimestamp"],
-                bool(each["spec"].get("replicas")),
-                _event_name(each, person) if users.creator_of(each) != person else "",
-            )
-            async for each in self._api.each(path, {"labelSelector": as_query(spec["selector"])})
-            if (owner := controller_of(each)) and owner["uid"] == metadata["uid"]
+            (each["metadata"]["creationTimestamp"], key_of(each), size_of(each), revision_of(each))
+            async for each in replica_sets_of(self._api, deployment)
         ]
-        # Where none has pods, a paused Deployment scales its latest one.
-        growing = [each for each in found if each.has_pods] or (sorted(found)[-1:] if spec.get("paused") else [])
-        return [each.event_name for each in growing if each.event_name]
+        sizes = {key: size for _, key, size, revision in found if size or revision == revision_of(deployment)}
+        if deployment["spec"].get("paused") and found and not any(sizes.values()):
+            sizes[max(found)[1]] = 0
+        return sizes
 
     def _is_by_an_autoscaler(self, review: Review) -> bool:
         return users.scales_for_others(review.username, namespace=review.namespace, settings=self._settings)
@@ -115,11 +104,3 @@ class Takeovers:
     def _may_use_gpus(self, workload: Json) -> bool:
         template = template_of(workload)
         return bool(read_request(template, self._settings).containers or template["spec"].get("resourceClaims"))
-
-
-def _event_name(replica_set: Json, person: str) -> str:
-    """It covers the template, so that work which is put there afterwards passes to nobody."""
-    subject = orjson.dumps(
-        (replica_set["metadata"]["uid"], replica_set["spec"]["template"], person), option=orjson.OPT_SORT_KEYS
-    )
-    return f"gpufence.scale-up.{hashlib.sha256(subject).hexdigest()[:32]}"

@@ -1,0 +1,141 @@
+"""The record of a person's scale-up, which charges them for the pods that it adds before they are the creator.
+
+It is needed twice. A Scale has no annotations, so its record is written before anyone knows whether it will be carried
+out. And in a rollout, Kubernetes spreads a Deployment's new pods over all its ReplicaSets, but copies the creator only
+to the newest. Pods cannot simply go by the Deployment's creator, since a Deployment adopts anyone's ReplicaSet.
+
+So the record changes nothing by itself. It lists what may grow, and each of those passes to the person once it has.
+"""
+
+import hashlib
+import re
+from typing import NamedTuple, Self
+
+import orjson
+
+from gpufence.admission import users
+from gpufence.api import names
+from gpufence.kube.objects import Json, annotations_of
+
+# The chart's policies read the first field and the last.
+_FORMAT = re.compile(r"(\d{1,10}) (\d{1,15}) (\S+) (-|(?:\w+=\d{1,10},)+) (.+)", re.DOTALL)
+
+
+class ScaleUp(NamedTuple):
+    """The annotation gpufence.dev/scale-up."""
+
+    replicas: int
+    """What the person has asked for."""
+    milliseconds: int
+    """When, by the API server's clock."""
+    uid: str
+    """Of the scaled workload, since Kubernetes copies a Deployment's annotations to its ReplicaSet."""
+    sizes: dict[str, int]
+    """The replicas that each had before, by `key_of`: the workload itself, and a Deployment's ReplicaSets."""
+    person: str
+
+    @classmethod
+    def on(cls, workload: Json) -> Self | None:
+        match = _FORMAT.fullmatch(annotations_of(workload).get(names.SCALE_UP_ANNOTATION, ""))
+        if match is None or match[3] != workload["metadata"].get("uid"):
+            return None
+        sizes = {key: int(size) for key, size in re.findall(r"(\w+)=(\d+)", match[4])}
+        return cls(int(match[1]), int(match[2]), match[3], sizes, match[5])
+
+    @property
+    def text(self) -> str:
+        sizes = "".join(f"{key}={size}," for key, size in self.sizes.items()) or "-"
+        return f"{self.replicas} {self.milliseconds} {self.uid} {sizes} {self.person}"
+
+    def is_carried_out(self, workload: Json) -> bool:
+        return size_of(workload) == self.replicas
+
+    def has_grown(self, workload: Json) -> bool:
+        return size_of(workload) > self.sizes.get(key_of(workload), size_of(workload))
+
+
+def size_of(workload: Json) -> int:
+    return int(workload["spec"].get("replicas", 0))
+
+
+def revision_of(workload: Json) -> str:
+    """A Deployment has that of its newest ReplicaSet."""
+    return annotations_of(workload).get("deployment.kubernetes.io/revision", "1")
+
+
+def key_of(workload: Json) -> str:
+    """It covers the template, so that work which is put there afterwards passes to nobody."""
+    subject = orjson.dumps((workload["metadata"]["uid"], workload["spec"].get("template")), option=orjson.OPT_SORT_KEYS)
+    return hashlib.sha256(subject).hexdigest()[:24]
+
+
+def new_creator(workload: Json) -> str | None:
+    """Who has taken it over by a Scale, if its annotation does not say so yet."""
+    scale_up = ScaleUp.on(workload)
+    if scale_up is None or scale_up.person == users.creator_of(workload):
+        return None
+    return scale_up.person if scale_up.is_carried_out(workload) and scale_up.has_grown(workload) else None
+
+
+def new_creator_under(deployment: Json, replica_set: Json) -> str | None:
+    """Who has taken a ReplicaSet over by scaling up its Deployment, if its annotation does not say so yet."""
+    scale_up = ScaleUp.on(deployment)
+    if scale_up is None or scale_up.person == users.creator_of(replica_set) or not scale_up.has_grown(replica_set):
+        return None
+    return scale_up.person if scale_up.person == (new_creator(deployment) or users.creator_of(deployment)) else None
+
+
+def takeover_records(workload: Json) -> dict[str, str | None]:
+    """What to write, so that its annotations name its `new_creator`. Empty if there is none."""
+    person = new_creator(workload)
+    return {names.CREATOR_ANNOTATION: person, names.SOLE_CREATOR_ANNOTATION: None} if person else {}
+
+
+def is_wholly_theirs(workload: Json, person: str | None) -> bool:
+    """Whether a scale-up of theirs needs no record. The chart's policies must then let it pass without one."""
+    if person is None or users.creator_of(workload) != person:
+        return False
+    if workload["kind"] != "Deployment":
+        return True
+    return annotations_of(workload).get(names.SOLE_CREATOR_ANNOTATION) == person or _is_at_rest(workload)
+
+
+def is_observed(deployment: Json) -> bool:
+    """Whether Kubernetes has sized its ReplicaSets for its present spec, and copied its annotations."""
+    return bool(deployment.get("status", {}).get("observedGeneration", 0) >= deployment["metadata"]["generation"])
+
+
+def _is_at_rest(deployment: Json) -> bool:
+    """Whether only its newest ReplicaSet is in use."""
+    status = deployment.get("status", {})
+    if deployment["spec"].get("paused") or ScaleUp.on(deployment):
+        return False
+    if not is_observed(deployment):
+        return bool(deployment["metadata"]["generation"] == 1)
+    # An old ReplicaSet may be in use though it has no pods, as when they are over the quota.
+    has_rolled_out = revision_of(deployment) == "1" or any(
+        each.get("reason") == "NewReplicaSetAvailable" for each in status.get("conditions", ())
+    )
+    return has_rolled_out and status.get("replicas") == status.get("updatedReplicas")
+
+
+def records_after_edit(
+    workload: Json, *, old: Json | None, requester: str, creator: str | None
+) -> dict[str, str | None]:
+    """All of a workload's records, whatever the edit itself says of them. `creator` is the one that the edit makes."""
+    if old is None:
+        return dict.fromkeys(names.WORKLOAD_RECORDS) | {names.CREATOR_ANNOTATION: creator}
+    scale_up, changes_spec = ScaleUp.on(old), old["spec"] != workload["spec"]
+    if new_creator(old) == requester:
+        creator = requester
+    # Someone else's scale that was refused must not seem carried out by this edit.
+    if scale_up and scale_up.person not in (requester, creator) and (changes_spec or creator != users.creator_of(old)):
+        scale_up = None
+    # Noted before a rollout, since nothing else on a Deployment says whose its old ReplicaSets are.
+    is_worth_keeping = changes_spec or names.SOLE_CREATOR_ANNOTATION in annotations_of(old)
+    is_sole = workload["kind"] == "Deployment" and is_worth_keeping and is_wholly_theirs(old, creator)
+    return {
+        names.CREATOR_ANNOTATION: creator,
+        names.SCALE_UP_ANNOTATION: scale_up.text if scale_up else None,
+        names.SOLE_CREATOR_ANNOTATION: creator if is_sole else None,
+    }

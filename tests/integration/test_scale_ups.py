@@ -1,0 +1,270 @@
+"""Who answers for the pods that a scale-up adds."""
+
+import time
+
+import pytest
+
+from devtools.local.rest import path_of
+from devtools.waiting import wait_for
+from gpufence.admission.scale_ups import ScaleUp, key_of
+from gpufence.api import names
+from tests.builders import container, workload
+from tests.colleagues import (
+    AUTOSCALER,
+    CREATOR,
+    MINE,
+    RESTART,
+    RESTORER,
+    SCALABLE,
+    bind_accounts,
+    containers,
+    creator,
+    has_settled,
+    members,
+    one_of_alices,
+    scale,
+    users,
+)
+from tests.other_webhooks import refusing
+from tests.rights import without_right
+from tests.teams import bind
+
+VALUES = {"trustedCreators": [RESTORER]}
+ONLY_BOBS = [{"name": "bob", "expression": "request.userInfo.username == 'bob'"}]
+
+
+@pytest.fixture(scope="module")
+def team(new_team):
+    return new_team(quota={"gpus": 1000})
+
+
+@pytest.fixture(scope="module")
+def accounts(team, rest):
+    return bind_accounts(team, rest)
+
+
+def replace_pods(team):
+    team.rest.delete(f"/api/v1/namespaces/{team.namespace}/pods?gracePeriodSeconds=0").checked()
+
+
+@pytest.mark.parametrize("kind", SCALABLE)
+def test_the_scale_subresource_counts_like_an_edit(team, accounts, kind):
+    path = path_of(accounts["alice"].create(workload(kind, team.pod(), replicas=2)).checked())
+    for who, replicas, query, answers in (
+        ("bob", 1, "", "alice"),
+        ("bob", 5, "?dryRun=All", "alice"),
+        ("autoscaler", 2, "", "alice"),
+        ("bob", 3, "", "bob"),
+    ):
+        accounts[who].patch(f"{path}/scale{query}", {"spec": {"replicas": replicas}}).checked()
+        wait_for(lambda: names.SCALE_UP_ANNOTATION not in team.rest.get(path)["metadata"]["annotations"])
+        assert creator(team.rest, path) == answers
+    assert team.rest.get(path)["spec"]["replicas"] == 3
+
+
+@pytest.mark.parametrize("kind", SCALABLE)
+def test_a_scale_that_another_webhook_refuses_takes_nothing_over(new_team, rest, kind):
+    team, alice, bob = members(new_team)
+    in_parallel = {"podManagementPolicy": "Parallel"} if kind == "StatefulSet" else {}
+    path = path_of(alice.create(workload(kind, team.pod(), replicas=1, **in_parallel)).checked())
+    wait_for(lambda: users(team))
+    group = "" if kind == "ReplicationController" else "apps"
+    with refusing(rest, team.namespace, "UPDATE", f"{kind.lower()}s/scale", group, matchConditions=ONLY_BOBS):
+        wait_for(lambda: not bob.patch(f"{path}/scale?dryRun=All", {"spec": {"replicas": 3}}).ok)
+        assert "refuses.example.com" in scale(bob, path, 3).message
+    replace_pods(team)
+    assert (wait_for(lambda: users(team)), creator(rest, path)) == (["alice"], "alice")
+
+    # Nor when the workload grows after all, by someone else's hand.
+    scale(bind(rest, AUTOSCALER, "edit", team.namespace), path, 2).checked()
+    wait_for(lambda: len(users(team)) == 2)
+    scale(alice, path, 3).checked()
+    wait_for(lambda: len(users(team)) == 3)
+    assert (users(team), creator(rest, path)) == (["alice"] * 3, "alice")
+
+
+def test_the_record_of_a_scale_that_never_came_is_removed_when_a_pod_meets_it(new_team, installation):
+    team, alice, _ = members(new_team)
+    stored = alice.create(workload("ReplicaSet", team.pod(), replicas=1)).checked()
+    wait_for(lambda: users(team))
+    a_minute_ago = int(1000 * (time.time() - 60))
+    left = ScaleUp(3, a_minute_ago, stored["metadata"]["uid"], {key_of(stored): 1}, "bob")
+    record = {"metadata": {"annotations": {names.SCALE_UP_ANNOTATION: left.text}}}
+    installation.account("webhook").rest.patch(path_of(stored), record).checked()
+    replace_pods(team)
+    wait_for(lambda: team.rest.get(path_of(stored))["metadata"]["annotations"] == {CREATOR: "alice"})
+    assert wait_for(lambda: users(team)) == ["alice"]
+
+
+def test_an_owners_scale_needs_no_record_and_so_may_name_a_version(new_team):
+    team, alice, _ = members(new_team, quota={"gpus": 20})
+    path = path_of(alice.create(workload("Deployment", team.pod(), replicas=1)).checked())
+    for change in ({}, MINE):
+        wait_for(lambda: has_settled(team, path))
+        alice.patch(path, {"spec": change}).checked()
+        wait_for(lambda: has_settled(team, path))
+        before = team.rest.get(path)
+
+        def scale_by_version(before=before):
+            current = alice.get(f"{path}/scale") | {"spec": {"replicas": before["spec"]["replicas"] + 1}}
+            return alice.request("PUT", f"{path}/scale", current).ok
+
+        # Its status may still change. A record would be a generation of its own.
+        wait_for(scale_by_version)
+        assert team.rest.get(path)["metadata"]["generation"] == before["metadata"]["generation"] + 1
+
+
+@pytest.mark.parametrize(
+    ("subresource", "change"), [("", RESTART), ("", {"replicas": 3}), ("/scale", {"replicas": 3})], ids=str
+)
+def test_what_follows_a_scale_at_once_does_not_undo_its_record(new_team, subresource, change):
+    team, alice, bob = members(new_team, quota={"gpus": 20})
+    path = path_of(alice.create(workload("Deployment", team.pod(), replicas=1)).checked())
+    wait_for(lambda: has_settled(team, path))
+    scale(bob, path, 4).checked()
+    bob.patch(path + subresource, {"spec": change}).checked()
+    assert creator(team.rest, path) == "bob"
+    wait_for(lambda: has_settled(team, path))
+    assert users(team).count("alice") <= 1
+
+
+def test_a_scale_whose_record_cannot_be_written_is_refused(team, accounts):
+    body = workload("Deployment", team.pod(), replicas=0)
+    path = path_of(accounts["alice"].create(body).checked())
+    wait_for(lambda: len(team.rest.get(path)["metadata"]["annotations"]) == 2)
+    # No room is left for a longer name.
+    taken = sum(len(key + value) for key, value in team.rest.get(path)["metadata"]["annotations"].items())
+    accounts["local"].patch(path, {"metadata": {"annotations": {"a": "x" * (256 * 2**10 - taken - 1)}}}).checked()
+    response = accounts["local"].patch(f"{path}/scale", {"spec": {"replicas": 1}})
+    assert (response.status, "cannot record that" in response.message) == (403, True)
+    team.rest.delete(path).checked()
+
+
+def test_so_is_one_whose_workload_cannot_be_read(team, accounts, installation):
+    path = one_of_alices(team, accounts, "Deployment")
+    with without_right(installation, "deployments", ("GET", path)):
+        assert (scale(accounts["bob"], path, 3).status, scale(accounts["alice"], path, 3).status) == (403, 200)
+
+
+def test_a_deadline_that_its_user_has_shortened_gets_no_scale_past_its_record(team, accounts):
+    for milliseconds in (5, 20, 80, 320):
+        path = one_of_alices(team, accounts, "Deployment")
+        accounts["bob"].patch(f"{path}/scale?timeout={milliseconds}ms", {"spec": {"replicas": 3}})
+        wait_for(lambda path=path: (team.rest.get(path)["spec"]["replicas"], creator(team.rest, path)) != (3, "alice"))
+
+
+def test_a_scale_that_conflicts_takes_no_workload_over(team, accounts):
+    path = one_of_alices(team, accounts, "Deployment")
+    stale = accounts["bob"].get(f"{path}/scale") | {"spec": {"replicas": 3}}
+    stale["metadata"]["resourceVersion"] = "1"
+    assert (accounts["bob"].request("PUT", f"{path}/scale", stale).status, creator(team.rest, path)) == (409, "alice")
+
+
+def test_a_workload_that_has_lost_its_gpus_can_be_scaled_by_a_colleague(team, accounts):
+    path = one_of_alices(team, accounts, "Deployment")
+    accounts["alice"].patch(path, {"spec": containers(gpus=None)}).checked()
+    assert scale(accounts["bob"], path, 3).ok
+
+
+def test_scaling_a_workload_without_gpus_records_nothing(team, accounts):
+    path = path_of(accounts["alice"].create(workload("Deployment", team.pod(container(gpus=None)))).checked())
+    accounts["bob"].patch(f"{path}/scale", {"spec": {"replicas": 2}}).checked()
+    assert creator(team.rest, path) == "-"
+
+
+def test_someone_at_their_limit_gains_nothing_from_a_colleagues_deployment(new_team, cluster):
+    team, alice, bob = members(new_team, perUser={"gpus": 2})
+    for _ in range(2):
+        bob.create(team.pod()).checked()
+    alice.create(workload("Deployment", team.pod(), name="hers")).checked()
+    wait_for(lambda: users(team) == ["alice", "bob", "bob"])
+    done = cluster.kubeconfig("bob", namespace=team.namespace).kubectl("scale", "deployment/hers", "--replicas=2")
+    assert done.returncode == 0, done.stderr
+    events = f"/api/v1/namespaces/{team.namespace}/events?fieldSelector=reason=FailedCreate"
+    wait_for(lambda: 'quota of user "bob"' in " ".join(each["message"] for each in team.rest.items(events)), seconds=15)
+    assert users(team) == ["alice", "bob", "bob"]
+
+
+@pytest.mark.parametrize(
+    ("start", "steps"),
+    [
+        (1, [("bob", "", MINE), ("bob", "/scale", {"replicas": 8})]),
+        (1, [("bob", "", MINE), ("bob", "", {"replicas": 8})]),
+        (1, [("bob", "", MINE | {"replicas": 8})]),
+        (1, [("alice", "", MINE), ("bob", "/scale", {"replicas": 8})]),
+        (0, [("bob", "", MINE | {"paused": True}), ("bob", "/scale", {"replicas": 8})]),
+    ],
+    ids=["edit, then scale", "two edits", "one edit", "her own rollout", "paused"],
+)
+def test_whoever_scales_a_deployment_in_a_rollout_answers_for_its_old_replica_sets_too(new_team, start, steps):
+    """Kubernetes spreads the new pods over all of them. No pod gets ready here, so the rollout stays stuck."""
+    team, *people = members(new_team, quota={"gpus": 20})
+    accounts = dict(zip(("alice", "bob"), people, strict=True))
+    path = path_of(accounts["alice"].create(workload("Deployment", team.pod(), replicas=start)).checked())
+
+    for who, subresource, change in steps:
+        wait_for(lambda: has_settled(team, path))
+        hers = users(team).count("alice")
+        accounts[who].patch(path + subresource, {"spec": change}).checked()
+    wait_for(lambda: len(users(team)) >= 8 and has_settled(team, path))
+    assert users(team).count("alice") <= hers
+
+    # It lasts, for the pods that take their place.
+    wait_for(lambda: names.SCALE_UP_ANNOTATION not in team.rest.get(path)["metadata"]["annotations"])
+    replace_pods(team)
+    wait_for(lambda: has_settled(team, path))
+    assert set(users(team)) == {"bob"}
+
+
+def test_an_edit_with_more_replicas_needs_no_second_try_and_takes_nothing_over_if_it_fails(team, accounts, rest):
+    path = one_of_alices(team, accounts, "Deployment")
+    sets = f"/apis/apps/v1/namespaces/{team.namespace}/replicasets?labelSelector=app={path.rpartition('/')[2]}"
+    wait_for(
+        lambda: rest.get(path)["status"].get("unavailableReplicas") == rest.get(path)["status"].get("replicas") == 2
+    )
+    change = {"spec": MINE | {"replicas": 3}}
+    with refusing(rest, team.namespace, "UPDATE", "deployments", "apps", matchConditions=ONLY_BOBS):
+        wait_for(lambda: not accounts["bob"].patch(f"{path}?dryRun=All", change).ok)
+        assert not accounts["bob"].patch(path, change).ok
+    assert {each["metadata"]["annotations"][CREATOR] for each in (rest.get(path), *rest.items(sets))} == {"alice"}
+
+    wait_for(lambda: accounts["bob"].patch(f"{path}?dryRun=All", change).ok)
+    replacement = rest.get(path)
+    replacement["spec"]["replicas"], replacement["spec"]["template"]["spec"]["containers"][0]["image"] = 3, "mine"
+    accounts["bob"].request("PUT", path, replacement).checked()
+
+
+def test_a_replica_set_that_a_colleagues_deployment_adopts_stays_its_creators_though_she_has_just_scaled(new_team):
+    team, alice, bob = members(new_team)
+    path = path_of(alice.create(workload("Deployment", team.pod(), name="hers", paused=True, replicas=1)).checked())
+    scale(alice, path, 3).checked()
+    his = workload("ReplicaSet", team.pod(container(image="mine")), name="hers")
+    his["metadata"]["labels"] = {"app": "hers"}
+    bob.create(his).checked()
+    wait_for(lambda: len(users(team)) == 3)
+    assert users(team) == ["bob"] * 3
+
+
+def test_it_stays_so_when_she_scales_afterwards(new_team):
+    team, alice, bob = members(new_team)
+    path = path_of(alice.create(workload("Deployment", team.pod(), name="hers", replicas=0)).checked())
+    alice.patch(path, {"spec": {"paused": True, "replicas": 1}}).checked()
+    wait_for(lambda: has_settled(team, path))
+    his = workload("ReplicaSet", team.pod(container(image="mine")), name="hers")
+    his["metadata"] |= {"name": "his", "labels": {"app": "hers"}}
+    adopted = path_of(bob.create(his).checked())
+    wait_for(lambda: team.rest.get(adopted)["metadata"].get("ownerReferences") and has_settled(team, path))
+    scale(alice, path, 4).checked()
+    wait_for(lambda: team.rest.get(adopted)["spec"]["replicas"] > 1 and has_settled(team, path))
+    assert users(team).count("bob") == team.rest.get(adopted)["spec"]["replicas"]
+
+
+@pytest.mark.parametrize("subresource", ["", "/scale"])
+def test_a_scale_up_in_a_rollout_is_refused_if_its_replica_sets_cannot_be_listed(new_team, installation, subresource):
+    team, alice, bob = members(new_team)
+    path = path_of(alice.create(workload("Deployment", team.pod(), replicas=1)).checked())
+    wait_for(lambda: users(team))
+    bob.patch(path, {"spec": MINE}).checked()
+    wait_for(lambda: len(users(team)) == 2)
+    with without_right(installation, "replicasets", ("GET", f"/apis/apps/v1/namespaces/{team.namespace}/replicasets")):
+        assert "old ReplicaSets" in bob.patch(path + subresource, {"spec": {"replicas": 4}}).message

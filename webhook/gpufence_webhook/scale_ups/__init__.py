@@ -1,0 +1,1 @@
+"""What admission leaves to be done after a scale-up."""

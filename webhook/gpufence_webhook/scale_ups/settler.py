@@ -1,0 +1,55 @@
+"""Turns the record of a scale-up into creators once it is carried out, and removes it.
+
+Pods go by the record meanwhile, so nothing depends on how soon this happens. It runs in whichever replica meets a
+record: in the scale itself, or in a pod of the workload. So one that a crash has left behind is found again.
+"""
+
+from gpufence.admission import scale_ups
+from gpufence.admission.scale_ups import ScaleUp
+from gpufence.api import names
+from gpufence.kube.client import Api
+from gpufence.kube.controller import Controller
+from gpufence.kube.objects import Json
+from gpufence_webhook.scale_ups.workloads import path_of, replica_sets_of, write_records
+
+# The API server gives up on a write after 34 s.
+_PATIENCE_SECONDS = 40
+_SOONEST_SECONDS, _LATEST_SECONDS = 0.02, 2
+
+
+class ScaleUpSettler:
+    """Its keys are the paths of workloads."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._controller = Controller("scale_ups", self._settle, workers=4)
+
+    async def run(self) -> None:
+        await self._controller.run()
+
+    def look_at(self, workload: Json, *, after: float = 0) -> None:
+        self._controller.queue.add(path_of(workload), after=after + _SOONEST_SECONDS)
+
+    async def _settle(self, path: str) -> float | None:
+        workload = await self._api.find(path)
+        if workload is None or (scale_up := ScaleUp.on(workload)) is None:
+            return None
+        if takeover := scale_ups.takeover_records(workload):
+            await write_records(self._api, workload, takeover)
+            return _SOONEST_SECONDS
+
+        is_deployment = workload["kind"] == "Deployment"
+        is_sized = not is_deployment or scale_ups.is_observed(workload)
+        age = abs(self._api.clock.now() - scale_up.milliseconds / 1000)
+        if age < _PATIENCE_SECONDS and not (is_sized and scale_up.is_carried_out(workload)):
+            return min(_SOONEST_SECONDS + age / 4, _LATEST_SECONDS)
+        if not is_sized:
+            # Kubernetes is behind. The pods that it makes in the end will bring us back.
+            return None
+
+        if is_deployment:
+            async for replica_set in replica_sets_of(self._api, workload):
+                if person := scale_ups.new_creator_under(workload, replica_set):
+                    await write_records(self._api, replica_set, {names.CREATOR_ANNOTATION: person})
+        await write_records(self._api, workload, {names.SCALE_UP_ANNOTATION: None})
+        return None
