@@ -268,3 +268,12 @@ def test_a_scale_up_in_a_rollout_is_refused_if_its_replica_sets_cannot_be_listed
     wait_for(lambda: len(users(team)) == 2)
     with without_right(installation, "replicasets", ("GET", f"/apis/apps/v1/namespaces/{team.namespace}/replicasets")):
         assert "old ReplicaSets" in bob.patch(path + subresource, {"spec": {"replicas": 4}}).message
+
+
+def test_in_an_audit_project_it_goes_through(new_team, installation):
+    team, alice, bob = members(new_team, mode="Audit")
+    path = path_of(alice.create(workload("Deployment", team.pod(), replicas=1)).checked())
+    with without_right(installation, "replicasets", ("GET", f"/apis/apps/v1/namespaces/{team.namespace}/replicasets")):
+        scale(bob, path, 2).checked()
+        bob.patch(path, {"spec": MINE | {"replicas": 3}}).checked()
+    assert creator(team.rest, path) == "bob"

@@ -74,7 +74,7 @@ class Handlers:
         self._policies, self._nodes, self._resource_quotas, writer, settler = replica
         self._certificate = certificate
         self._paths = paths
-        self._takeovers = Takeovers(api, settler, self._policies.settings)
+        self._takeovers = Takeovers(api, settler, self._policies)
         self._creators = Creators(api, self._policies, self._takeovers, settler)
         self._reservations = Reservations(self._policies, writer)
         self._claims = ClaimHandlers(api, self._policies, self._reservations)

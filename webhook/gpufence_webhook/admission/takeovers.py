@@ -16,8 +16,8 @@ from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.kube.objects import Json
 from gpufence.requests.pods import read_request
-from gpufence.settings import Settings
 from gpufence_webhook.admission.reviews import Answer, Review
+from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.scale_ups.settler import ScaleUpSettler
 from gpufence_webhook.scale_ups.workloads import replica_sets_of, write_records
 
@@ -30,10 +30,11 @@ _ATTEMPTS = 3
 class Takeovers:
     """For scales by people, and not by autoscalers."""
 
-    def __init__(self, api: Api, settler: ScaleUpSettler, settings: Settings) -> None:
+    def __init__(self, api: Api, settler: ScaleUpSettler, policies: PolicyCache) -> None:
         self._api = api
         self._settler = settler
-        self._settings = settings
+        self._policies = policies
+        self._settings = policies.settings
 
     async def record_scale(self, review: Review) -> Answer:
         if self._is_by_an_autoscaler(review) or review.conflicts:
@@ -82,7 +83,12 @@ class Takeovers:
     async def _scale_up(self, workload: Json, person: str, replicas: int) -> ScaleUp:
         sizes = {key_of(workload): size_of(workload)}
         if workload["kind"] == "Deployment":
-            sizes |= await self._sizes_of_those_in_use(workload)
+            try:
+                sizes |= await self._sizes_of_those_in_use(workload)
+            except ApiError:
+                # The policies know no project's mode, and would refuse a scale-up without a record.
+                if not self._policies.context(workload["metadata"]["namespace"]).audit:
+                    raise
         if (earlier := ScaleUp.on(workload)) and earlier.person == person:
             sizes |= {key: min(size, sizes[key]) for key, size in earlier.sizes.items() if key in sizes}
         return ScaleUp(replicas, int(self._api.clock.now() * 1000), workload["metadata"]["uid"], sizes, person)
