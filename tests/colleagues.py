@@ -1,6 +1,7 @@
 """People and programs that edit each other's workloads, and their edits."""
 
 from devtools.local.rest import path_of
+from devtools.waiting import wait_for
 from gpufence.api import names
 from tests.builders import container, workload
 from tests.teams import bind
@@ -109,3 +110,24 @@ def has_settled(team, path):
     deployment, sets = team.rest.get(path), replica_sets(team)
     is_seen = deployment["status"].get("observedGeneration") == deployment["metadata"]["generation"]
     return is_seen and sets and len(users(team)) == sum(each["spec"]["replicas"] for each in sets)
+
+
+def in_a_rollout(new_team, editor):
+    """No pod gets ready here, so it stays in it."""
+    team, alice, bob = members(new_team, quota={"gpus": 20})
+    path = path_of(alice.create(workload("Deployment", team.pod(), replicas=1)).checked())
+    wait_for(lambda: has_settled(team, path))
+    {"alice": alice, "bob": bob}[editor].patch(path, {"spec": MINE}).checked()
+    wait_for(lambda: len(users(team)) == 2 and has_settled(team, path))
+    return team, path, alice, bob
+
+
+def scale_in_vain(account, path, replicas):
+    """A scale that names a version conflicts with its own record, and leaves that behind."""
+
+    def leaves_its_record():
+        wanted = account.get(f"{path}/scale") | {"spec": {"replicas": replicas}}
+        assert account.request("PUT", f"{path}/scale", wanted).status == 409
+        return names.SCALE_UP_ANNOTATION in account.get(path)["metadata"]["annotations"]
+
+    wait_for(leaves_its_record)

@@ -19,10 +19,12 @@ from tests.colleagues import (
     bind_accounts,
     creator,
     has_settled,
+    in_a_rollout,
     members,
     one_of_alices,
     replica_sets,
     scale,
+    scale_in_vain,
     users,
 )
 from tests.other_webhooks import refusing
@@ -127,16 +129,6 @@ def test_while_the_webhook_is_down_exactly_the_edits_that_would_change_the_creat
         assert wrong == []
 
 
-def in_a_rollout(new_team, editor):
-    """No pod gets ready here, so it stays in it."""
-    team, alice, bob = members(new_team, quota={"gpus": 20})
-    path = path_of(alice.create(workload("Deployment", team.pod(), replicas=1)).checked())
-    wait_for(lambda: has_settled(team, path))
-    {"alice": alice, "bob": bob}[editor].patch(path, {"spec": MINE}).checked()
-    wait_for(lambda: len(users(team)) == 2 and has_settled(team, path))
-    return team, path, alice, bob
-
-
 def test_while_the_webhook_is_down_no_scale_up_adds_pods_to_a_colleagues_old_replica_set(new_team, installation):
     _, by_bob, _, bob = in_a_rollout(new_team, "bob")
     _, by_alice, alice, _ = in_a_rollout(new_team, "alice")
@@ -188,4 +180,32 @@ def test_nobody_can_record_a_scale_up_in_a_colleagues_name(team, accounts, insta
         not in accounts["bob"].patch(path_of(stored), forged).checked()["metadata"]["annotations"]
     )
     with outage(installation):
-        assert "cannot name someone else" in accounts["bob"].patch(path_of(stored), forged).message
+        assert "gpufence's to write" in accounts["bob"].patch(path_of(stored), forged).message
+        # Nor in their own, on a workload that stays a colleague's.
+        assert "gpufence's to write" in accounts["alice"].patch(path_of(stored), forged).message
+
+
+def test_while_the_webhook_is_down_nobody_else_carries_out_a_scale_that_has_failed(team, accounts, installation):
+    path = path_of(accounts["alice"].create(workload("StatefulSet", team.pod(), replicas=1)).checked())
+    scale_in_vain(accounts["bob"], path, 2)
+    with outage(installation):
+        for who in ("alice", "autoscaler"):
+            for subresource in ("", "/scale"):
+                assert "has failed" in accounts[who].patch(path + subresource, {"spec": {"replicas": 2}}).message
+        scale(accounts["autoscaler"], path, 3).checked()
+        accounts["alice"].patch(path, {"metadata": {"annotations": {names.SCALE_UP_ANNOTATION: None}}}).checked()
+        scale(accounts["alice"], path, 1).checked()
+        wait_for(lambda: scale(accounts["alice"], path, 2).ok)
+
+
+def test_an_old_scale_up_does_not_come_back_with_a_rollback(new_team, installation, cluster):
+    team, alice, bob = members(new_team, quota={"gpus": 20})
+    path = path_of(alice.create(workload("Deployment", team.pod(), name="hers", replicas=1)).checked())
+    scale(bob, path, 2).checked()
+    wait_for(lambda: creator(team.rest, path) == "bob" and has_settled(team, path))
+    for change in ({"metadata": {"annotations": {CREATOR: "alice"}}}, {"spec": MINE}):
+        alice.patch(path, change).checked()
+        wait_for(lambda: has_settled(team, path))
+    with outage(installation):
+        done = cluster.kubeconfig("alice", namespace=team.namespace).kubectl("rollout", "undo", "deployment/hers")
+    assert done.returncode == 0, done.stderr

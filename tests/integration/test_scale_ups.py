@@ -6,7 +6,7 @@ import pytest
 
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence.admission.scale_ups import ScaleUp, key_of
+from gpufence.admission.scale_ups import ScaleUp, key_of, revision_of
 from gpufence.api import names
 from tests.builders import container, workload
 from tests.colleagues import (
@@ -20,9 +20,12 @@ from tests.colleagues import (
     containers,
     creator,
     has_settled,
+    in_a_rollout,
     members,
     one_of_alices,
+    replica_sets,
     scale,
+    scale_in_vain,
     users,
 )
 from tests.other_webhooks import refusing
@@ -75,10 +78,8 @@ def test_a_scale_that_another_webhook_refuses_takes_nothing_over(new_team, rest,
     replace_pods(team)
     assert (wait_for(lambda: users(team)), creator(rest, path)) == (["alice"], "alice")
 
-    # Nor when the workload grows after all, by someone else's hand.
-    scale(bind(rest, AUTOSCALER, "edit", team.namespace), path, 2).checked()
-    wait_for(lambda: len(users(team)) == 2)
-    scale(alice, path, 3).checked()
+    # Nor when the workload gets that size after all, by someone else's hand.
+    scale(bind(rest, AUTOSCALER, "edit", team.namespace), path, 3).checked()
     wait_for(lambda: len(users(team)) == 3)
     assert (users(team), creator(rest, path)) == (["alice"] * 3, "alice")
 
@@ -114,18 +115,35 @@ def test_an_owners_scale_needs_no_record_and_so_may_name_a_version(new_team):
         assert team.rest.get(path)["metadata"]["generation"] == before["metadata"]["generation"] + 1
 
 
-@pytest.mark.parametrize(
-    ("subresource", "change"), [("", RESTART), ("", {"replicas": 3}), ("/scale", {"replicas": 3})], ids=str
-)
-def test_what_follows_a_scale_at_once_does_not_undo_its_record(new_team, subresource, change):
-    team, alice, bob = members(new_team, quota={"gpus": 20})
-    path = path_of(alice.create(workload("Deployment", team.pod(), replicas=1)).checked())
+def test_a_scale_that_fails_in_a_rollout_takes_no_replica_set_over(new_team, rest):
+    team, path, _, bob = in_a_rollout(new_team, "bob")
+    scale_in_vain(bob, path, 3)
+    scale(bind(rest, AUTOSCALER, "edit", team.namespace), path, 9).checked()
     wait_for(lambda: has_settled(team, path))
-    scale(bob, path, 4).checked()
-    bob.patch(path + subresource, {"spec": change}).checked()
+    assert users(team).count("alice") == min(replica_sets(team), key=revision_of)["spec"]["replicas"] > 1
+
+
+@pytest.mark.parametrize("kind", ["Deployment", "StatefulSet"])
+def test_no_character_in_an_annotation_or_a_name_gets_in_the_way(team, accounts, rest, kind):
+    body = workload(kind, team.pod(), replicas=0, annotations={"note": "Alice <a@example.com> & ü"})
+    path = path_of(accounts["alice"].create(body).checked())
+    for replicas, name in enumerate(("R&D <carol>", "bob"), start=1):
+        scale(bind(rest, name, "edit", team.namespace), path, replicas).checked()
+        wait_for(lambda name=name: creator(rest, path) == name)
+
+
+@pytest.mark.parametrize("who", ["bob", "autoscaler"])
+@pytest.mark.parametrize(
+    ("subresource", "change"), [("", RESTART), ("", {"replicas": 7}), ("/scale", {"replicas": 7})], ids=str
+)
+def test_what_follows_a_scale_at_once_does_not_undo_its_record(new_team, rest, who, subresource, change):
+    team, path, *_ = in_a_rollout(new_team, "alice")
+    accounts = bind_accounts(team, rest)
+    scale(accounts["bob"], path, 8).checked()
+    accounts[who].patch(path + subresource, {"spec": change}).checked()
     assert creator(team.rest, path) == "bob"
     wait_for(lambda: has_settled(team, path))
-    assert users(team).count("alice") <= 1
+    assert users(team).count("alice") <= 2
 
 
 def test_a_scale_whose_record_cannot_be_written_is_refused(team, accounts):

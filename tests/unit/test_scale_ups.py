@@ -43,13 +43,22 @@ def test_a_workload_is_taken_over_only_by_the_scale_that_was_asked_for(uid, repl
     ("deployment", "replica_set", "taken_by"),
     [
         (stored("deployment", 5, scale_up=BOBS), stored("old", 3), "bob"),
-        (stored("deployment", 4, creator="bob", scale_up=BOBS), stored("old", 3), "bob"),
+        (stored("deployment", 4, creator="bob", scale_up=BOBS._replace(replicas=None)), stored("old", 3), "bob"),
+        (stored("deployment", 9, creator="bob", scale_up=BOBS), stored("old", 3), None),
         (stored("deployment", 5, scale_up=BOBS), stored("old", 1), None),
         (stored("deployment", 5, scale_up=BOBS), stored("old", 3, image="other"), None),
         (stored("deployment", 5, scale_up=BOBS), stored("adopted since", 3), None),
         (stored("deployment", 2, scale_up=BOBS), stored("old", 2), None),
     ],
-    ids=["grown", "scaled down since", "not grown", "other work", "not listed", "grown by a rollout alone"],
+    ids=[
+        "grown",
+        "scaled down since",
+        "an autoscaler's size",
+        "not grown",
+        "other work",
+        "not listed",
+        "grown by a rollout alone",
+    ],
 )
 def test_a_replica_set_is_taken_over_only_once_that_scale_has_grown_it(deployment, replica_set, taken_by):
     assert new_creator_under(deployment, replica_set) == taken_by

@@ -72,6 +72,16 @@ string({{ . }}.?metadata.?annotations[?'{{ include "gpufence.scaleUpAnnotation" 
   size(fields) == 5 && fields[0] == string({{ last . }}) && fields[4] == request.userInfo.username)
 {{- end -}}
 
+{{/* Of a workload, and the replicas that the requester raises it to. The webhook would have removed that record. */}}
+{{- define "gpufence.cel.carriesOutAnothers" -}}
+[{{ include "gpufence.cel.scaleUpOf" (first .) }}].exists(fields, size(fields) == 5
+  && fields[0] == string({{ last . }}) && fields[2] == {{ first . }}.metadata.?uid.orValue('') && fields[4] != request.userInfo.username)
+{{- end -}}
+
+{{- define "gpufence.failedScaleMessage" -}}
+someone else's scale to this size has failed, and gpufence cannot remove its record just now: try again, or remove the annotation {{ include "gpufence.scaleUpAnnotation" . }}
+{{- end -}}
+
 {{- define "gpufence.cel.isSoleCreator" -}}
 {{ . }}.metadata.?annotations[?'{{ include "gpufence.soleCreatorAnnotation" . }}'].orValue('') == request.userInfo.username
 {{- end -}}

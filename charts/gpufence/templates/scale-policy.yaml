@@ -40,6 +40,11 @@ spec:
         'whoever scales up a GPU workload answers for it. gpufence cannot record that just now: try again, or first '
         + 'set the annotation {{ $creator }} to ' + request.userInfo.username
       reason: Forbidden
+    - expression: >-
+        request.dryRun || !({{ include "gpufence.cel.scalesUp" $ }})
+        || !{{ include "gpufence.cel.carriesOutAnothers" (list "params" "object.spec.replicas") | indent 8 | trim }}
+      message: {{ include "gpufence.failedScaleMessage" $ | quote }}
+      reason: Forbidden
     {{- if eq $kind "Deployment" }}
     - expression: >-
         variables.isRecordedOrNeedsNoRecord || {{ include "gpufence.cel.isSoleCreator" "params" }}

@@ -141,6 +141,7 @@ webhooks:
   {{- end }}
 
   # Records who scales a GPU workload up. A Scale does not say whether its workload has GPUs.
+  # Other scales come here too, so that none is mistaken for a recorded one that has failed.
   # It changes no Scale, and is here so that it comes before the policies that look for its record.
   - name: scale.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
@@ -157,9 +158,6 @@ webhooks:
     matchConditions:
       - name: changed
         expression: object.?spec.?replicas.orValue(0) != oldObject.?spec.?replicas.orValue(0)
-      - name: not-an-autoscaler
-        expression: >-
-          {{- include "gpufence.cel.isNoAutoscaler" . | nindent 10 }}
 
   # Records the creator, on the workload's own metadata. Its template is never changed.
   - name: workloads.gpufence.dev

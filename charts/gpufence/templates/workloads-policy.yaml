@@ -99,9 +99,17 @@ spec:
       expression: >-
         variables.changedAnnotations.exists(k,
           k != '{{ include "gpufence.restartAnnotation" $ }}' && !k.contains('{{ include "gpufence.keyPrefix" $ | trimSuffix "/" }}'))
+    - name: scaleUps
+      expression: {{ printf "[variables.before, variables.after].map(w, %s)" (include "gpufence.cel.scaleUpOf" "w") | quote }}
+    # An edit right after a scale has been carried out writes that down, and makes its person the creator.
+    - name: settlesAScaleUp
+      expression: >-
+        variables.scaleUps.all(fields, size(fields) == 5) && variables.scaleUps[1][0] == 'done'
+        && variables.scaleUps[0][0] == string(variables.podCounts[0]) && variables.scaleUps[0][2] == variables.before.metadata.uid
+        && variables.scaleUps[0][4] == variables.creator.orValue('')
   validations:
     - expression: >-
-        variables.creator.orValue(request.userInfo.username) == request.userInfo.username
+        variables.creator.orValue(request.userInfo.username) == request.userInfo.username || variables.settlesAScaleUp
         || (variables.creator == variables.before.?metadata.?annotations[?'{{ $creator }}']
           && (variables.named[0] == variables.named[1] || !(variables.creator.value() in variables.trusted)))
       message: "the annotation {{ $creator }} records who created this workload, and cannot name someone else: remove it"
@@ -130,9 +138,15 @@ spec:
         {{- include "gpufence.cel.rolloutMessage" . | nindent 8 }}
       reason: Forbidden
     - expression: >-
-        [[variables.before, variables.after].map(w, {{ include "gpufence.cel.scaleUpOf" "w" }})].all(both,
-          size(both[1]) < 5 || both[1] == both[0] || both[1][4] == request.userInfo.username)
-      message: "the annotation {{ include "gpufence.scaleUpAnnotation" . }} is gpufence's to write, and cannot name someone else: remove it"
+        size(variables.scaleUps[1]) < 5 || variables.scaleUps[1] == variables.scaleUps[0]
+        || (variables.scaleUps[1][4] == request.userInfo.username && variables.creator.orValue('') == request.userInfo.username)
+        || (variables.settlesAScaleUp && [1, 2, 3, 4].all(field, variables.scaleUps[0][field] == variables.scaleUps[1][field]))
+      message: "the annotation {{ include "gpufence.scaleUpAnnotation" . }} is gpufence's to write: remove it"
+      reason: Forbidden
+    - expression: >-
+        variables.podCounts[1] <= variables.podCounts[0]
+        || !{{ include "gpufence.cel.carriesOutAnothers" (list "variables.after" "variables.podCounts[1]") | indent 8 | trim }}
+      message: {{ include "gpufence.failedScaleMessage" . | quote }}
       reason: Forbidden
     # The webhook would put it back.
     - expression: >-

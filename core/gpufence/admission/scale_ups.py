@@ -16,16 +16,17 @@ import orjson
 from gpufence.admission import users
 from gpufence.api import names
 from gpufence.kube.objects import Json, annotations_of
+from gpufence.settings import Settings
 
-# The chart's policies read the first field and the last.
-_FORMAT = re.compile(r"(\d{1,10}) (\d{1,15}) (\S+) (-|(?:\w+=\d{1,10},)+) (.+)", re.DOTALL)
+# The chart's policies read it too.
+_FORMAT = re.compile(r"(done|\d{1,10}) (\d{1,15}) (\S+) (-|(?:\w+=\d{1,10},)+) (.+)", re.DOTALL)
 
 
 class ScaleUp(NamedTuple):
     """The annotation gpufence.dev/scale-up."""
 
-    replicas: int
-    """What the person has asked for."""
+    replicas: int | None
+    """What the person has asked for. None once that is done, and the workload has moved on."""
     milliseconds: int
     """When, by the API server's clock."""
     uid: str
@@ -40,15 +41,17 @@ class ScaleUp(NamedTuple):
         if match is None or match[3] != workload["metadata"].get("uid"):
             return None
         sizes = {key: int(size) for key, size in re.findall(r"(\w+)=(\d+)", match[4])}
-        return cls(int(match[1]), int(match[2]), match[3], sizes, match[5])
+        return cls(None if match[1] == "done" else int(match[1]), int(match[2]), match[3], sizes, match[5])
 
     @property
     def text(self) -> str:
         sizes = "".join(f"{key}={size}," for key, size in self.sizes.items()) or "-"
-        return f"{self.replicas} {self.milliseconds} {self.uid} {sizes} {self.person}"
+        return (
+            f"{'done' if self.replicas is None else self.replicas} {self.milliseconds} {self.uid} {sizes} {self.person}"
+        )
 
     def is_carried_out(self, workload: Json) -> bool:
-        return size_of(workload) == self.replicas
+        return self.replicas in (None, size_of(workload))
 
     def has_grown(self, workload: Json) -> bool:
         return size_of(workload) > self.sizes.get(key_of(workload), size_of(workload))
@@ -74,7 +77,7 @@ def new_creator(workload: Json) -> str | None:
     scale_up = ScaleUp.on(workload)
     if scale_up is None or scale_up.person == users.creator_of(workload):
         return None
-    return scale_up.person if scale_up.is_carried_out(workload) and scale_up.has_grown(workload) else None
+    return scale_up.person if scale_up.replicas == size_of(workload) and scale_up.has_grown(workload) else None
 
 
 def new_creator_under(deployment: Json, replica_set: Json) -> str | None:
@@ -82,7 +85,13 @@ def new_creator_under(deployment: Json, replica_set: Json) -> str | None:
     scale_up = ScaleUp.on(deployment)
     if scale_up is None or scale_up.person == users.creator_of(replica_set) or not scale_up.has_grown(replica_set):
         return None
-    return scale_up.person if scale_up.person == (new_creator(deployment) or users.creator_of(deployment)) else None
+    return scale_up.person if _stands(scale_up, deployment) else None
+
+
+def _stands(scale_up: ScaleUp, workload: Json) -> bool:
+    return scale_up.is_carried_out(workload) and scale_up.person == (
+        new_creator(workload) or users.creator_of(workload)
+    )
 
 
 def takeover_records(workload: Json) -> dict[str, str | None]:
@@ -91,9 +100,18 @@ def takeover_records(workload: Json) -> dict[str, str | None]:
     return {names.CREATOR_ANNOTATION: person, names.SOLE_CREATOR_ANNOTATION: None} if person else {}
 
 
+def records_before_a_change(workload: Json) -> dict[str, str | None]:
+    """Only its size tells whether a scale was carried out, so that must be written down before the size moves on."""
+    scale_up = ScaleUp.on(workload)
+    if scale_up is None or scale_up.replicas is None:
+        return {}
+    done = scale_up._replace(replicas=None).text if _stands(scale_up, workload) else None
+    return takeover_records(workload) | {names.SCALE_UP_ANNOTATION: done}
+
+
 def is_wholly_theirs(workload: Json, person: str | None) -> bool:
     """Whether a scale-up of theirs needs no record. The chart's policies must then let it pass without one."""
-    if person is None or users.creator_of(workload) != person:
+    if person is None or users.creator_of(workload) != person or new_creator(workload):
         return False
     if workload["kind"] != "Deployment":
         return True
@@ -120,16 +138,22 @@ def _is_at_rest(deployment: Json) -> bool:
 
 
 def records_after_edit(
-    workload: Json, *, old: Json | None, requester: str, creator: str | None
+    workload: Json, *, old: Json | None, requester: str, settings: Settings
 ) -> dict[str, str | None]:
-    """All of a workload's records, whatever the edit itself says of them. `creator` is the one that the edit makes."""
+    """All of a workload's records, whatever the edit itself says of them."""
     if old is None:
+        creator = users.creator_after(workload, None, requester, settings)
         return dict.fromkeys(names.WORKLOAD_RECORDS) | {names.CREATOR_ANNOTATION: creator}
-    scale_up, changes_spec = ScaleUp.on(old), old["spec"] != workload["spec"]
-    if new_creator(old) == requester:
-        creator = requester
-    # Someone else's scale that was refused must not seem carried out by this edit.
-    if scale_up and scale_up.person not in (requester, creator) and (changes_spec or creator != users.creator_of(old)):
+
+    changes_spec = old["spec"] != workload["spec"]
+    if changes_spec and (settled := records_before_a_change(old)):
+        if users.creator_of(workload) == users.creator_of(old):
+            workload = _with_records(workload, settled)
+        old = _with_records(old, settled)
+    creator = users.creator_after(workload, old, requester, settings)
+
+    scale_up = ScaleUp.on(old)
+    if scale_up and creator not in (users.creator_of(old), scale_up.person):
         scale_up = None
     # Noted before a rollout, since nothing else on a Deployment says whose its old ReplicaSets are.
     is_worth_keeping = changes_spec or names.SOLE_CREATOR_ANNOTATION in annotations_of(old)
@@ -139,3 +163,8 @@ def records_after_edit(
         names.SCALE_UP_ANNOTATION: scale_up.text if scale_up else None,
         names.SOLE_CREATOR_ANNOTATION: creator if is_sole else None,
     }
+
+
+def _with_records(workload: Json, records: dict[str, str | None]) -> Json:
+    annotations = {key: value for key, value in {**annotations_of(workload), **records}.items() if value is not None}
+    return workload | {"metadata": workload["metadata"] | {"annotations": annotations}}

@@ -85,7 +85,7 @@ class Api:
         self,
         method: str,
         path: str,
-        body: Json | list[Json] | None = None,
+        body: Json | None = None,
         *,
         params: Params | None = None,
         content_type: str = "application/json",
@@ -158,13 +158,7 @@ class Api:
 
     @asynccontextmanager
     async def _open(
-        self,
-        method: str,
-        path: str,
-        body: Json | list[Json] | None,
-        params: Params | None,
-        content_type: str,
-        seconds: float,
+        self, method: str, path: str, body: Json | None, params: Params | None, content_type: str, seconds: float
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         send = partial(self._send, method, path, body, params, content_type, seconds)
         try:
@@ -183,13 +177,7 @@ class Api:
             raise ApiError(0, f"cannot reach the cluster at {self._access.configuration.host}: {cause}") from error
 
     async def _send(
-        self,
-        method: str,
-        path: str,
-        body: Json | list[Json] | None,
-        params: Params | None,
-        content_type: str,
-        seconds: float,
+        self, method: str, path: str, body: Json | None, params: Params | None, content_type: str, seconds: float
     ) -> aiohttp.ClientResponse:
         """Wait whenever the server is too busy and says for how long, but not beyond `seconds`."""
         configuration, headers = self._access.configuration, {"Content-Type": content_type}

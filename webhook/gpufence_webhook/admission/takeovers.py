@@ -5,7 +5,6 @@ runs the scale again. Where a record is needed and missing, the chart's policies
 """
 
 import asyncio
-from contextlib import suppress
 
 from gpufence.admission import edits, scale_ups, users
 from gpufence.admission.scale_ups import ScaleUp, key_of, revision_of, size_of
@@ -23,12 +22,12 @@ from gpufence_webhook.scale_ups.workloads import replica_sets_of, write_records
 
 # The policy reads the workload from a cache in the API server, which we cannot ask whether it has caught up.
 _POLICY_CACHE_SECONDS = 0.25
-# Settling the scale before this one takes two writes, and either can get in the way.
-_ATTEMPTS = 3
+# Right after another scale, the workload is written often: by the settler, and for its status.
+_ATTEMPTS = 8
 
 
 class Takeovers:
-    """For scales by people, and not by autoscalers."""
+    """Only a person's scale-up is recorded. Any other scale must not be mistaken for one that is."""
 
     def __init__(self, api: Api, settler: ScaleUpSettler, policies: PolicyCache) -> None:
         self._api = api
@@ -37,11 +36,14 @@ class Takeovers:
         self._settings = policies.settings
 
     async def record_scale(self, review: Review) -> Answer:
-        if self._is_by_an_autoscaler(review) or review.conflicts:
+        if review.conflicts:
             return Answer()
         for _ in range(_ATTEMPTS - 1):
-            with suppress(ApiError):
+            try:
                 return await self._record_scale(review)
+            except ApiError as error:
+                if error.status != 409:
+                    raise
         return await self._record_scale(review)
 
     async def record_of_edit(self, review: Review) -> dict[str, str | None]:
@@ -49,19 +51,18 @@ class Takeovers:
         old, person = review.old_body, review.username
         if review.kind != "Deployment" or old is None or not edits.adds_pods(old, review.body):
             return {}
-        if self._is_by_an_autoscaler(review) or scale_ups.is_wholly_theirs(old, person):
+        if not self._needs_record(review, old):
             return {}
         return {names.SCALE_UP_ANNOTATION: (await self._scale_up(old, person, size_of(review.body))).text}
 
     async def _record_scale(self, review: Review) -> Answer:
         old, person = review.old_body or review.body, review.username
         workload = await self._api.find(workload_path(review.namespace, review.resource, old["metadata"]["name"]))
-        if workload is None or (users.creator_of(workload) is None and not self._may_use_gpus(workload)):
+        if workload is None:
             return Answer()
-        # Any other size would undo a scale-up that has not been settled yet.
-        records, warnings = scale_ups.takeover_records(workload), []
-        if size_of(review.body) > size_of(old):
-            records |= await self._record_of_scale(workload, person, size_of(review.body))
+        records, warnings = scale_ups.records_before_a_change(workload), []
+        if size_of(review.body) > size_of(old) and self._needs_record(review, workload):
+            records = await self._records_of_scale(workload, person, size_of(review.body))
             if (creator := scale_ups.new_creator(workload) or users.creator_of(workload)) != person:
                 warnings.append(users.takeover_warning(creator or users.UNRECORDED))
         if records and not review.dry_run:
@@ -70,15 +71,12 @@ class Takeovers:
             await asyncio.sleep(_POLICY_CACHE_SECONDS)
         return Answer(Verdict(warnings=tuple(warnings)))
 
-    async def _record_of_scale(self, workload: Json, person: str, replicas: int) -> dict[str, str | None]:
+    async def _records_of_scale(self, workload: Json, person: str, replicas: int) -> dict[str, str | None]:
         """Empty if the workload has the right one, as it does when the API server runs the scale again."""
-        stored = ScaleUp.on(workload)
-        if scale_ups.is_wholly_theirs(workload, person):
-            return {names.SCALE_UP_ANNOTATION: None} if stored else {}
-        wanted = await self._scale_up(workload, person, replicas)
+        stored, wanted = ScaleUp.on(workload), await self._scale_up(workload, person, replicas)
         if stored and stored == wanted._replace(milliseconds=stored.milliseconds):
             return {}
-        return {names.SCALE_UP_ANNOTATION: wanted.text}
+        return scale_ups.takeover_records(workload) | {names.SCALE_UP_ANNOTATION: wanted.text}
 
     async def _scale_up(self, workload: Json, person: str, replicas: int) -> ScaleUp:
         sizes = {key_of(workload): size_of(workload)}
@@ -104,8 +102,12 @@ class Takeovers:
             sizes[max(found)[1]] = 0
         return sizes
 
-    def _is_by_an_autoscaler(self, review: Review) -> bool:
-        return users.scales_for_others(review.username, namespace=review.namespace, settings=self._settings)
+    def _needs_record(self, review: Review, workload: Json) -> bool:
+        if users.scales_for_others(review.username, namespace=review.namespace, settings=self._settings):
+            return False
+        if scale_ups.is_wholly_theirs(workload, review.username):
+            return False
+        return users.creator_of(workload) is not None or self._may_use_gpus(workload)
 
     def _may_use_gpus(self, workload: Json) -> bool:
         template = template_of(workload)

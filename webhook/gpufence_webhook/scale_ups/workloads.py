@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncIterator, Mapping
 
-from gpufence.admission.patch import annotation_operations
+from gpufence.admission.scale_ups import ScaleUp
 from gpufence.admission.workloads import resource_of, workload_path
+from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.objects import Json, controller_of
 from gpufence.kube.selectors import as_query
@@ -22,11 +23,9 @@ def path_of(workload: Json) -> str:
 
 
 async def write_records(api: Api, workload: Json, records: Mapping[str, str | None]) -> None:
-    """Fails with a 422 if the workload has been edited since it was read. Its status may change all the time."""
-    metadata = workload["metadata"]
-    unchanged = [
-        {"op": "test", "path": f"/metadata/{field}", "value": metadata.get(field)}
-        for field in ("uid", "generation", "annotations")
-    ]
-    patch = [*unchanged, *annotation_operations(workload, records)]
-    await api.request("PATCH", path_of(workload), patch, content_type="application/json-patch+json")
+    """Conflicts if the workload has changed since it was read, unless all that is written is a new scale-up."""
+    is_new = records.keys() == {names.SCALE_UP_ANNOTATION} and ScaleUp.on(workload) is None
+    precondition = "uid" if is_new else "resourceVersion"
+    await api.patch(
+        path_of(workload), {"metadata": {precondition: workload["metadata"][precondition], "annotations": records}}
+    )
