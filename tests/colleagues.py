@@ -1,9 +1,12 @@
 """People and programs that edit each other's workloads, and their edits."""
 
+from contextlib import contextmanager
+
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
 from gpufence.api import names
 from tests.builders import container, workload
+from tests.other_webhooks import refusing
 from tests.teams import bind
 
 RESTORER = "system:serviceaccount:backup:restorer"
@@ -131,3 +134,12 @@ def scale_in_vain(account, path, replicas):
         return names.SCALE_UP_ANNOTATION in account.get(path)["metadata"]["annotations"]
 
     wait_for(leaves_its_record)
+
+
+@contextmanager
+def kubernetes_behind(team):
+    """The Deployment controller cannot resize the team's ReplicaSets."""
+    with refusing(team.rest, team.namespace, "UPDATE", "replicasets", "apps"):
+        one = path_of({"apiVersion": "apps/v1", "kind": "ReplicaSet"} | replica_sets(team)[0])
+        wait_for(lambda: not team.rest.patch(f"{one}?dryRun=All", {}).ok)
+        yield

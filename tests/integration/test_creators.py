@@ -55,6 +55,15 @@ def test_a_trusted_deployer_that_names_a_user_takes_its_workload_back(team, acco
         assert creator(team.rest, path) == answers
 
 
+def test_kubernetes_is_not_left_to_roll_a_gpu_deployment_back_in_nobodys_name(team, accounts):
+    rollback = {"metadata": {"annotations": {"deprecated.deployment.rollback.to": "1"}}}
+    assert (
+        "kubectl rollout undo" in accounts["bob"].patch(one_of_alices(team, accounts, "Deployment"), rollback).message
+    )
+    on_cpus = accounts["alice"].create(workload("Deployment", team.pod(container(gpus=None)), replicas=0)).checked()
+    accounts["bob"].patch(path_of(on_cpus), rollback).checked()
+
+
 def test_a_queue_that_starts_a_job_changes_nobody(team, accounts):
     start = {"spec": {"suspend": False, "template": {"spec": {"nodeSelector": {"flavor": "a"}}}}}
     for who, answers in (("autoscaler", "alice"), ("bob", "bob")):

@@ -1,11 +1,13 @@
 """The policies that keep a workload's creator true while the webhook is down."""
 
 from contextlib import contextmanager
+from itertools import product
 
 import pytest
 
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
+from gpufence.admission.scale_ups import ScaleUp, key_of
 from gpufence.api import names
 from tests.builders import container, workload
 from tests.colleagues import (
@@ -20,6 +22,7 @@ from tests.colleagues import (
     creator,
     has_settled,
     in_a_rollout,
+    kubernetes_behind,
     members,
     one_of_alices,
     replica_sets,
@@ -27,7 +30,6 @@ from tests.colleagues import (
     scale_in_vain,
     users,
 )
-from tests.other_webhooks import refusing
 
 VALUES = {"trustedCreators": [RESTORER]}
 
@@ -159,9 +161,7 @@ def test_while_the_webhook_is_down_no_scale_up_adds_pods_to_a_colleagues_old_rep
 
 def test_a_scale_up_keeps_its_record_if_the_webhook_ends_before_kubernetes_acts_on_it(new_team, installation, rest):
     team, path, _, bob = in_a_rollout(new_team, "alice")
-    with refusing(rest, team.namespace, "UPDATE", "replicasets", "apps"):
-        one = path_of({"apiVersion": "apps/v1", "kind": "ReplicaSet"} | replica_sets(team)[0])
-        wait_for(lambda: not rest.patch(f"{one}?dryRun=All", {}).ok)
+    with kubernetes_behind(team):
         scale(bob, path, 8).checked()
         installation.webhooks[0].process.kill()
     with outage(installation):
@@ -189,13 +189,28 @@ def test_while_the_webhook_is_down_nobody_else_carries_out_a_scale_that_has_fail
     path = path_of(accounts["alice"].create(workload("StatefulSet", team.pod(), replicas=1)).checked())
     scale_in_vain(accounts["bob"], path, 2)
     with outage(installation):
-        for who in ("alice", "autoscaler"):
-            for subresource in ("", "/scale"):
+        for size in (1, 3):
+            scale(accounts["autoscaler"], path, size).checked()
+            for who, subresource in product(("alice", "autoscaler"), ("", "/scale")):
                 assert "has failed" in accounts[who].patch(path + subresource, {"spec": {"replicas": 2}}).message
-        scale(accounts["autoscaler"], path, 3).checked()
         accounts["alice"].patch(path, {"metadata": {"annotations": {names.SCALE_UP_ANNOTATION: None}}}).checked()
         scale(accounts["alice"], path, 1).checked()
         wait_for(lambda: scale(accounts["alice"], path, 2).ok)
+
+
+def test_while_the_webhook_is_down_no_other_work_goes_under_a_colleagues_scale_up(team, accounts, installation):
+    stored = accounts["bob"].create(workload("StatefulSet", team.pod(), replicas=1)).checked()
+    path, hers = path_of(stored), ScaleUp(1, 0, stored["metadata"]["uid"], {key_of(stored): 0}, "alice")
+    with outage(installation):
+        # As if the webhook had ended just after her scale.
+        record = {"metadata": {"annotations": {names.SCALE_UP_ANNOTATION: hers.text}}}
+        installation.account("webhook").rest.patch(path, record).checked()
+        assert "someone else's scale" in accounts["bob"].patch(path, {"spec": MINE}).message
+        its_name = {"metadata": {"annotations": {CREATOR: f"system:serviceaccount:{team.namespace}:default"}}}
+        assert "someone else's scale" in accounts["local"].patch(path, its_name).message
+        accounts["bob"].patch(
+            path, {"metadata": {"annotations": {names.SCALE_UP_ANNOTATION: None}}, "spec": MINE}
+        ).checked()
 
 
 def test_an_old_scale_up_does_not_come_back_with_a_rollback(new_team, installation, cluster):

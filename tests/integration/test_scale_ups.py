@@ -21,6 +21,7 @@ from tests.colleagues import (
     creator,
     has_settled,
     in_a_rollout,
+    kubernetes_behind,
     members,
     one_of_alices,
     replica_sets,
@@ -121,6 +122,32 @@ def test_a_scale_that_fails_in_a_rollout_takes_no_replica_set_over(new_team, res
     scale(bind(rest, AUTOSCALER, "edit", team.namespace), path, 9).checked()
     wait_for(lambda: has_settled(team, path))
     assert users(team).count("alice") == min(replica_sets(team), key=revision_of)["spec"]["replicas"] > 1
+
+
+def test_nor_does_it_undo_the_one_before_it(new_team):
+    team, path, _, bob = in_a_rollout(new_team, "bob")
+    with kubernetes_behind(team):
+        scale(bob, path, 8).checked()
+        assert not bob.request("PUT", f"{path}/scale", bob.get(f"{path}/scale") | {"spec": {"replicas": 9}}).ok
+    wait_for(lambda: has_settled(team, path), seconds=30)
+    assert users(team).count("alice") == 1
+
+
+def test_the_record_of_an_edit_goes_though_no_pod_follows(team, accounts):
+    path = path_of(accounts["alice"].create(workload("Deployment", team.pod(), replicas=0)).checked())
+    edited = accounts["bob"].patch(path, {"spec": {"strategy": {"rollingUpdate": {"maxSurge": "50%"}}}}).checked()
+    assert ScaleUp.on(edited)
+    wait_for(lambda: not ScaleUp.on(team.rest.get(path)))
+
+
+def test_a_deployment_does_not_carry_out_a_failed_scale_of_its_replica_set(new_team, rest):
+    team, alice, bob = members(new_team)
+    path = path_of(alice.create(workload("Deployment", team.pod(), replicas=1)).checked())
+    wait_for(lambda: has_settled(team, path))
+    scale_in_vain(bob, path_of({"apiVersion": "apps/v1", "kind": "ReplicaSet"} | replica_sets(team)[0]), 3)
+    scale(bind(rest, AUTOSCALER, "edit", team.namespace), path, 3).checked()
+    wait_for(lambda: has_settled(team, path))
+    assert users(team) == ["alice"] * 3
 
 
 @pytest.mark.parametrize("kind", ["Deployment", "StatefulSet"])

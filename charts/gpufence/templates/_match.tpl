@@ -61,6 +61,10 @@ request.userInfo.username.startsWith('system:serviceaccount:' + request.namespac
 object.?spec.?replicas.orValue(0) > oldObject.?spec.?replicas.orValue(0)
 {{- end -}}
 
+{{- define "gpufence.cel.resizes" -}}
+object.?spec.?replicas.orValue(0) != oldObject.?spec.?replicas.orValue(0)
+{{- end -}}
+
 {{/* Of a workload: the fields of its record of a scale-up. gpufence.admission.scale_ups has the format. */}}
 {{- define "gpufence.cel.scaleUpOf" -}}
 string({{ . }}.?metadata.?annotations[?'{{ include "gpufence.scaleUpAnnotation" . }}'].orValue('')).split(' ', 5)
@@ -72,7 +76,7 @@ string({{ . }}.?metadata.?annotations[?'{{ include "gpufence.scaleUpAnnotation" 
   size(fields) == 5 && fields[0] == string({{ last . }}) && fields[4] == request.userInfo.username)
 {{- end -}}
 
-{{/* Of a workload, and the replicas that the requester raises it to. The webhook would have removed that record. */}}
+{{/* Of a workload, and the replicas that the requester resizes it to. The webhook would have removed that record. */}}
 {{- define "gpufence.cel.carriesOutAnothers" -}}
 [{{ include "gpufence.cel.scaleUpOf" (first .) }}].exists(fields, size(fields) == 5
   && fields[0] == string({{ last . }}) && fields[2] == {{ first . }}.metadata.?uid.orValue('') && fields[4] != request.userInfo.username)

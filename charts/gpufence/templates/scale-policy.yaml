@@ -41,8 +41,8 @@ spec:
         + 'set the annotation {{ $creator }} to ' + request.userInfo.username
       reason: Forbidden
     - expression: >-
-        request.dryRun || !({{ include "gpufence.cel.scalesUp" $ }})
-        || !{{ include "gpufence.cel.carriesOutAnothers" (list "params" "object.spec.replicas") | indent 8 | trim }}
+        request.dryRun || !({{ include "gpufence.cel.resizes" $ }})
+        || !{{ include "gpufence.cel.carriesOutAnothers" (list "params" "object.?spec.?replicas.orValue(0)") | indent 8 | trim }}
       message: {{ include "gpufence.failedScaleMessage" $ | quote }}
       reason: Forbidden
     {{- if eq $kind "Deployment" }}

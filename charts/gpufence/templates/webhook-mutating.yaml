@@ -157,13 +157,13 @@ webhooks:
       - {apiGroups: [""], apiVersions: [v1], resources: [replicationcontrollers/scale], operations: [UPDATE]}
     matchConditions:
       - name: changed
-        expression: object.?spec.?replicas.orValue(0) != oldObject.?spec.?replicas.orValue(0)
+        expression: {{ include "gpufence.cel.resizes" . }}
 
   # Records the creator, on the workload's own metadata. Its template is never changed.
   - name: workloads.gpufence.dev
     {{- include "gpufence.webhook" (list . "mutate") | nindent 4 }}
     {{- include "gpufence.workloadRules" . | nindent 4 }}
-    sideEffects: None
+    sideEffects: NoneOnDryRun
     reinvocationPolicy: IfNeeded
   {{- if .Values.agent.enabled }}
 

@@ -144,9 +144,24 @@ spec:
       message: "the annotation {{ include "gpufence.scaleUpAnnotation" . }} is gpufence's to write: remove it"
       reason: Forbidden
     - expression: >-
-        variables.podCounts[1] <= variables.podCounts[0]
+        variables.podCounts[1] == variables.podCounts[0]
         || !{{ include "gpufence.cel.carriesOutAnothers" (list "variables.after" "variables.podCounts[1]") | indent 8 | trim }}
       message: {{ include "gpufence.failedScaleMessage" . | quote }}
+      reason: Forbidden
+    # Otherwise it could be settled afterwards, with work that its person never saw.
+    - expression: >-
+        size(variables.scaleUps[1]) < 5 || variables.scaleUps[1][2] != variables.after.metadata.?uid.orValue('')
+        || variables.scaleUps[1][4] == request.userInfo.username || variables.settlesAScaleUp
+        || (variables.creator == variables.before.metadata.?annotations[?'{{ $creator }}']
+          && (variables.scaleUps[1][0] == 'done' || variables.specs[0].?template == variables.specs[1].?template))
+      message: "gpufence cannot settle someone else's scale just now: try again, or remove the annotation {{ include "gpufence.scaleUpAnnotation" . }}"
+      reason: Forbidden
+    # Kubernetes would change what it runs in its own name, and bring back an old creator.
+    - expression: >-
+        request.kind.kind != 'Deployment' || !variables.creator.hasValue()
+        || [[variables.before, variables.after].map(w, w.?metadata.?annotations[?'deprecated.deployment.rollback.to'].orValue(''))]
+          .all(both, both[1] in ['', both[0]])
+      message: "a GPU Deployment cannot be rolled back by an annotation: use kubectl rollout undo"
       reason: Forbidden
     # The webhook would put it back.
     - expression: >-

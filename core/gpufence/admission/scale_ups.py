@@ -46,9 +46,8 @@ class ScaleUp(NamedTuple):
     @property
     def text(self) -> str:
         sizes = "".join(f"{key}={size}," for key, size in self.sizes.items()) or "-"
-        return (
-            f"{'done' if self.replicas is None else self.replicas} {self.milliseconds} {self.uid} {sizes} {self.person}"
-        )
+        replicas = "done" if self.replicas is None else self.replicas
+        return f"{replicas} {self.milliseconds} {self.uid} {sizes} {self.person}"
 
     def is_carried_out(self, workload: Json) -> bool:
         return self.replicas in (None, size_of(workload))
@@ -89,9 +88,8 @@ def new_creator_under(deployment: Json, replica_set: Json) -> str | None:
 
 
 def _stands(scale_up: ScaleUp, workload: Json) -> bool:
-    return scale_up.is_carried_out(workload) and scale_up.person == (
-        new_creator(workload) or users.creator_of(workload)
-    )
+    creator = new_creator(workload) or users.creator_of(workload)
+    return scale_up.is_carried_out(workload) and scale_up.person == creator
 
 
 def takeover_records(workload: Json) -> dict[str, str | None]:
@@ -163,6 +161,16 @@ def records_after_edit(
         names.SCALE_UP_ANNOTATION: scale_up.text if scale_up else None,
         names.SOLE_CREATOR_ANNOTATION: creator if is_sole else None,
     }
+
+
+def records_after_a_controller(workload: Json, *, old: Json | None) -> dict[str, str | None]:
+    """A Deployment that resizes its ReplicaSet must neither carry out nor undo someone's scale of that.
+
+    Nor may it leave a copy of its own record there, which `kubectl rollout undo` would bring back.
+    """
+    if old is not None and old["spec"] == workload["spec"] and ScaleUp.on(workload):
+        return {}
+    return takeover_records(old or {}) | {names.SCALE_UP_ANNOTATION: None}
 
 
 def _with_records(workload: Json, records: dict[str, str | None]) -> Json:

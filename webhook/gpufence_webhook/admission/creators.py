@@ -62,9 +62,7 @@ class Creators:
         if requester in users.CONTROLLERS:
             # A Deployment's annotations reach its newest ReplicaSet by themselves. A CronJob's do not reach its Jobs.
             parent = await self.workload_of(review) if review.kind == "Job" and old is None else None
-            # From a ReplicaSet, `kubectl rollout undo` would bring the Deployment's record of a scale-up back.
-            copied = {} if ScaleUp.on(body) else {names.SCALE_UP_ANNOTATION: None}
-            return {**users.record_of(parent or {}), **copied}
+            return {**users.record_of(parent or {}), **scale_ups.records_after_a_controller(body, old=old)}
         records = scale_ups.records_after_edit(body, old=old, requester=requester, settings=self._policies.settings)
         return records | await self._takeovers.record_of_edit(review)
 

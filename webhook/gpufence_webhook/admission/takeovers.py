@@ -24,6 +24,8 @@ from gpufence_webhook.scale_ups.workloads import replica_sets_of, write_records
 _POLICY_CACHE_SECONDS = 0.25
 # Right after another scale, the workload is written often: by the settler, and for its status.
 _ATTEMPTS = 8
+# Should an edit take longer, its pods or the next scale find its record.
+_EDIT_STORED_SECONDS = 1
 
 
 class Takeovers:
@@ -53,15 +55,20 @@ class Takeovers:
             return {}
         if not self._needs_record(review, old):
             return {}
+        if not review.dry_run:
+            self._settler.look_at(old, after=_EDIT_STORED_SECONDS)
         return {names.SCALE_UP_ANNOTATION: (await self._scale_up(old, person, size_of(review.body))).text}
 
     async def _record_scale(self, review: Review) -> Answer:
         old, person = review.old_body or review.body, review.username
-        workload = await self._api.find(workload_path(review.namespace, review.resource, old["metadata"]["name"]))
+        path = workload_path(review.namespace, review.resource, old["metadata"]["name"])
+        workload = await (self._api.find(path) if review.dry_run else self._settler.read_once_settled(path))
         if workload is None:
             return Answer()
         records, warnings = scale_ups.records_before_a_change(workload), []
-        if size_of(review.body) > size_of(old) and self._needs_record(review, workload):
+        # The record of a scale that may yet fail must not replace one that Kubernetes has still to act on.
+        can_be_recorded = review.dry_run or not self._settler.is_settling(workload)
+        if size_of(review.body) > size_of(old) and can_be_recorded and self._needs_record(review, workload):
             records = await self._records_of_scale(workload, person, size_of(review.body))
             if (creator := scale_ups.new_creator(workload) or users.creator_of(workload)) != person:
                 warnings.append(users.takeover_warning(creator or users.UNRECORDED))
