@@ -133,6 +133,21 @@ def test_nor_does_it_undo_the_one_before_it(new_team):
     assert users(team).count("alice") == 1
 
 
+def test_the_real_autoscaler_gets_past_a_failed_scale_and_changes_nobody(new_team):
+    team, alice, bob = members(new_team)
+    path = path_of(alice.create(workload("Deployment", team.pod(), name="hers", replicas=1)).checked())
+    wait_for(lambda: has_settled(team, path))
+    target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": "hers"}
+    autoscaler = {"metadata": {"name": "hers"}, "spec": {"scaleTargetRef": target, "minReplicas": 3, "maxReplicas": 3}}
+    scale_in_vain(bob, path, 3)
+    alice.request(
+        "POST", f"/apis/autoscaling/v2/namespaces/{team.namespace}/horizontalpodautoscalers", autoscaler
+    ).checked()
+    # It acts every 15 s.
+    wait_for(lambda: len(users(team)) == 3, seconds=60)
+    assert (users(team), creator(team.rest, path)) == (["alice"] * 3, "alice")
+
+
 def test_the_record_of_an_edit_goes_though_no_pod_follows(team, accounts):
     path = path_of(accounts["alice"].create(workload("Deployment", team.pod(), replicas=0)).checked())
     edited = accounts["bob"].patch(path, {"spec": {"strategy": {"rollingUpdate": {"maxSurge": "50%"}}}}).checked()
