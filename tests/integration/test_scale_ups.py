@@ -155,6 +155,16 @@ def test_the_record_of_an_edit_goes_though_no_pod_follows(team, accounts):
     wait_for(lambda: not ScaleUp.on(team.rest.get(path)))
 
 
+@pytest.mark.parametrize("subresource", ["", "/scale"])
+def test_what_an_autoscaler_adds_right_after_a_persons_edit_is_not_theirs(new_team, rest, subresource):
+    team, path, _, bob = in_a_rollout(new_team, "bob")
+    autoscaler = bind(rest, AUTOSCALER, "edit", team.namespace)
+    bob.patch(path, {"spec": {"strategy": {"rollingUpdate": {"maxSurge": "50%"}}}}).checked()
+    autoscaler.patch(path + subresource, {"spec": {"replicas": 8}}).checked()
+    wait_for(lambda: has_settled(team, path))
+    assert users(team).count("alice") == min(replica_sets(team), key=revision_of)["spec"]["replicas"] > 1
+
+
 def test_a_deployment_does_not_carry_out_a_failed_scale_of_its_replica_set(new_team, rest):
     team, alice, bob = members(new_team)
     path = path_of(alice.create(workload("Deployment", team.pod(), replicas=1)).checked())

@@ -63,6 +63,7 @@ class Creators:
             # A Deployment's annotations reach its newest ReplicaSet by themselves. A CronJob's do not reach its Jobs.
             parent = await self.workload_of(review) if review.kind == "Job" and old is None else None
             return {**users.record_of(parent or {}), **scale_ups.records_after_a_controller(body, old=old)}
+        await self._takeovers.settle_before(review)
         records = scale_ups.records_after_edit(body, old=old, requester=requester, settings=self._policies.settings)
         return records | await self._takeovers.record_of_edit(review)
 

@@ -18,7 +18,7 @@ from gpufence.requests.pods import read_request
 from gpufence_webhook.admission.reviews import Answer, Review
 from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.scale_ups.settler import ScaleUpSettler
-from gpufence_webhook.scale_ups.workloads import replica_sets_of, write_records
+from gpufence_webhook.scale_ups.workloads import path_of, replica_sets_of, write_records
 
 # The policy reads the workload from a cache in the API server, which we cannot ask whether it has caught up.
 _POLICY_CACHE_SECONDS = 0.25
@@ -47,6 +47,14 @@ class Takeovers:
                 if error.status != 409:
                     raise
         return await self._record_scale(review)
+
+    async def settle_before(self, edit: Review) -> None:
+        """Keeps an edit apart from someone else's scale-up. The API server runs it again once that is settled."""
+        old = edit.old_body
+        if old is None or edit.dry_run or old["spec"] == edit.body["spec"]:
+            return
+        if (scale_up := ScaleUp.on(old)) and scale_up.person != edit.username:
+            await self._settler.read_once_settled(path_of(old))
 
     async def record_of_edit(self, review: Review) -> dict[str, str | None]:
         """Empty unless the edit needs one. Every other kind has its creator from the edit itself."""

@@ -17,7 +17,7 @@ from gpufence_webhook.scale_ups.workloads import path_of, replica_sets_of, write
 
 # The API server gives up on a write after 34 s.
 _PATIENCE_SECONDS = 40
-# Of the 5 s that the webhook has for a Scale.
+# Of the 5 s that the webhook has for a workload.
 _WAIT_SECONDS = 2
 _SOONEST_SECONDS, _LATEST_SECONDS = 0.02, 2
 
@@ -41,7 +41,7 @@ class ScaleUpSettler:
         return scale_up is not None and scale_up.is_carried_out(workload) and self._age_of(scale_up) < _PATIENCE_SECONDS
 
     async def read_once_settled(self, path: str) -> Json | None:
-        """For the next scale, whose pods must not be mixed up with those of the last. It waits only so long."""
+        """For the next change, whose pods must not be mixed up with those of a scale-up. It waits only so long."""
         deadline = time.monotonic() + _WAIT_SECONDS
         while True:
             workload: Json | None = await self._api.find(path)
