@@ -12,6 +12,7 @@ from tests.teams import bind
 RESTORER = "system:serviceaccount:backup:restorer"
 AUTOSCALER = "system:serviceaccount:keda:keda-operator"
 CREATOR = names.CREATOR_ANNOTATION
+ONLY_BOBS = [{"name": "bob", "expression": "request.userInfo.username == 'bob'"}]
 SCALABLE = ["Deployment", "StatefulSet", "ReplicaSet", "ReplicationController"]
 
 
@@ -102,6 +103,10 @@ def creator(rest, path):
 
 def users(team):
     return sorted(pod["metadata"].get("annotations", {}).get(names.USER_ANNOTATION, "-") for pod in team.live_pods())
+
+
+def replace_pods(team):
+    team.rest.delete(f"/api/v1/namespaces/{team.namespace}/pods?gracePeriodSeconds=0").checked()
 
 
 def replica_sets(team):

@@ -6,25 +6,23 @@ import pytest
 
 from devtools.local.rest import path_of
 from devtools.waiting import wait_for
-from gpufence.admission.scale_ups import ScaleUp, key_of, revision_of
+from gpufence.admission.scale_ups import ScaleUp, key_of
 from gpufence.api import names
 from tests.builders import container, workload
 from tests.colleagues import (
     AUTOSCALER,
     CREATOR,
     MINE,
-    RESTART,
+    ONLY_BOBS,
     RESTORER,
     SCALABLE,
     bind_accounts,
     containers,
     creator,
     has_settled,
-    in_a_rollout,
-    kubernetes_behind,
     members,
     one_of_alices,
-    replica_sets,
+    replace_pods,
     scale,
     scale_in_vain,
     users,
@@ -34,7 +32,6 @@ from tests.rights import without_right
 from tests.teams import bind
 
 VALUES = {"trustedCreators": [RESTORER]}
-ONLY_BOBS = [{"name": "bob", "expression": "request.userInfo.username == 'bob'"}]
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +42,6 @@ def team(new_team):
 @pytest.fixture(scope="module")
 def accounts(team, rest):
     return bind_accounts(team, rest)
-
-
-def replace_pods(team):
-    team.rest.delete(f"/api/v1/namespaces/{team.namespace}/pods?gracePeriodSeconds=0").checked()
 
 
 @pytest.mark.parametrize("kind", SCALABLE)
@@ -116,23 +109,6 @@ def test_an_owners_scale_needs_no_record_and_so_may_name_a_version(new_team):
         assert team.rest.get(path)["metadata"]["generation"] == before["metadata"]["generation"] + 1
 
 
-def test_a_scale_that_fails_in_a_rollout_takes_no_replica_set_over(new_team, rest):
-    team, path, _, bob = in_a_rollout(new_team, "bob")
-    scale_in_vain(bob, path, 3)
-    scale(bind(rest, AUTOSCALER, "edit", team.namespace), path, 9).checked()
-    wait_for(lambda: has_settled(team, path))
-    assert users(team).count("alice") == min(replica_sets(team), key=revision_of)["spec"]["replicas"] > 1
-
-
-def test_nor_does_it_undo_the_one_before_it(new_team):
-    team, path, _, bob = in_a_rollout(new_team, "bob")
-    with kubernetes_behind(team):
-        scale(bob, path, 8).checked()
-        assert not bob.request("PUT", f"{path}/scale", bob.get(f"{path}/scale") | {"spec": {"replicas": 9}}).ok
-    wait_for(lambda: has_settled(team, path), seconds=30)
-    assert users(team).count("alice") == 1
-
-
 def test_the_real_autoscaler_gets_past_a_failed_scale_and_changes_nobody(new_team):
     team, alice, bob = members(new_team)
     path = path_of(alice.create(workload("Deployment", team.pod(), name="hers", replicas=1)).checked())
@@ -148,33 +124,6 @@ def test_the_real_autoscaler_gets_past_a_failed_scale_and_changes_nobody(new_tea
     assert (users(team), creator(team.rest, path)) == (["alice"] * 3, "alice")
 
 
-def test_the_record_of_an_edit_goes_though_no_pod_follows(team, accounts):
-    path = path_of(accounts["alice"].create(workload("Deployment", team.pod(), replicas=0)).checked())
-    edited = accounts["bob"].patch(path, {"spec": {"strategy": {"rollingUpdate": {"maxSurge": "50%"}}}}).checked()
-    assert ScaleUp.on(edited)
-    wait_for(lambda: not ScaleUp.on(team.rest.get(path)))
-
-
-@pytest.mark.parametrize("subresource", ["", "/scale"])
-def test_what_an_autoscaler_adds_right_after_a_persons_edit_is_not_theirs(new_team, rest, subresource):
-    team, path, _, bob = in_a_rollout(new_team, "bob")
-    autoscaler = bind(rest, AUTOSCALER, "edit", team.namespace)
-    bob.patch(path, {"spec": {"strategy": {"rollingUpdate": {"maxSurge": "50%"}}}}).checked()
-    autoscaler.patch(path + subresource, {"spec": {"replicas": 8}}).checked()
-    wait_for(lambda: has_settled(team, path))
-    assert users(team).count("alice") == min(replica_sets(team), key=revision_of)["spec"]["replicas"] > 1
-
-
-def test_a_deployment_does_not_carry_out_a_failed_scale_of_its_replica_set(new_team, rest):
-    team, alice, bob = members(new_team)
-    path = path_of(alice.create(workload("Deployment", team.pod(), replicas=1)).checked())
-    wait_for(lambda: has_settled(team, path))
-    scale_in_vain(bob, path_of({"apiVersion": "apps/v1", "kind": "ReplicaSet"} | replica_sets(team)[0]), 3)
-    scale(bind(rest, AUTOSCALER, "edit", team.namespace), path, 3).checked()
-    wait_for(lambda: has_settled(team, path))
-    assert users(team) == ["alice"] * 3
-
-
 @pytest.mark.parametrize("kind", ["Deployment", "StatefulSet"])
 def test_no_character_in_an_annotation_or_a_name_gets_in_the_way(team, accounts, rest, kind):
     body = workload(kind, team.pod(), replicas=0, annotations={"note": "Alice <a@example.com> & ü"})
@@ -182,20 +131,6 @@ def test_no_character_in_an_annotation_or_a_name_gets_in_the_way(team, accounts,
     for replicas, name in enumerate(("R&D <carol>", "bob"), start=1):
         scale(bind(rest, name, "edit", team.namespace), path, replicas).checked()
         wait_for(lambda name=name: creator(rest, path) == name)
-
-
-@pytest.mark.parametrize("who", ["bob", "autoscaler"])
-@pytest.mark.parametrize(
-    ("subresource", "change"), [("", RESTART), ("", {"replicas": 7}), ("/scale", {"replicas": 7})], ids=str
-)
-def test_what_follows_a_scale_at_once_does_not_undo_its_record(new_team, rest, who, subresource, change):
-    team, path, *_ = in_a_rollout(new_team, "alice")
-    accounts = bind_accounts(team, rest)
-    scale(accounts["bob"], path, 8).checked()
-    accounts[who].patch(path + subresource, {"spec": change}).checked()
-    assert creator(team.rest, path) == "bob"
-    wait_for(lambda: has_settled(team, path))
-    assert users(team).count("alice") <= 2
 
 
 def test_a_scale_whose_record_cannot_be_written_is_refused(team, accounts):
@@ -253,97 +188,3 @@ def test_someone_at_their_limit_gains_nothing_from_a_colleagues_deployment(new_t
     events = f"/api/v1/namespaces/{team.namespace}/events?fieldSelector=reason=FailedCreate"
     wait_for(lambda: 'quota of user "bob"' in " ".join(each["message"] for each in team.rest.items(events)), seconds=15)
     assert users(team) == ["alice", "bob", "bob"]
-
-
-@pytest.mark.parametrize(
-    ("start", "steps"),
-    [
-        (1, [("bob", "", MINE), ("bob", "/scale", {"replicas": 8})]),
-        (1, [("bob", "", MINE), ("bob", "", {"replicas": 8})]),
-        (1, [("bob", "", MINE | {"replicas": 8})]),
-        (1, [("alice", "", MINE), ("bob", "/scale", {"replicas": 8})]),
-        (0, [("bob", "", MINE | {"paused": True}), ("bob", "/scale", {"replicas": 8})]),
-    ],
-    ids=["edit, then scale", "two edits", "one edit", "her own rollout", "paused"],
-)
-def test_whoever_scales_a_deployment_in_a_rollout_answers_for_its_old_replica_sets_too(new_team, start, steps):
-    """Kubernetes spreads the new pods over all of them. No pod gets ready here, so the rollout stays stuck."""
-    team, *people = members(new_team, quota={"gpus": 20})
-    accounts = dict(zip(("alice", "bob"), people, strict=True))
-    path = path_of(accounts["alice"].create(workload("Deployment", team.pod(), replicas=start)).checked())
-
-    for who, subresource, change in steps:
-        wait_for(lambda: has_settled(team, path))
-        hers = users(team).count("alice")
-        accounts[who].patch(path + subresource, {"spec": change}).checked()
-    wait_for(lambda: len(users(team)) >= 8 and has_settled(team, path))
-    assert users(team).count("alice") <= hers
-
-    # It lasts, for the pods that take their place.
-    wait_for(lambda: names.SCALE_UP_ANNOTATION not in team.rest.get(path)["metadata"]["annotations"])
-    replace_pods(team)
-    wait_for(lambda: has_settled(team, path))
-    assert set(users(team)) == {"bob"}
-
-
-def test_an_edit_with_more_replicas_needs_no_second_try_and_takes_nothing_over_if_it_fails(team, accounts, rest):
-    path = one_of_alices(team, accounts, "Deployment")
-    sets = f"/apis/apps/v1/namespaces/{team.namespace}/replicasets?labelSelector=app={path.rpartition('/')[2]}"
-    wait_for(
-        lambda: rest.get(path)["status"].get("unavailableReplicas") == rest.get(path)["status"].get("replicas") == 2
-    )
-    change = {"spec": MINE | {"replicas": 3}}
-    with refusing(rest, team.namespace, "UPDATE", "deployments", "apps", matchConditions=ONLY_BOBS):
-        wait_for(lambda: not accounts["bob"].patch(f"{path}?dryRun=All", change).ok)
-        assert not accounts["bob"].patch(path, change).ok
-    assert {each["metadata"]["annotations"][CREATOR] for each in (rest.get(path), *rest.items(sets))} == {"alice"}
-
-    wait_for(lambda: accounts["bob"].patch(f"{path}?dryRun=All", change).ok)
-    replacement = rest.get(path)
-    replacement["spec"]["replicas"], replacement["spec"]["template"]["spec"]["containers"][0]["image"] = 3, "mine"
-    accounts["bob"].request("PUT", path, replacement).checked()
-
-
-def test_a_replica_set_that_a_colleagues_deployment_adopts_stays_its_creators_though_she_has_just_scaled(new_team):
-    team, alice, bob = members(new_team)
-    path = path_of(alice.create(workload("Deployment", team.pod(), name="hers", paused=True, replicas=1)).checked())
-    scale(alice, path, 3).checked()
-    his = workload("ReplicaSet", team.pod(container(image="mine")), name="hers")
-    his["metadata"]["labels"] = {"app": "hers"}
-    bob.create(his).checked()
-    wait_for(lambda: len(users(team)) == 3)
-    assert users(team) == ["bob"] * 3
-
-
-def test_it_stays_so_when_she_scales_afterwards(new_team):
-    team, alice, bob = members(new_team)
-    path = path_of(alice.create(workload("Deployment", team.pod(), name="hers", replicas=0)).checked())
-    alice.patch(path, {"spec": {"paused": True, "replicas": 1}}).checked()
-    wait_for(lambda: has_settled(team, path))
-    his = workload("ReplicaSet", team.pod(container(image="mine")), name="hers")
-    his["metadata"] |= {"name": "his", "labels": {"app": "hers"}}
-    adopted = path_of(bob.create(his).checked())
-    wait_for(lambda: team.rest.get(adopted)["metadata"].get("ownerReferences") and has_settled(team, path))
-    scale(alice, path, 4).checked()
-    wait_for(lambda: team.rest.get(adopted)["spec"]["replicas"] > 1 and has_settled(team, path))
-    assert users(team).count("bob") == team.rest.get(adopted)["spec"]["replicas"]
-
-
-@pytest.mark.parametrize("subresource", ["", "/scale"])
-def test_a_scale_up_in_a_rollout_is_refused_if_its_replica_sets_cannot_be_listed(new_team, installation, subresource):
-    team, alice, bob = members(new_team)
-    path = path_of(alice.create(workload("Deployment", team.pod(), replicas=1)).checked())
-    wait_for(lambda: users(team))
-    bob.patch(path, {"spec": MINE}).checked()
-    wait_for(lambda: len(users(team)) == 2)
-    with without_right(installation, "replicasets", ("GET", f"/apis/apps/v1/namespaces/{team.namespace}/replicasets")):
-        assert "old ReplicaSets" in bob.patch(path + subresource, {"spec": {"replicas": 4}}).message
-
-
-def test_in_an_audit_project_it_goes_through(new_team, installation):
-    team, alice, bob = members(new_team, mode="Audit")
-    path = path_of(alice.create(workload("Deployment", team.pod(), replicas=1)).checked())
-    with without_right(installation, "replicasets", ("GET", f"/apis/apps/v1/namespaces/{team.namespace}/replicasets")):
-        scale(bob, path, 2).checked()
-        bob.patch(path, {"spec": MINE | {"replicas": 3}}).checked()
-    assert creator(team.rest, path) == "bob"

@@ -137,6 +137,7 @@ spec:
       messageExpression: >-
         {{- include "gpufence.cel.rolloutMessage" . | nindent 8 }}
       reason: Forbidden
+    # The webhook writes it into an edit in the editor's name, and only where they become the creator.
     - expression: >-
         size(variables.scaleUps[1]) < 5 || variables.scaleUps[1] == variables.scaleUps[0]
         || (variables.scaleUps[1][4] == request.userInfo.username && variables.creator.orValue('') == request.userInfo.username)
