@@ -85,6 +85,7 @@ def test_that_still_holds_after_the_chart_is_installed_again(team, accounts, ins
         installation.apply_chart(VALUES)
         after = accounts["alice"].create(workload("Deployment", team.pod(), annotations={CREATOR: "alice"})).checked()
         wait_for(lambda: is_refused(path_of(after)), seconds=20)
+        wait_for(lambda: accounts["bob"].patch(f"{path_of(after)}?dryRun=All", {"spec": MINE}).status == 403)
 
 
 def test_while_the_webhook_is_down_other_work_needs_its_editors_name(team, accounts, installation):
@@ -211,6 +212,24 @@ def test_while_the_webhook_is_down_no_other_work_goes_under_a_colleagues_scale_u
         accounts["bob"].patch(
             path, {"metadata": {"annotations": {names.SCALE_UP_ANNOTATION: None}}, "spec": MINE}
         ).checked()
+
+
+def test_no_rollback_brings_a_sole_creator_back_while_a_colleagues_replica_set_is_in_use(
+    new_team, installation, cluster
+):
+    team, alice, bob = members(new_team, quota={"gpus": 20})
+    path = path_of(alice.create(workload("Deployment", team.pod(), name="hers", replicas=2)).checked())
+    for who, change in ((alice, {"replicas": 1}), (bob, MINE)):
+        wait_for(lambda: has_settled(team, path))
+        who.patch(path, {"spec": change}).checked()
+    wait_for(lambda: has_settled(team, path))
+    kubectl = cluster.kubeconfig("alice", namespace=team.namespace).kubectl
+    with outage(installation):
+        assert names.SOLE_CREATOR_ANNOTATION in kubectl("rollout", "undo", "deployment/hers").stderr
+        for annotation in (CREATOR, names.SOLE_CREATOR_ANNOTATION):
+            alice.patch(path, {"metadata": {"annotations": {annotation: "alice"}}}).checked()
+        wait_for(lambda: {each["metadata"]["annotations"][CREATOR] for each in replica_sets(team)} == {"alice"})
+        assert kubectl("rollout", "undo", "deployment/hers").returncode == 0
 
 
 def test_an_old_scale_up_does_not_come_back_with_a_rollback(new_team, installation, cluster):

@@ -137,6 +137,18 @@ spec:
       messageExpression: >-
         {{- include "gpufence.cel.rolloutMessage" . | nindent 8 }}
       reason: Forbidden
+    # `kubectl rollout undo` brings back an old ReplicaSet's copy of it, which is no longer true.
+    - expression: >-
+        request.kind.kind != 'Deployment' || oldObject == null || !({{ include "gpufence.cel.isSoleCreator" "variables.after" }})
+        || (variables.creator == variables.before.metadata.?annotations[?'{{ $creator }}']
+          && ({{ include "gpufence.cel.isSoleCreator" "variables.before" }}
+            || variables.specs[0].template == variables.specs[1].template
+            || ({{ include "gpufence.cel.isAtRest" "variables.before" | indent 14 | trim }})))
+      messageExpression: >-
+        'a ReplicaSet of a colleague may be in use, and gpufence cannot check that just now: try again. Or first set '
+        + '{{ $creator }} to ' + request.userInfo.username + ' and remove {{ include "gpufence.soleCreatorAnnotation" . }}, and '
+        + 'once all those in use are yours, set that to your name too'
+      reason: Forbidden
     # The webhook writes it into an edit in the editor's name, and only where they become the creator.
     - expression: >-
         size(variables.scaleUps[1]) < 5 || variables.scaleUps[1] == variables.scaleUps[0]
