@@ -194,3 +194,24 @@ def test_in_an_audit_project_it_goes_through(new_team, installation):
         scale(bob, path, 2).checked()
         bob.patch(path, {"spec": MINE | {"replicas": 3}}).checked()
     assert creator(team.rest, path) == "bob"
+
+
+def test_a_new_deployment_cannot_grow_a_replica_set_that_a_colleague_has_left(new_team):
+    team, alice, bob = members(new_team, quota={"gpus": 20})
+    hers = workload("Deployment", team.pod(), name="hers", replicas=1)
+    path = path_of(alice.create(hers).checked())
+    wait_for(lambda: has_settled(team, path))
+    alice.request("DELETE", path, {"propagationPolicy": "Orphan"}).checked()
+    wait_for(lambda: alice.request("GET", path).status == 404)
+
+    def other_work(replicas):
+        return workload("Deployment", team.pod(container(image="mine")), name="hers", replicas=replicas)
+
+    assert replica_sets(team)[0]["metadata"]["name"] in bob.create(other_work(8)).message
+    alice.create(other_work(8), dry_run=True).checked()
+    bob.create(other_work(1), dry_run=True).checked()
+    # With the same template, it becomes the newest ReplicaSet, and so his.
+    hers["spec"]["replicas"] = 8
+    bob.create(hers).checked()
+    wait_for(lambda: has_settled(team, path))
+    assert users(team) == ["alice"] + ["bob"] * 7

@@ -15,7 +15,7 @@ import orjson
 
 from gpufence.admission import users
 from gpufence.api import names
-from gpufence.kube.objects import Json, annotations_of
+from gpufence.kube.objects import Json, annotations_of, labels_of
 from gpufence.settings import Settings
 
 # The chart's policies read it too.
@@ -114,6 +114,16 @@ def is_wholly_theirs(workload: Json, person: str | None) -> bool:
     if workload["kind"] != "Deployment":
         return True
     return annotations_of(workload).get(names.SOLE_CREATOR_ANNOTATION) == person or _is_at_rest(workload)
+
+
+def grows_as_a_colleagues(deployment: Json, orphan: Json) -> bool:
+    """Whether a new Deployment may enlarge a ReplicaSet that it adopts, and leave that to someone else."""
+    if users.creator_of(orphan) in (None, users.creator_of(deployment)) or size_of(orphan) >= size_of(deployment):
+        return False
+    ours, its = deployment["spec"]["template"], orphan["spec"]["template"]
+    labels = {key: value for key, value in labels_of(its).items() if key != "pod-template-hash"}
+    is_newest = its | {"metadata": its["metadata"] | {"labels": labels}} == ours
+    return not is_newest and bool(size_of(orphan) or deployment["spec"].get("paused"))
 
 
 def is_observed(deployment: Json) -> bool:

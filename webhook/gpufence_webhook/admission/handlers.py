@@ -266,7 +266,11 @@ class Handlers:
 
         user = users.user_of_workload(review.body, workloads.template_of(review.body), self._policies.settings)
         context, decision = await self._confirmed(review, user, judge)
-        return answer_with(lenient_verdict(review.body, decision.verdict), context)
+        verdict = decision.verdict
+        if not verdict.refusals:
+            with suppress(ApiError):
+                verdict = verdict._replace(refusals=await self._takeovers.adoption_refusals(review))
+        return answer_with(lenient_verdict(review.body, verdict), context)
 
     async def _with_budget_warnings(self, answer: Answer, review: Review, pod: Pod) -> Answer:
         """Nobody would read those of a controller's pods, or again at each edit of a workload."""

@@ -14,7 +14,9 @@ from gpufence.api import names
 from gpufence.kube.client import Api
 from gpufence.kube.errors import ApiError
 from gpufence.kube.objects import Json
+from gpufence.refusals import Malformed, Refusal
 from gpufence.requests.pods import read_request
+from gpufence.text import quoted
 from gpufence_webhook.admission.reviews import Answer, Review
 from gpufence_webhook.cache.policies import PolicyCache
 from gpufence_webhook.scale_ups.settler import ScaleUpSettler
@@ -67,6 +69,19 @@ class Takeovers:
             self._settler.look_at(old, after=_EDIT_STORED_SECONDS)
         return {names.SCALE_UP_ANNOTATION: (await self._scale_up(old, person, size_of(review.body))).text}
 
+    async def adoption_refusals(self, review: Review) -> tuple[Refusal, ...]:
+        """To pass such a ReplicaSet on instead would let anyone leave their work for a colleague's next Deployment."""
+        if review.kind != "Deployment" or review.old_body is not None or self._is_by_an_autoscaler(review):
+            return ()
+        async for orphan in replica_sets_of(self._api, review.body, orphans=True):
+            if scale_ups.grows_as_a_colleagues(review.body, orphan):
+                problem = (
+                    f"it would adopt and enlarge a colleague's ReplicaSet, {quoted(orphan['metadata']['name'])}. First "
+                    f"delete that, or set its annotation {names.CREATOR_ANNOTATION} to your name"
+                )
+                return (Malformed(container=None, source="this Deployment", problem=problem),)
+        return ()
+
     async def _record_scale(self, review: Review) -> Answer:
         old, person = review.old_body or review.body, review.username
         path = workload_path(review.namespace, review.resource, old["metadata"]["name"])
@@ -118,11 +133,12 @@ class Takeovers:
         return sizes
 
     def _needs_record(self, review: Review, workload: Json) -> bool:
-        if users.scales_for_others(review.username, namespace=review.namespace, settings=self._settings):
-            return False
-        if scale_ups.is_wholly_theirs(workload, review.username):
+        if self._is_by_an_autoscaler(review) or scale_ups.is_wholly_theirs(workload, review.username):
             return False
         return users.creator_of(workload) is not None or self._may_use_gpus(workload)
+
+    def _is_by_an_autoscaler(self, review: Review) -> bool:
+        return users.scales_for_others(review.username, namespace=review.namespace, settings=self._settings)
 
     def _may_use_gpus(self, workload: Json) -> bool:
         template = template_of(workload)

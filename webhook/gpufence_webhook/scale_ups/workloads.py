@@ -10,11 +10,12 @@ from gpufence.kube.objects import Json, controller_of
 from gpufence.kube.selectors import as_query
 
 
-async def replica_sets_of(api: Api, deployment: Json) -> AsyncIterator[Json]:
+async def replica_sets_of(api: Api, deployment: Json, *, orphans: bool = False) -> AsyncIterator[Json]:
+    """With `orphans`, those that it would adopt instead."""
     metadata = deployment["metadata"]
     path = f"/apis/apps/v1/namespaces/{metadata['namespace']}/replicasets"
     async for each in api.each(path, {"labelSelector": as_query(deployment["spec"]["selector"])}):
-        if (owner := controller_of(each)) and owner["uid"] == metadata["uid"]:
+        if (controller_of(each) or {}).get("uid") == (None if orphans else metadata["uid"]):
             yield each | {"kind": "ReplicaSet"}
 
 
